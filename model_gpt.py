@@ -1,0 +1,320 @@
+"""The transformer block, a stack of them, and the GPT.
+
+    arch='llama'   RMSNorm (LayerNorm if bias), rotary positions, SwiGLU, untied output layer
+    arch='gpt2'    LayerNorm, learned positions, GELU, output layer tied to the embedding
+
+Attention and positions stay inside a document: an EOS is position 0 of the next one, and so is a
+row's first token. Shapes: B rows, T positions, C = n_embd, D = C / n_head, V = vocab_size.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nanobst import attention
+from nanobst.attention import LayerCache, Mask
+from nanobst.batch import Batch, Inputs, token_sums
+from nanobst.config import Config
+from nanobst.errors import UserError
+from nanobst.fused import compute_dtype, linear_cross_entropy, score_tokens
+from nanobst.randomness import derive_seed
+
+
+def make_norm(config: Config, width: int) -> nn.LayerNorm | nn.RMSNorm:
+    if config.arch == "gpt2" or config.bias:
+        return nn.LayerNorm(width, eps=config.norm_eps, bias=config.bias)
+    return nn.RMSNorm(width, eps=config.norm_eps)
+
+
+def swiglu_width(width: int) -> int:
+    """8/3 of the input, which costs what a 4x GELU MLP does, to the nearest 128."""
+    return 128 * max(1, round(8 * width / 3 / 128))
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+def rotary_tables(positions: Tensor, config: Config, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """cos and sin, (B, T, 1, D), for `rotate`. Dimension k turns together with k + D/2."""
+    exponents = torch.arange(0, config.head_size, 2, device=positions.device) / config.head_size
+    angles = positions[:, :, None, None] * config.rope_base**-exponents
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([second, first], dim=-1) * sin
+
+
+class Layout(NamedTuple):
+    """Where the tokens of one forward pass stand. All its blocks share this."""
+
+    rotary: tuple[Tensor, Tensor] | None
+    mask: Mask
+    lone_last: bool  # the last column is a lone EOS: how a BST encodes "nothing" in the same pass
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        C, D = config.n_embd, config.head_size
+        self.qkv = nn.Linear(C, (config.n_head + 2 * config.kv_heads) * D, bias=config.bias)
+        self.out = nn.Linear(C, C, bias=config.bias)
+
+    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
+        B, T, C = x.shape
+        heads, kv_heads, D = self.config.n_head, self.config.kv_heads, self.config.head_size
+        qk, v = self.qkv(x).view(B, T, -1, D).split([heads + kv_heads, kv_heads], dim=2)
+        if self.config.qk_norm:
+            qk = F.rms_norm(qk, (D,), eps=self.config.norm_eps).to(v.dtype)
+        if layout.rotary is not None:
+            qk = rotate(qk, *layout.rotary)
+        q, k, v = (t.transpose(1, 2) for t in (*qk.split([heads, kv_heads], dim=2), v))  # (B, heads, T, D)
+
+        dropout = self.config.dropout if self.training else 0.0
+        if cache is not None:
+            y = cache.attend(q, k, v).transpose(1, 2)
+        elif layout.lone_last:  # a token that sees only itself gets its own value
+            y = attention.attend(q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], layout.mask, dropout)
+            lone = v[:, :, -1:].repeat_interleave(heads // kv_heads, dim=1)
+            y = torch.cat([y.transpose(1, 2), lone.transpose(1, 2)], dim=1)
+        else:
+            y = attention.attend(q, k, v, layout.mask, dropout).transpose(1, 2)
+        return self.out(y.reshape(B, T, C))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        C, self.gated = config.n_embd, config.arch == "llama"
+        self.approximate = "tanh" if config.gelu == "tanh" else "none"
+        width = config.mlp_width or (swiglu_width(C) if self.gated else 4 * C)
+        self.up = nn.Linear(C, 2 * width if self.gated else width, bias=config.bias)  # gate rows first
+        self.down = nn.Linear(width, C, bias=config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        return self.down(swiglu(x) if self.gated else F.gelu(x, approximate=self.approximate))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.attn_norm = make_norm(config, config.n_embd)
+        self.attn = Attention(config)
+        self.mlp_norm = make_norm(config, config.n_embd)
+        self.mlp = MLP(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
+        x = x + self.dropout(self.attn(self.attn_norm(x), layout, cache))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class Encoder(nn.Module):
+    """A causal stack of blocks. A BST's backward encoder is one of these, fed the tokens in reverse."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        learned = config.arch == "gpt2"
+        self.position_embedding = nn.Embedding(config.block_size, config.n_embd) if learned else None
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.norm = make_norm(config, config.n_embd)
+
+    def forward(
+        self,
+        x: Tensor,  # (B, T, C) embedded tokens
+        positions: Tensor,  # (B, T) inside each document
+        masked: bool,  # False promises that plain causal attention is right
+        lone_last: bool = False,
+        cache: Sequence[LayerCache] | None = None,
+    ) -> Tensor:
+        config, dtype = self.config, compute_dtype(x)
+        rotary, mask = None, None
+        if self.position_embedding is None:
+            rotary = rotary_tables(positions, config, dtype)
+        else:
+            x = x + self.position_embedding(positions)
+        if masked:
+            # FlexAttention is fast only when compiled, trains only on CUDA, and has no dropout.
+            flex = x.is_cuda and self.training and config.compile and config.dropout == 0
+            flex = flex and x.size(1) >= attention.FLEX_FROM_LENGTH and config.head_size >= 16
+            mask = attention.document_mask(positions[:, :-1] if lone_last else positions, dtype, flex)
+        layout = Layout(rotary, mask, lone_last)
+
+        x = self.dropout(x)
+        for layer, block in enumerate(self.blocks):
+            if config.activation_checkpointing and self.training:
+                x = checkpoint(block, x, layout, use_reentrant=False)
+            else:
+                x = block(x, layout, None if cache is None else cache[layer])
+        return self.norm(x)
+
+
+class LanguageModel(nn.Module):
+    """What GPT and BST share. The training loop and the sampler use these methods and no others."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        if config.vocab_size < 1:
+            raise UserError("a model needs its vocabulary's size; set vocab_size")
+        self.config = config
+        self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
+        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        self.tie_weights()
+
+    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
+        """Do on the host all that depends on a batch's contents, so that `forward` never waits for it."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Tensor:
+        """`scale` times the summed loss of `inputs.count` terms."""
+        raise NotImplementedError
+
+    def measure(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Validation metrics, each as a (sum, count) pair."""
+        raise NotImplementedError
+
+    def encoders(self) -> list[Encoder]:
+        """The forward encoder, then the backward one if there is one."""
+        raise NotImplementedError
+
+    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
+        """Logits (..., V) of the token after the prefix or, if `reverse`, of the one before the suffix."""
+        raise NotImplementedError
+
+    def flops(self, inputs: Inputs) -> int:
+        """Matrix-product FLOPs of a forward and backward pass, for MFU."""
+        raise NotImplementedError
+
+    def encode(
+        self,
+        tokens: Tensor,
+        reverse: bool = False,
+        positions: Tensor | None = None,
+        cache: Sequence[LayerCache] | None = None,
+    ) -> Tensor:
+        """(B, T) tokens -> (B, T, C) states. With `reverse`, pass the text's last token first.
+
+        A cache decides what each token sees, and comes with the new tokens' `positions`.
+        """
+        if positions is None:
+            positions = self.positions(tokens)
+        masked = cache is None and self.needs_mask(tokens, torch.ones_like(tokens, dtype=torch.bool))
+        return self.encoders()[reverse](self.token_embedding(tokens), positions, masked, cache=cache)
+
+    def positions(self, tokens: Tensor) -> Tensor:
+        return attention.document_positions(tokens, self.config.eos_id if self.config.document_mask else -1)
+
+    def needs_mask(self, tokens: Tensor, used: Tensor) -> bool:
+        return self.config.document_mask and attention.crosses_documents(tokens, used, self.config.eos_id)
+
+    def scored(self, batch: Batch) -> Tensor:
+        return batch.scored & (torch.arange(batch.scored.size(1)) >= self.config.context_length)
+
+    def blocks(self) -> list[Block]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def tie_weights(self) -> None:
+        if self.config.tied:
+            self.lm_head.weight = self.token_embedding.weight
+
+    def initial_weight(self, name: str, shape: torch.Size) -> Tensor:
+        """One whole parameter, from the seed and its name alone: the same however the model is sharded."""
+        config = self.config
+        if len(shape) == 1:
+            return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+        std = config.init_std
+        if "embedding" in name and config.embedding_init_std is not None:
+            std = config.embedding_init_std
+        if name.endswith(("out.weight", "down.weight")):  # these add to the residual, 2 n_layer times in all
+            std = config.residual_init_std
+            std = config.init_std / math.sqrt(2 * config.n_layer) if std is None else std
+        generator = torch.Generator().manual_seed(derive_seed(config.seed, name))
+        return torch.randn(shape, generator=generator).mul_(std)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters():
+            if not parameter.is_meta:  # a model on the meta device is filled in once it has memory
+                parameter.copy_(self.initial_weight(name, parameter.shape))
+
+    def num_parameters(self, embeddings: bool = True) -> int:
+        """With `embeddings=False`, leaves out the token and position tables and the output layer."""
+        tables = ("embedding.weight", "lm_head.weight")
+        return sum(
+            p.numel() for name, p in self.named_parameters() if embeddings or not name.endswith(tables)
+        )
+
+    def encoder_flops(self, rows: int, length: int) -> int:
+        """One encoder's share of `flops`. Attention counts in full, as in the PaLM paper's MFU."""
+        weights = sum(p.numel() for p in self.blocks()[0].parameters() if p.dim() == 2)
+        return 6 * rows * length * self.config.n_layer * (weights + 2 * length * self.config.n_embd)
+
+    def crop_block_size(self, block_size: int) -> None:
+        """Shorten the context, as when fine-tuning a pretrained model on shorter windows."""
+        if block_size > self.config.block_size:
+            raise UserError(f"block_size={block_size} exceeds the model's {self.config.block_size}; lower it")
+        self.config = replace(self.config, block_size=block_size)
+        for encoder in self.encoders():
+            encoder.config = self.config
+            if encoder.position_embedding is not None:
+                table = encoder.position_embedding.weight.detach()[:block_size].clone()
+                encoder.position_embedding = nn.Embedding.from_pretrained(table, freeze=False)
+
+
+class GPT(LanguageModel):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.encoder = Encoder(config)
+        self.reset_parameters()
+
+    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
+        scored = self.scored(batch)
+        masked = self.needs_mask(batch.tokens[:, :-1], scored)
+        return Inputs(batch.tokens, scored, batch.graded, count=int(scored.sum()), masked=(masked,))
+
+    def _states_and_targets(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """(N, C) states from context_length on, with their (N,) next tokens and which of them count."""
+        tokens, first = inputs.tokens[:, :-1], self.config.context_length
+        x = self.encoder(self.token_embedding(tokens), self.positions(tokens), inputs.masked[0])
+        return (
+            x[:, first:].flatten(0, 1),
+            inputs.tokens[:, first + 1 :].flatten(),
+            inputs.scored[:, first:].flatten(),
+        )
+
+    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Tensor:
+        x, targets, scored = self._states_and_targets(inputs)
+        if self.config.use_fused_kernels:
+            return linear_cross_entropy(x, self.lm_head.weight, targets, scored * scale, self.config.compile)
+        return (F.cross_entropy(self.lm_head(x).float(), targets, reduction="none") * scored * scale).sum()
+
+    def measure(self, inputs: Inputs) -> dict[str, Tensor]:
+        x, targets, _ = self._states_and_targets(inputs)
+        return token_sums("loss", inputs, *score_tokens(x, self.lm_head.weight, targets))
+
+    def encoders(self) -> list[Encoder]:
+        return [self.encoder]
+
+    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
+        return self.lm_head(forward)
+
+    def flops(self, inputs: Inputs) -> int:
+        B, T = inputs.scored.shape
+        return (
+            self.encoder_flops(B, T) + 6 * B * (T - self.config.context_length) * self.lm_head.weight.numel()
+        )

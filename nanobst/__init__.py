@@ -1,0 +1,1 @@
+"""Train and sample GPTs and Belief State Transformers."""

@@ -1,0 +1,61 @@
+"""What a dataset hands to a model, and what the model plans from it before a forward pass."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """B rows of T + 1 tokens on the CPU, T <= block_size. Position i is asked for token i + 1."""
+
+    tokens: Tensor  # (B, T + 1) int64; short rows are padded on the right with EOS
+    scored: Tensor  # (B, T) bool: token i + 1 counts in the loss (prompts and padding do not)
+    graded: Tensor | None = None  # (B, T) bool: token i + 1 must be right for val_accuracy; None for text
+
+
+class Pairs(NamedTuple):
+    """The P prefix-suffix pairs of a batch."""
+
+    prefix: Tensor  # (P,) int32 rows of the flattened forward states
+    suffix: Tensor  # (P,) int32 rows of the flattened backward states
+    targets: Tensor  # (P, 2) int32: the next token and the previous one
+    weights: Tensor  # (P, 2) float32: those of a sequence add up to 1; an unknown target has 0
+
+
+@dataclass
+class Inputs:
+    """A batch and all that was worked out from it on the host."""
+
+    tokens: Tensor
+    scored: Tensor
+    graded: Tensor | None
+    count: int  # terms in the summed loss: a GPT's scored tokens, or a BST's rows that have pairs
+    masked: tuple[bool, ...]  # for each encoder, whether it needs a document mask
+    pairs: Pairs | None = None
+    tallies: dict[str, int] = field(default_factory=dict)  # totals that are logged as means per sequence
+
+    def to(self, device: torch.device) -> "Inputs":
+        def move(tensor: Tensor) -> Tensor:
+            if device.type == "cuda":  # from pinned memory the copy does not make the host wait
+                return tensor.pin_memory().to(device, non_blocking=True)
+            return tensor.to(device)
+
+        graded = None if self.graded is None else move(self.graded)
+        pairs = None if self.pairs is None else Pairs(*map(move, self.pairs))
+        return replace(self, tokens=move(self.tokens), scored=move(self.scored), graded=graded, pairs=pairs)
+
+
+def token_sums(name: str, inputs: Inputs, losses: Tensor, right: Tensor | None = None) -> dict[str, Tensor]:
+    """(sum, count) of per-token losses, and of exact answers. Both cover each row's last positions."""
+    losses = losses.view(len(inputs.tokens), -1)
+    scored = inputs.scored[:, -losses.size(1) :]
+    sums = {name: torch.stack([torch.where(scored, losses, 0).sum(), scored.sum()])}
+    if right is not None and inputs.graded is not None:
+        # Greedy decoding gives the answer exactly when, fed the answer so far, each top choice is right.
+        graded = inputs.graded[:, -losses.size(1) :]
+        asked, solved = graded.any(dim=1), (right.view_as(graded) | ~graded).all(dim=1)
+        sums["accuracy"] = torch.stack([(asked & solved).sum(), asked.sum()]).float()
+    return sums

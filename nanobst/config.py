@@ -1,0 +1,237 @@
+"""Every key of a training run: its type, default and meaning, and the rules between keys."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from nanobst.batch import Batch
+from nanobst.errors import UserError
+from nanobst.overrides import check_fields, key
+
+SamplingMode = Literal["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+# microsoft/BST's names for our keys.
+ALIASES = {
+    "train_batches": "max_iters",
+    "val_interval": "eval_interval",
+    "val_batches": "eval_iters",
+    "val_only": "eval_only",
+    "log_to_wandb": "wandb_log",
+}
+
+# The keys that say what a set of weights means. They travel with the weights.
+SHAPE_KEYS = (
+    "use_bst", "arch", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width", "block_size", "vocab_size",
+    "eos_id", "bias", "qk_norm", "tie_embeddings", "rope_base", "norm_eps", "gelu", "document_mask",
+    "bst_head_norm",
+)  # fmt: skip
+# The keys that hold Python objects. They come from a config file and are never saved.
+CODE_KEYS = ("callbacks", "prepare_batch")
+
+
+@dataclass(frozen=True)
+class Config:
+    # Data
+    dataset: Any = key("openwebtext", "a name under data/, a prepared folder, text or token files, or a list")
+    val_dataset: Any = key("", "validation data, in any form of dataset; replaces the automatic split")
+    test_dataset: Any = key("", "test data, in any form of dataset; scored once at the end")
+    tokenizer: str = key("auto", "char, byte, a tiktoken name, bpe:N, a tokenizer.json or a hub name")
+    text_field: str = key("", "the JSON Lines field that holds the text; found by itself when obvious")
+    encoding: str = key("", "encoding of text files that are neither UTF-8 nor marked by a BOM")
+    val_fraction: float = key(0.1, "share of raw text held out for validation", least=0, below=1)
+    test_fraction: float = key(0.0, "share of raw text held out for the test", least=0, below=1)
+    shift_windows: bool = key(False, "cut the training windows at a new offset each epoch")
+    stargraph_degree: int = key(2, "arms of a star graph", least=1)
+    stargraph_path_length: int = key(5, "nodes from the centre to a tip, both included", least=2)
+    stargraph_max_nodes: int = key(50, "node labels to draw from", least=2)
+    batch_size: int = key(12, "most sequences in one forward pass", least=1)
+    gradient_accumulation_steps: int = key(40, "a step is this many batches, over all ranks", least=1)
+    block_size: int = key(1024, "context length in tokens", least=1)
+
+    # Model
+    use_bst: bool = key(False, "train a Belief State Transformer instead of a GPT")
+    arch: Literal["llama", "gpt2"] = key(
+        "llama", "RMSNorm, RoPE, SwiGLU; or LayerNorm, learned positions, GELU"
+    )
+    n_layer: int = key(12, "blocks (in each of a BST's two encoders)", least=1)
+    n_head: int = key(12, "attention heads", least=1)
+    n_kv_head: int = key(0, "key/value heads, for grouped-query attention; 0 = n_head", least=0)
+    n_embd: int = key(768, "width", least=1)
+    mlp_width: int = key(
+        0, "hidden width of a block's MLP; 0 = about 8/3 n_embd, or 4 n_embd for gpt2", least=0
+    )
+    vocab_size: int = key(0, "embedding rows; 0 = the tokenizer's size, and more pads it", least=0)
+    eos_id: int = key(-1, "id that separates documents; -1 = the tokenizer's", least=-1)
+    dropout: float = key(0.0, "dropout rate", least=0, below=1)
+    bias: bool = key(False, "biases in linear layers and norms; turns RMSNorm into LayerNorm")
+    qk_norm: bool = key(False, "normalise each head's queries and keys")
+    tie_embeddings: bool | None = key(None, "share the embedding with the output layer; None = only for gpt2")
+    rope_base: float = key(10000.0, "base of the rotary frequencies", least=1)
+    norm_eps: float = key(1e-5, "epsilon of the norms", least=0)
+    gelu: Literal["exact", "tanh"] = key("exact", "gpt2's activation: nanoGPT's exact one or OpenAI's tanh")
+    document_mask: bool = key(True, "keep attention and positions inside a document")
+    init_std: float = key(0.02, "standard deviation of the initial matrices", least=0)
+    embedding_init_std: float | None = key(None, "the same for embeddings; None = init_std", least=0)
+    residual_init_std: float | None = key(
+        None, "the same for layers that add to the residual; None = init_std / sqrt(2 n_layer)", least=0
+    )
+    gpt_mode: Literal["next_token", "fim"] = key("next_token", "fim trains a GPT to fill in the middle")
+    goal_range: tuple[int, ...] = key((25, 75), "fim: least and most tokens in a goal", least=0)
+    context_length: int = key(0, "the loss starts at this position; earlier tokens are only read", least=0)
+
+    # BST pairs
+    bst_pair_minimum_gap: int = key(1, "least j - i of a pair", least=1)
+    bst_pair_maximum_gap: int = key(-1, "j - i stays below this; <= 0 = no limit")
+    bst_pairs_per_token: int = key(2, "pairs drawn per token besides the edge pairs; 0 = all pairs", least=0)
+    bst_pair_subsample_rate: float = key(
+        1.0, "below 1: draw this share of all pairs uniformly instead", least=0
+    )
+    bst_single_gap_prediction_mode: Literal["eos", "next_token"] = key("eos", "targets when j - i = 1")
+    bst_head_norm: bool = key(True, "normalise the head's output; off when warm-started from a GPT")
+    pair_batch_size: int = key(0, "pairs in one chunk of the head; 0 = 1024 on CPU, else 32768", least=0)
+
+    # Optimizer and schedule
+    optimizer: Literal["adamw", "muon"] = key(
+        "adamw", "muon takes the hidden matrices and leaves AdamW the rest"
+    )
+    learning_rate: float = key(6e-4, "peak rate; Muon's update is scaled to AdamW's size", least=0)
+    weight_decay: float = key(0.1, "decay of matrices and embeddings", least=0)
+    beta1: float = key(0.9, "AdamW's first moment", least=0, below=1)
+    beta2: float = key(0.95, "AdamW's second moment", least=0, below=1)
+    muon_momentum: float = key(0.95, "Muon's momentum", least=0, below=1)
+    grad_clip: float = key(1.0, "limit of the global gradient norm; 0 = off", least=0)
+    max_iters: int = key(600000, "optimizer updates in the run", least=0)
+    max_epochs: int = key(0, "stop after this many epochs, and end the cosine there; 0 = off", least=0)
+    decay_lr: bool = key(True, "warm-up, cosine and floor; False leaves the rate alone")
+    warmup_iters: int = key(2000, "steps of linear warm-up", least=0)
+    lr_decay_iters: int = key(600000, "step at which the cosine reaches min_lr", least=0)
+    min_lr: float = key(6e-5, "floor of the rate", least=0)
+    early_stopping_patience: int = key(
+        0, "stop after this many validations with no new best; 0 = off", least=0
+    )
+
+    # Run
+    seed: int = key(1337, "decides weights, data order, pairs and dropout", least=0, below=2**63)
+    device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
+    dtype: Precision = key("auto", "precision of the matrix products; auto = the fastest safe one")
+    backend: Literal["auto", "nccl", "gloo"] = key("auto", "auto = NCCL on CUDA, else gloo")
+    parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = key("auto", "auto = fsdp on one node, hsdp on several")
+    shard_size: int = key(0, "hsdp: ranks that share one copy of the model; 0 = those of a node", least=0)
+    compile: bool = key(True, "torch.compile each block and the fused loss")
+    activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
+    use_fused_kernels: bool = key(
+        True, "the chunked losses that never hold all logits; False = plain autograd"
+    )
+    garbage_collect: int = key(
+        -1, "collect garbage every N steps and never between; <= 0 leaves it to Python"
+    )
+    callbacks: tuple[Any, ...] = key((), "objects with on_train_batch_end or on_validation_end (config file)")
+    prepare_batch: Callable[[Batch], Batch | None] | None = key(
+        None, "function run on each batch before its forward pass (config file)"
+    )
+
+    # Validation and saving
+    out_dir: str = key("out", "where the run folder goes")
+    experiment_name: str = key("", "the run folder is out_dir/experiment_name")
+    init_from: str = key("scratch", "scratch, resume, a checkpoint's path, gpt2*, or hf:NAME_OR_FOLDER")
+    overwrite: bool = key(False, "start afresh in a folder that holds a run, deleting its checkpoints")
+    eval_interval: int = key(2000, "steps between validations; 0 = only the first and the last", least=0)
+    eval_iters: int = key(200, "validation batches over all ranks; <= 0 = the whole split")
+    eval_each_epoch: bool = key(False, "also validate and save when an epoch ends")
+    eval_only: bool = key(False, "validate, print the metrics as JSON and write nothing")
+    save_last_checkpoint: bool = key(True, "keep the checkpoint of the latest validation")
+    save_best_checkpoint: bool = key(True, "keep the checkpoint with the lowest val_loss")
+    always_save_checkpoint: bool = key(False, "keep the checkpoint of every validation")
+    keep_checkpoint_steps: tuple[int, ...] = key((), "steps whose checkpoints are kept for good", least=0)
+    save_recovery_checkpoint: int = key(-1, "write a recovery checkpoint every N steps; <= 0 = off")
+    checkpoint_format: Literal["single", "sharded"] = key(
+        "single", "one file, or a folder written by all ranks"
+    )
+
+    # Output
+    log_interval: int = key(1, "steps between logged rows", least=1)
+    log_to_file: bool = key(True, "write metrics.csv")
+    print_samples: bool = key(False, "print generated text at each validation")
+    sampling_mode: SamplingMode = key("AR", "how print_samples generates")
+    wandb_log: bool = key(False, "log to Weights & Biases")
+    wandb_project: str = key("owt", "wandb project")
+    wandb_run_name: str = key("gpt2", "wandb run name")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for broken, message in self._rules():
+            if broken:
+                raise UserError(message)
+
+    def _rules(self) -> list[tuple[bool, str]]:
+        return [
+            (
+                self.n_embd % self.n_head != 0,
+                f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them",
+            ),
+            (
+                self.n_head % self.kv_heads != 0,
+                f"n_head={self.n_head} is not divisible by n_kv_head={self.n_kv_head}; change one of them",
+            ),
+            (
+                self.arch == "llama" and self.head_size % 2 != 0,
+                f"RoPE needs an even n_embd / n_head, not {self.head_size}; change one of them",
+            ),
+            (
+                self.context_length >= self.block_size,
+                f"context_length={self.context_length} leaves nothing to learn in "
+                f"block_size={self.block_size}; lower it",
+            ),
+            (
+                0 < self.bst_pair_maximum_gap <= self.bst_pair_minimum_gap,
+                "bst_pair_maximum_gap is exclusive, so it must exceed bst_pair_minimum_gap (or be -1)",
+            ),
+            (self.bst_pair_subsample_rate > 1, "bst_pair_subsample_rate is a share; use a value up to 1"),
+            (
+                self.use_bst and self.gpt_mode == "fim",
+                "gpt_mode='fim' is for GPTs, and a BST fills in without it; drop it or use_bst",
+            ),
+            (
+                self.use_bst and not self.document_mask,
+                "a BST finds its empty prefix and suffix at document ends; set document_mask=True",
+            ),
+            (
+                len(self.goal_range) != 2 or self.goal_range[0] > self.goal_range[1],
+                f"goal_range={list(self.goal_range)} must be [least, most], such as [25, 75]",
+            ),
+            (
+                self.val_fraction + self.test_fraction >= 1,
+                "val_fraction + test_fraction leaves nothing to train on; lower them",
+            ),
+            (
+                self.print_samples and not self.use_bst and self.sampling_mode != "AR",
+                f"sampling_mode={self.sampling_mode} needs a BST; a GPT can use AR",
+            ),
+        ]
+
+    @property
+    def head_size(self) -> int:
+        return self.n_embd // self.n_head
+
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
+    @property
+    def tied(self) -> bool:
+        return self.arch == "gpt2" if self.tie_embeddings is None else self.tie_embeddings
+
+    @property
+    def sequences_per_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(os.path.expanduser(self.out_dir)) / self.experiment_name
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys as plain data, for config.json and checkpoints. `Config(**d)` reads it back."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in CODE_KEYS}

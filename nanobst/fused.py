@@ -1,0 +1,209 @@
+"""The two losses, a chunk at a time. Each chunk runs forward and backward at once and is then forgotten,
+so memory is that of one chunk however many tokens or pairs there are.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nanobst.batch import Pairs
+from nanobst.config import Config
+
+LOGITS_PER_CHUNK = {"cpu": 2**26, "other": 2**29}
+PAIRS_PER_CHUNK = {"cpu": 1024, "other": 32768}
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that a matrix product with x would run in."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _for_device(sizes: dict[str, int], x: Tensor) -> int:
+    return sizes.get(x.device.type, sizes["other"])
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Join a loss whose gradients are already known to the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients  # scaled in place, so they serve one backward pass only
+        return None, None, *(gradient.mul_(upstream) for gradient in gradients)
+
+
+def _cross_entropy_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits."""
+    targets, weights = targets.long()[:, None], weights[:, None]
+    log_probs = F.log_softmax(logits, dim=1, dtype=torch.float32)
+    loss = -(log_probs.gather(1, targets) * weights).sum()
+    if torch.compiler.is_compiling():  # a comparison fuses into the same loop, where a scatter would not
+        is_target = torch.arange(logits.size(1), device=logits.device, dtype=torch.int32) == targets.int()
+        gradient = (log_probs.exp() - is_target.float()) * weights
+    else:
+        gradient = log_probs.exp_().mul_(weights).scatter_add_(1, targets, -weights)
+    return loss, gradient.to(logits.dtype)
+
+
+def _token_chunks(x: Tensor, weight: Tensor) -> int:
+    return -(-len(x) * len(weight) // _for_device(LOGITS_PER_CHUNK, x))
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, compile: bool
+) -> Tensor:
+    """sum(weights * cross_entropy(x @ weight.T, targets)) for x (N, C), without the (N, V) logits."""
+    step = _compiled(_cross_entropy_and_gradient) if compile else _cross_entropy_and_gradient
+    dtype, chunks = compute_dtype(x), _token_chunks(x, weight)
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        w = weight.to(dtype)
+        loss, d_x, d_weight = torch.zeros((), device=x.device), [], None
+        for rows, wanted, share in zip(
+            *(t.chunk(chunks) for t in (x.to(dtype), targets, weights)), strict=True
+        ):
+            part, d_logits = step(rows @ w.T, wanted, share)
+            loss += part
+            d_x.append(d_logits @ w)
+            d_weight = (d_logits.T @ rows).float() if d_weight is None else d_weight.add_(d_logits.T @ rows)
+            del d_logits  # before the next chunk's logits are made
+    return _WithGradients.apply(loss, [torch.cat(d_x), d_weight], x, weight)
+
+
+@torch.no_grad()
+def score_tokens(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """For x (N, C): each target's cross-entropy, and whether it was the top choice."""
+    losses, right, chunks = [], [], _token_chunks(x, weight)
+    for rows, wanted in zip(x.chunk(chunks), targets.chunk(chunks), strict=True):
+        logits = F.linear(rows, weight).float()
+        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
+        right.append(logits.argmax(dim=1) == wanted)
+    return torch.cat(losses), torch.cat(right)
+
+
+class _HeadWeights(NamedTuple):
+    """What the head applies to each pair, or the gradients of that. G is the width of its MLP."""
+
+    down: Tensor  # (2C, G)
+    down_bias: Tensor | None
+    gain: Tensor | None  # (2C,) of the norm; None if there is no norm
+    norm_bias: Tensor | None
+    lm_head: Tensor  # (V, C)
+
+
+def _pair_chunk(
+    hidden: Tensor,  # (P, 2G) output of the head's first layer
+    x: Tensor,  # (P, 2C) the joined states, float32
+    targets: Tensor,
+    weights: Tensor,
+    w: _HeadWeights,
+    eps: float,
+    centred: bool,  # LayerNorm rather than RMSNorm
+    backward: bool,
+) -> tuple[Tensor, tuple[Tensor, Tensor, _HeadWeights] | None]:
+    """The rest of PairHead.forward and the loss; then the chain rule back to hidden, x and the weights."""
+    dtype = hidden.dtype
+    gate, value = hidden.chunk(2, dim=1)
+    opened = F.silu(gate)
+    h = opened * value
+    y = z = x + F.linear(h, w.down, w.down_bias)
+    if w.gain is not None:
+        y = y - y.mean(dim=1, keepdim=True) if centred else y
+        inverse_rms = (y.square().mean(dim=1, keepdim=True) + eps).rsqrt()
+        y = y * inverse_rms
+        z = y * w.gain if w.norm_bias is None else y * w.gain + w.norm_bias
+    halves = z.to(dtype).view(2 * len(z), -1)  # (2P, C): next, previous, next, ...
+    loss, d_logits = _cross_entropy_and_gradient(halves @ w.lm_head.T, targets.flatten(), weights.flatten())
+    if not backward:
+        return loss, None
+
+    d_x = d_z = (d_logits @ w.lm_head).view_as(z).float()
+    if w.gain is not None:
+        d_y = d_z * w.gain
+        d_x = (d_y - y * (d_y * y).mean(dim=1, keepdim=True)) * inverse_rms
+        d_x = d_x - d_x.mean(dim=1, keepdim=True) if centred else d_x
+    d_out = d_x.to(dtype)
+    d_h = d_out @ w.down
+    d_hidden = torch.cat([torch.ops.aten.silu_backward(d_h * value, gate), d_h * opened], dim=1)
+    d_w = _HeadWeights(
+        down=d_out.T @ h,
+        down_bias=None if w.down_bias is None else d_x.sum(dim=0),
+        gain=None if w.gain is None else (d_z * y).sum(dim=0),
+        norm_bias=None if w.norm_bias is None else d_z.sum(dim=0),
+        lm_head=d_logits.T @ halves,
+    )
+    return loss, (d_hidden.float(), d_x, d_w)
+
+
+def _gather_and_run(tables: list[Tensor], prefix: Tensor, suffix: Tensor, *rest: Any) -> Any:
+    up_f, up_b, f, b = tables
+    hidden = up_f.index_select(0, prefix) + up_b.index_select(0, suffix)
+    x = torch.cat([f.index_select(0, prefix), b.index_select(0, suffix)], dim=1).float()
+    return _pair_chunk(hidden, x, *rest)
+
+
+def pair_cross_entropy(
+    f: Tensor,  # (N, C) forward states
+    b: Tensor,  # (N, C) backward states
+    pairs: Pairs,
+    scale: Tensor | float,
+    up: nn.Linear,
+    down: nn.Linear,
+    norm: nn.LayerNorm | nn.RMSNorm | None,
+    lm_head: nn.Linear,
+    config: Config,
+) -> Tensor:
+    """The weighted loss of the BST's head over `pairs`."""
+    # The first layer is linear in [f; b]: two products per token here, and only an addition per pair.
+    C = f.size(1)
+    tables = [F.linear(f, up.weight[:, :C], up.bias), F.linear(b, up.weight[:, C:]), f, b]
+    gain, norm_bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
+    parameters = _HeadWeights(down.weight, down.bias, gain, norm_bias, lm_head.weight)
+    inputs = [*tables, *(p for p in parameters if p is not None)]
+    backward, dtype = torch.is_grad_enabled(), tables[0].dtype
+
+    size = config.pair_batch_size or min(
+        _for_device(PAIRS_PER_CHUNK, f), max(1, _for_device(LOGITS_PER_CHUNK, f) // (2 * config.vocab_size))
+    )
+    step = _compiled(_gather_and_run) if config.compile else _gather_and_run
+    with torch.no_grad(), torch.autocast(f.device.type, enabled=False):
+        w = parameters._replace(
+            down=down.weight.to(dtype),
+            down_bias=None if down.bias is None else down.bias.to(dtype),
+            lm_head=lm_head.weight.to(dtype),
+        )
+        loss = torch.zeros((), device=f.device)
+        gradients = [torch.zeros_like(t, dtype=torch.float32) for t in inputs] if backward else []
+        for start in range(0, len(pairs.prefix), size):
+            chunk = [t[start : start + size] for t in pairs]
+            if config.compile:  # one shape, so one graph: fill the last chunk with pairs of weight 0
+                chunk = [torch.cat([t, t.new_zeros(size - len(t), *t.shape[1:])]) for t in chunk]
+            prefix, suffix, targets, weights = chunk
+            centred = isinstance(norm, nn.LayerNorm)
+            part, d = step(
+                tables, prefix, suffix, targets, weights * scale, w, config.norm_eps, centred, backward
+            )
+            loss += part
+            if backward:
+                d_hidden, d_x, d_w = d
+                prefix, suffix = prefix.long(), suffix.long()
+                gradients[0].index_add_(0, prefix, d_hidden)
+                gradients[1].index_add_(0, suffix, d_hidden)
+                gradients[2].index_add_(0, prefix, d_x[:, :C])
+                gradients[3].index_add_(0, suffix, d_x[:, C:])
+                for total, gradient in zip(gradients[4:], (g for g in d_w if g is not None), strict=True):
+                    total += gradient
+    return _WithGradients.apply(loss, gradients, *inputs) if backward else loss

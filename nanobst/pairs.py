@@ -1,0 +1,106 @@
+"""Choose the prefix-suffix pairs (i, j) that a BST trains on. Runs on the host, for a whole batch at once.
+
+The valid suffixes of a prefix i are one range of j, so the rules below are arithmetic on (B, S) arrays,
+S = T - context_length, and only the chosen pairs are ever listed.
+"""
+
+import numpy as np
+import torch
+
+from nanobst.batch import Pairs
+from nanobst.config import Config
+from nanobst.randomness import uniform
+
+Indices = tuple[np.ndarray, np.ndarray]  # flat positions in (B, S), and the j that goes with each
+
+
+def choose_pairs(
+    tokens: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config
+) -> tuple[Pairs, int, dict[str, int]]:
+    """The pairs, how many rows have any, and the totals to log. A row's pairs depend on its seed alone."""
+    tokens, scored = tokens[:, config.context_length :].astype(np.int32), scored[:, config.context_length :]
+    B, S = scored.shape
+    i = np.arange(S)
+    is_eos = tokens == config.eos_id
+
+    # A suffix starts no later than the next EOS, or the end of the scored text.
+    is_end = is_eos[:, 1:] | ~np.pad(scored[:, 1:], ((0, 0), (0, 1)))  # of j = i + 1
+    end = np.minimum.accumulate(np.where(is_end, i + 1, S)[:, ::-1], axis=1)[:, ::-1]
+    closed = np.take_along_axis(is_eos, end, axis=1)
+    lowest = np.broadcast_to(i + config.bst_pair_minimum_gap, (B, S))
+    highest = np.minimum(end, i + config.bst_pair_maximum_gap - 1) if config.bst_pair_maximum_gap > 0 else end
+    valid = np.maximum(highest - lowest + 1, 0) * scored
+
+    # Edge pairs have an empty prefix (i is an EOS) or an empty suffix (j is). They are always kept.
+    inner = np.where(is_eos[:, :-1], 0, np.maximum(valid - (closed & (highest == end)), 0))
+    edges = _ranges(lowest + inner, valid - inner)
+    if config.bst_pair_subsample_rate < 1:
+        room = (config.bst_pair_subsample_rate * valid.sum(axis=1)).astype(int) - (valid - inner).sum(axis=1)
+        others = _draw_uniformly(lowest, inner, room, seeds)
+    elif config.bst_pairs_per_token > 0:
+        others = _draw_favouring_short_gaps(lowest, inner, config.bst_pairs_per_token, seeds)
+    else:
+        others = _ranges(lowest, inner)
+
+    # Where the window cut a document there is no EOS to pair with, so these use the empty state in
+    # column S. The target on the far side of the cut is unknown.
+    cut_right = np.flatnonzero(scored & ~closed)
+    starts_mid_document = scored[:, :1] & ~is_eos[:, :1] & (config.context_length == 0)
+    cut_left = np.flatnonzero(starts_mid_document & (end == end[:, :1]))
+
+    at = np.concatenate([edges[0], others[0], cut_right, cut_left], dtype=np.int32)
+    j = np.concatenate([edges[1], others[1], cut_right % S + 1, cut_left % S + 1], dtype=np.int32)
+    row, i = np.divmod(at, S)
+    whole = len(at) - len(cut_right) - len(cut_left)
+    next_only, previous_only = slice(whole, whole + len(cut_right)), slice(whole + len(cut_right), None)
+
+    targets = np.stack([tokens[row, i + 1], tokens[row, j - 1]], axis=1)
+    if config.bst_single_gap_prediction_mode == "eos":  # nothing lies between: a fill-in stops here
+        targets[:whole][(j - i == 1)[:whole]] = config.eos_id
+    weights = np.ones((len(at), 2), dtype=np.float32)
+    weights[next_only, 1] = weights[previous_only, 0] = 0
+    terms = np.bincount(row, minlength=B) + np.bincount(row[:whole], minlength=B)
+    weights /= terms.astype(np.float32)[row, None]
+
+    suffix = S - j  # the backward states are in the order in which they were read
+    suffix[next_only] = i[previous_only] = S
+    pairs = Pairs(*map(torch.from_numpy, (row * (S + 1) + i, row * (S + 1) + suffix, targets, weights)))
+    tallies = {"avg_valid_pairs": int(valid.sum()) + len(at) - whole, "avg_sampled_pairs": len(at)}
+    return pairs, int(np.count_nonzero(terms)), tallies
+
+
+def _ranges(lowest: np.ndarray, counts: np.ndarray) -> Indices:
+    """Every j in lowest .. lowest + count - 1."""
+    counts = counts.ravel()
+    at = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    shift = (lowest.ravel() - (counts.cumsum() - counts)).astype(np.int32)
+    return at, np.arange(len(at), dtype=np.int32) + shift[at]
+
+
+def _draw_favouring_short_gaps(lowest: np.ndarray, counts: np.ndarray, k: int, seeds: np.ndarray) -> Indices:
+    """k different suffixes for each prefix (all, if it has fewer), their distances log-uniform.
+
+    Gaps of 1, of 2-3, of 4-7 and so on are equally likely. A uniform draw would rarely show a goal that
+    is about to be met, and a fill-in would not learn to stop.
+    """
+    B, S = counts.shape
+    k = min(k, S)
+    slot, n = np.arange(k), counts[:, :, None]
+    quantile = (slot + uniform(seeds, S * k).reshape(B, S, k)) / k  # one draw from each k-th of the range
+    offset = ((n + 1.0) ** quantile).astype(np.int64) - 1
+    offset = np.maximum.accumulate(offset - slot, axis=2)  # move repeats up to the next free suffix
+    offset = np.minimum(offset, np.maximum(n - k, 0)) + slot
+    kept = offset < n
+    return np.flatnonzero(kept) // k, (lowest[:, :, None] + offset)[kept]
+
+
+def _draw_uniformly(lowest: np.ndarray, counts: np.ndarray, room: np.ndarray, seeds: np.ndarray) -> Indices:
+    """Up to `room` different pairs from each row, all equally likely."""
+    at, j = [], []
+    for row, ends in enumerate(counts.cumsum(axis=1)):
+        size = np.clip(room[row], 0, ends[-1])
+        chosen = np.sort(np.random.default_rng(seeds[row]).choice(ends[-1], size, replace=False))
+        i = np.searchsorted(ends, chosen, side="right")
+        at.append(row * len(ends) + i)
+        j.append(lowest[row, i] + chosen - (ends - counts[row])[i])
+    return np.concatenate(at), np.concatenate(j)
