@@ -1,0 +1,90 @@
+"""Convert a model for use elsewhere.
+
+    python convert.py CHECKPOINT --to=hf|llama2c|single --out=PATH
+
+CHECKPOINT is a run folder (its best checkpoint), a checkpoint of nanoBST, nanoGPT or microsoft/BST,
+gpt2*, or hf:NAME_OR_FOLDER.
+
+    hf        a folder for transformers' AutoModelForCausalLM and AutoTokenizer
+    llama2c   model.bin and tokenizer.bin for llama2.c's run.c
+    single    one nanoBST checkpoint file, with no optimizer state
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from nanobst.checkpoint import Checkpoint, write_weights
+from nanobst.errors import UserError, run_script, say
+from nanobst.export_hf import hf_files, write_hf
+from nanobst.export_llama2c import llama2c_files, write_llama2c
+from nanobst.operands import read_command
+from nanobst.overrides import key
+from nanobst.sources import open_model
+from nanobst.tokenizer import ids_tokenizer, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Options:
+    to: Literal["hf", "llama2c", "single"] = key("single", "the format to write")
+    out: str = key("", "hf: a folder; llama2c: a folder or the model's .bin; single: a file")
+    overwrite: bool = key(False, "replace files that are already there")
+    n_head: int = key(0, "head count of a microsoft/BST checkpoint that has lost its settings", least=0)
+    tokenizer: str = key(
+        "", "for a foreign model without one: a tokenizer.json, a tiktoken name or a hub name"
+    )
+    eos_id: int = key(-1, "for a foreign model without a tokenizer: the id that ends a document", least=-1)
+
+
+def files_to_write(to: str, out: Path) -> list[Path]:
+    if to == "single":
+        if out.is_dir():
+            raise UserError(
+                f"--to=single writes one file, and {out} is a folder; try --out={out / 'model.pt'}"
+            )
+        return [out]
+    return hf_files(out) if to == "hf" else llama2c_files(out)
+
+
+def load(source: str, options: Options) -> Checkpoint:
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    checkpoint = open_model(source, options.n_head, tokenizer)
+    if options.eos_id < 0 or options.eos_id == checkpoint.config.eos_id:
+        return checkpoint
+    size = checkpoint.tokenizer.vocab_size
+    if checkpoint.tokenizer.kind != "ids":
+        raise UserError(f"the tokenizer of {source} already decides its EOS; drop --eos_id")
+    if options.eos_id >= size:
+        raise UserError(f"eos_id={options.eos_id} is outside the vocabulary; use less than {size}")
+    config = replace(checkpoint.config, eos_id=options.eos_id)
+    return Checkpoint(config, ids_tokenizer(size, options.eos_id), checkpoint.model, checkpoint.step)
+
+
+def main(argv: list[str]) -> None:
+    sources, options = read_command(Options, argv, __doc__)
+    if len(sources) != 1 or not options.out:
+        raise UserError(
+            "give one checkpoint and where to write it, as in: convert.py out --to=hf --out=my-model"
+        )
+    out = Path(options.out).expanduser()
+    files = files_to_write(options.to, out)
+    for path in filter(Path.exists, files):
+        if path.resolve() == Path(sources[0]).expanduser().resolve():
+            raise UserError(f"{path} is the checkpoint itself; choose another --out")
+        if not options.overwrite:
+            raise UserError(f"{path} exists; choose another --out, or pass --overwrite")
+
+    checkpoint = load(sources[0], options)
+    if options.to == "hf":
+        write_hf(out, checkpoint)
+    elif options.to == "llama2c":
+        write_llama2c(out, checkpoint)
+    else:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_weights(out, checkpoint)
+    say(f"wrote {out if options.to == 'hf' else ' and '.join(map(str, files))}")
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(sys.argv[1:]))

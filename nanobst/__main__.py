@@ -1,0 +1,49 @@
+"""Train and sample GPTs and Belief State Transformers.
+
+    nanobst train      [config/NAME.py ...] [--key=value ...]
+    nanobst sample     [--checkpoint=PATH] [--start=TEXT] [--goal=TEXT]
+    nanobst prepare    INPUT... --out=DIR
+    nanobst convert    CHECKPOINT --to=hf|llama2c|single --out=PATH
+    nanobst evaluate   score a model's fill-ins
+    nanobst report     RUN... [--out=FILE.png]
+
+Each takes --help. On several devices: torchrun --nproc_per_node=N -m nanobst train ...
+"""
+
+import runpy
+import sys
+
+from nanobst.paths import checkout_root
+
+SCRIPTS = {
+    "train": "train.py",
+    "sample": "sample.py",
+    "prepare": "data/prepare.py",
+    "convert": "convert.py",
+    "evaluate": "evaluate_fill_in.py",
+}
+
+
+def main() -> None:
+    """Run a script just as `python train.py ...` would, so the scripts stay the only implementation."""
+    command = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if command in ("-h", "--help"):
+        print(__doc__.strip())
+    elif command == "--version":
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(version("nanobst"))
+        except PackageNotFoundError:
+            print("not installed")
+    elif command == "report":
+        runpy.run_module("nanobst.report", run_name="__main__")
+    elif command in SCRIPTS:
+        sys.path.insert(0, str(checkout_root()))  # for `import model_gpt`, in this process only
+        runpy.run_path(str(checkout_root() / SCRIPTS[command]), run_name="__main__")
+    else:
+        sys.exit(f"error: unknown command {command!r}; use one of {', '.join(SCRIPTS)}, report")
+
+
+if __name__ == "__main__":
+    main()

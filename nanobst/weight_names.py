@@ -1,0 +1,169 @@
+"""Our tensors' names and shapes, and what other projects call them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from nanobst.config import Config
+from nanobst.errors import UserError
+
+# A naming maps parts of our names to theirs, applied in order. A list is one of our fused
+# matrices that they keep as several: ours is theirs stacked.
+Naming = Mapping[str, str | list[str]]
+
+_NANOGPT_BLOCK = {
+    "attn_norm": "ln_1",
+    "mlp_norm": "ln_2",
+    "attn.qkv": "attn.c_attn",
+    "attn.out": "attn.c_proj",
+}
+GPT2: Naming = {
+    "token_embedding": "transformer.wte",
+    "encoder.position_embedding": "transformer.wpe",
+    "encoder.blocks": "transformer.h",
+    "encoder.norm": "transformer.ln_f",
+    **_NANOGPT_BLOCK,
+    "mlp.up": "mlp.c_fc",
+    "mlp.down": "mlp.c_proj",
+}
+LLAMA: Naming = {
+    "token_embedding": "model.embed_tokens",
+    "encoder.blocks": "model.layers",
+    "encoder.norm": "model.norm",
+    "attn_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "attn.out": "self_attn.o_proj",
+    "attn.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "mlp.down": "mlp.down_proj",
+    "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
+}
+MICROSOFT_GPT: Naming = {"encoder": "transformer", **_NANOGPT_BLOCK, "mlp.up": "mlp.up.gate_up"}
+MICROSOFT_BST: Naming = {
+    "forward_encoder": "transformer_f",
+    "backward_encoder": "transformer_b",
+    **_NANOGPT_BLOCK,
+    "mlp.up": "mlp.up.gate_up",
+    "head.up": "mlp.0.gate_up",
+    "head.down": "mlp.2",
+    "head.norm": "norm",
+}
+
+
+def their_names(name: str, naming: Naming) -> list[str]:
+    names = [name]
+    for ours, theirs in naming.items():
+        if ours in names[0]:
+            names = [
+                names[0].replace(ours, part) for part in ([theirs] if isinstance(theirs, str) else theirs)
+            ]
+    return names
+
+
+def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """The state dict that a model of this config has, without building one."""
+    C, V, gated = config.n_embd, config.vocab_size, config.arch == "llama"
+    H = config.mlp_width or (_swiglu_width(C) if gated else 4 * C)
+    block = {
+        "attn_norm": (C,),
+        "attn.qkv": (C + 2 * config.kv_heads * config.head_size, C),
+        "attn.out": (C, C),
+        "mlp_norm": (C,),
+        "mlp.up": (2 * H if gated else H, C),
+        "mlp.down": (C, H),
+    }
+    layers: dict[str, tuple[int, ...]] = {"token_embedding": (V, C)}
+    for encoder in ("forward_encoder", "backward_encoder") if config.use_bst else ("encoder",):
+        if not gated:
+            layers[f"{encoder}.position_embedding"] = (config.block_size, C)
+        for i in range(config.n_layer):
+            layers |= {f"{encoder}.blocks.{i}.{name}": shape for name, shape in block.items()}
+        layers[f"{encoder}.norm"] = (C,)
+    if config.use_bst:
+        layers |= {"head.up": (2 * _swiglu_width(2 * C), 2 * C), "head.down": (2 * C, _swiglu_width(2 * C))}
+        if config.bst_head_norm:
+            layers["head.norm"] = (2 * C,)
+    layers["lm_head"] = (V, C)
+
+    shapes = {}
+    for layer, shape in layers.items():
+        shapes[f"{layer}.weight"] = shape
+        if config.bias and not layer.endswith(("embedding", "lm_head")):
+            shapes[f"{layer}.bias"] = shape[:1]
+    return shapes
+
+
+def _swiglu_width(width: int) -> int:
+    return 128 * max(1, round(width / 48))  # model_gpt.swiglu_width, which this package may not import
+
+
+def _part_rows(name: str, rows: int, parts: int, config: Config) -> list[int]:
+    if parts > 1 and ".qkv." in name:
+        return [config.n_embd] + 2 * [config.kv_heads * config.head_size]
+    return parts * [rows // parts]
+
+
+def from_theirs(
+    tensors: Mapping[str, Tensor], naming: Naming, config: Config, source: str
+) -> dict[str, Tensor]:
+    """Our float32 state dict. Every tensor must be there, fit and be used: nothing is dropped silently."""
+    left, weights = dict(tensors), {}
+    for name, (rows, *columns) in weight_shapes(config).items():
+        if name == "lm_head.weight" and config.tied:
+            weights[name] = weights["token_embedding.weight"]
+            left.pop(name, None)
+            continue
+        names, parts = their_names(name, naming), []
+        for theirs, part_rows in zip(names, _part_rows(name, rows, len(names), config), strict=True):
+            part = left.pop(theirs, None)
+            if part is None:
+                raise UserError(f"{source} has no tensor {theirs}; it is incomplete or another architecture")
+            if part.shape != (part_rows, *columns) or not part.is_floating_point():
+                raise UserError(
+                    f"{source}: {theirs} is {part.dtype} {tuple(part.shape)}, but its settings call for floats "
+                    f"of shape {(part_rows, *columns)}; use the unquantized weights that belong to them"
+                )
+            parts.append(part.float())
+        weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+    if left:
+        raise UserError(
+            f"{source} has a tensor {min(left)} that nanoBST's models lack, so it cannot be imported"
+        )
+    return weights
+
+
+def to_theirs(weights: Mapping[str, Tensor], naming: Naming, config: Config) -> dict[str, Tensor]:
+    """The inverse of `from_theirs`. A tied output layer is left out."""
+    tensors: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        if name != "lm_head.weight" or not config.tied:
+            names = their_names(name, naming)
+            parts = weight.float().split(_part_rows(name, len(weight), len(names), config))
+            tensors.update(zip(names, parts, strict=True))
+    return tensors
+
+
+def transpose_conv1d(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Hugging Face's GPT-2 stores a block's matrices as (in, out)."""
+    return {name: t.T if ".h." in name and t.dim() == 2 else t for name, t in tensors.items()}
+
+
+def without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Drop what torch.compile, DDP and the like put into names, and GPT-2's stored causal masks."""
+    wrappers = {
+        "_orig_mod",
+        "module",
+        "_forward_module",
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+    }
+    return {
+        ".".join(part for part in name.split(".") if part not in wrappers): tensor
+        for name, tensor in state.items()
+        if not name.endswith((".attn.bias", ".attn.masked_bias"))
+    }
+
+
+def head_is_embedding(tensors: Mapping[str, Tensor], embedding: str) -> bool:
+    head = tensors.get("lm_head.weight")
+    return head is None or (embedding in tensors and torch.equal(head, tensors[embedding]))
