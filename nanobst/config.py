@@ -112,6 +112,7 @@ class Config:
     early_stopping_patience: int = key(
         0, "stop after this many validations with no new best; 0 = off", least=0
     )
+    early_stopping_accuracy: float = key(0.0, "stop once val_accuracy reaches this; 0 = off", least=0)
 
     # Run
     seed: int = key(1337, "decides weights, data order, pairs and dropout", least=0, below=2**63)

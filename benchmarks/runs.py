@@ -1,0 +1,98 @@
+"""Whole runs of train.py: time to a loss, the GPU configs, and the ways to use several ranks."""
+
+import json
+import statistics
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import train
+from benchmarks.timing import Figure, Setup, Skipped, median_of, run_python, seconds
+from nanobst.config import Config
+from nanobst.metrics_file import read_rows
+from nanobst.overrides import read_overrides
+from nanobst.world import World
+
+NANOGPT_CPU_RECIPE = """config/train_shakespeare_char.py --compile=False --eval_iters=20 --log_interval=1
+    --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 --max_iters=2000 --lr_decay_iters=2000
+    --dropout=0.0 --arch=gpt2 --optimizer=adamw --dtype=float32"""
+OUR_RECIPE = "config/shakespeare_char_cpu.py"
+REFERENCE_STEPS_PER_SECOND = 1.2  # microsoft/BST's own figure for G(5,5) on an H100
+
+
+def _time_and_loss(setup: Setup, *arguments: str) -> tuple[float, float]:
+    """The wall time of the whole command, Python's start included; then, untimed, the whole split's loss."""
+    folder = [f"--out_dir={setup.scratch / 'run'}", f"--dataset={setup.text}", "--device=cpu"]
+    wall = seconds(lambda: run_python("train.py", *arguments, *folder, "--overwrite"))
+    scoring = ["--init_from=resume", "--eval_only", "--eval_iters=0", "--dtype=float32", "--batch_size=64"]
+    return wall, json.loads(run_python("train.py", *folder, *scoring).splitlines()[-1])["val_loss"]
+
+
+def time_to_loss(setup: Setup) -> dict[str, Figure]:
+    if setup.text is None:
+        raise Skipped("it needs Tiny Shakespeare; pass --text=PATH")
+    _time_and_loss(setup, OUR_RECIPE, "--max_iters=0")  # so that neither side pays for preparing the text
+    seeds = []
+    for seed in range(3):
+        their_wall, target = _time_and_loss(setup, *NANOGPT_CPU_RECIPE.split(), f"--seed={seed}")
+        steps = read_overrides(Config, [OUR_RECIPE])["max_iters"]
+        while True:
+            length = [f"--max_iters={steps}", f"--lr_decay_iters={steps}"]
+            wall, loss = _time_and_loss(setup, OUR_RECIPE, f"--seed={seed}", *length)
+            if loss <= target:
+                break
+            if wall > their_wall:
+                raise RuntimeError(
+                    f"{OUR_RECIPE} did not reach {target:.4f} in the time that the recipe took"
+                )
+            steps += steps // 8  # it fell short, so a longer run is the one that counts
+        seeds.append(
+            dict(recipe_seconds=their_wall, recipe_loss=target, seconds=wall, loss=loss, steps=steps)
+        )
+    return {
+        "time_to_loss_speedup": median_of([s["recipe_seconds"] / s["seconds"] for s in seeds], seeds=seeds)
+    }
+
+
+def _steady(column: str, world: World, folder: Path, arguments: list[str], **keys: Any) -> float:
+    """The median of a metrics.csv column over a short run, once compiling is over. 0 on other ranks than 0."""
+    keys |= dict(out_dir=str(folder), overwrite=True, max_iters=30, log_interval=1, eval_iters=1)
+    keys |= dict(save_last_checkpoint=False, save_best_checkpoint=False, print_samples=False)
+    with ExitStack() as cleanup, redirect_stdout(sys.stderr):
+        train.launch(read_overrides(Config, arguments) | keys, world, cleanup)
+    rows = read_rows(folder / "metrics.csv")[10:] if world.rank == 0 else [{column: "0"}]
+    return statistics.median(float(row[column]) for row in rows)
+
+
+def gpu_configs(setup: Setup) -> dict[str, Figure]:
+    if setup.device.type != "cuda":
+        raise Skipped("it needs a CUDA GPU")
+    world, folder, tokens = World(setup.device), setup.scratch / "run", setup.scratch / "tokens.npy"
+    np.save(tokens, np.random.default_rng(0).integers(0, 50257, 2_000_000, dtype=np.uint16))
+    data = dict(dataset=str(tokens), val_dataset=str(tokens), tokenizer="auto", eos_id=50256)
+    mfu = _steady("mfu", world, folder, ["config/train_gpt2.py"], gradient_accumulation_steps=8, **data)
+    steps_per_second = _steady("tokens_per_sec", world, folder, ["config/stargraph.py"]) / (256 * 68)
+    speedup = Figure(
+        steps_per_second / REFERENCE_STEPS_PER_SECOND, details={"steps_per_sec": steps_per_second}
+    )
+    return {"gpt2_mfu": Figure(mfu), "stargraph_vs_published": speedup}
+
+
+def parallel_speed(setup: Setup, world: World) -> dict[str, Figure]:
+    """The one benchmark that all ranks run together."""
+    if world.size == 1:
+        raise Skipped("it needs several ranks; start bench.py with torchrun")
+    config = "config/stargraph.py" if world.device.type == "cuda" else "config/stargraph_cpu.py"
+    speed = {
+        kind: _steady("tokens_per_sec", world, setup.scratch / kind, [config], parallel=kind)
+        for kind in ("fsdp", "ddp")
+    }
+    details = {f"{kind}_tokens_per_sec": value for kind, value in speed.items()} | {"ranks": world.size}
+    return (
+        {"fsdp_speed_vs_ddp": Figure(speed["fsdp"] / speed["ddp"], details=details)}
+        if world.rank == 0
+        else {}
+    )

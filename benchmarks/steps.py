@@ -1,0 +1,152 @@
+"""The speed of a forward and backward pass: against the reference's way, a GPT's, and transformers'."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+import train
+from benchmarks.reference import head_loss, reference_step
+from benchmarks.timing import Figure, Setup, fastest, race
+from model_bst import BST
+from model_gpt import LanguageModel
+from nanobst import hardware
+from nanobst.batch import Batch
+from nanobst.config import Config
+from nanobst.datasets import load_dataset
+from nanobst.errors import require
+from nanobst.world import World
+
+TEXT_MODEL: dict[str, Any] = dict(n_layer=4, n_head=4, n_embd=256, vocab_size=1000, eos_id=0, block_size=256)
+
+
+def random_documents(config: Config, rows: int) -> Batch:
+    """Each row is one whole document of random tokens."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(1, config.vocab_size, (rows, config.block_size + 1), generator=generator)
+    tokens[:, [0, -1]] = config.eos_id
+    return Batch(tokens, torch.ones(rows, config.block_size, dtype=torch.bool))
+
+
+def make_model(config: Config, device: torch.device) -> LanguageModel:
+    """As train.py builds it."""
+    config = replace(config, compile=config.compile and hardware.can_compile(device))
+    return train.build(config, World(device), torch.float32)[0]
+
+
+def one_pass(model: LanguageModel, batch: Batch, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Choosing the pairs is part of the work."""
+    device = model.lm_head.weight.device
+
+    def run() -> torch.Tensor:
+        model.zero_grad()
+        inputs = model.plan(batch, np.arange(len(batch.tokens)))
+        with hardware.autocast(device, dtype):
+            loss = model(inputs.to(device), 1 / inputs.count)
+        loss.backward()
+        return loss.detach()
+
+    return run
+
+
+def _add_share_of_peak(
+    figure: Figure, model: LanguageModel, batch: Batch, dtype: torch.dtype, key: str
+) -> None:
+    device = model.lm_head.weight.device
+    peak = hardware.matmul_peak(device, dtype, 8192 if device.type == "cuda" else 2048, repeats=8)
+    flops = model.flops(model.plan(batch, np.arange(len(batch.tokens))))
+    figure.details |= {"share_of_matmul_peak": flops / figure.details[key] / peak, "peak_gflops": peak / 1e9}
+
+
+def _against_reference(
+    config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int]
+) -> Figure:
+    torch.compiler.reset()
+    model = make_model(config, setup.device)  # the baseline gets the same compiled blocks
+    assert isinstance(model, BST)
+    heads = {compiled: head_loss(model, compiled) for compiled in {False, model.config.compile}}
+
+    def baseline(chunk: int, compiled: bool) -> torch.Tensor:
+        model.zero_grad()
+        with hardware.autocast(setup.device, dtype):
+            return reference_step(model, batch.tokens.to(setup.device), heads[compiled], chunk)
+
+    compiled = fastest({c: functools.partial(baseline, chunks[len(chunks) // 2], c) for c in heads})
+    chunk = fastest({size: functools.partial(baseline, size, compiled) for size in chunks})
+    ours = one_pass(model, batch, dtype)
+    torch.testing.assert_close(ours(), baseline(chunk, compiled), rtol=0.01, atol=0)  # the same work
+    figure = race(lambda: baseline(chunk, compiled), ours)
+    figure.details |= {"baseline_chunk": chunk, "baseline_head_compiled": compiled}
+    _add_share_of_peak(figure, model, batch, dtype, "fast_seconds")
+    return figure
+
+
+def all_pairs(setup: Setup) -> dict[str, Figure]:
+    config = Config(**TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
+    rows, chunks = (
+        (2, [512, 1024, 2048, 4096, 8192]) if setup.device.type == "cpu" else (32, [8192, 32768, 65536])
+    )
+    return {
+        "bst_all_pairs_speedup": _against_reference(
+            config, random_documents(config, rows), torch.bfloat16, setup, chunks
+        ),
+        "bst_all_pairs_speedup_fp32": _against_reference(
+            config, random_documents(config, rows // 2), torch.float32, setup, chunks[:3]
+        ),
+    }
+
+
+def stargraph(setup: Setup) -> dict[str, Figure]:
+    config = Config(dataset="stargraph", stargraph_degree=5, use_bst=True, n_layer=4, n_head=4, n_embd=128)
+    dataset = load_dataset(config)
+    vocabulary = {"vocab_size": dataset.tokenizer.vocab_size, "eos_id": dataset.tokenizer.eos_id}
+    config = replace(config, **dataset.defaults, **dataset.required, **vocabulary)
+    batch = dataset.train.training_rows(0, np.arange(256))
+    # A graph has 15 pairs, so every chunk size is the same to the baseline.
+    return {"bst_stargraph_speedup": _against_reference(config, batch, torch.bfloat16, setup, [1024])}
+
+
+def step_vs_gpt(setup: Setup) -> dict[str, Figure]:
+    figures, dtype = {}, hardware.pick_dtype("auto", setup.device)
+    for key, length in (("bst_step_vs_gpt", 256), ("bst_step_vs_gpt_long", 2048)):
+        torch.compiler.reset()
+        config = Config(**(TEXT_MODEL | {"block_size": length}))
+        batch = random_documents(config, (4096 if setup.device.type == "cpu" else 65536) // length)
+        bst, gpt = make_model(replace(config, use_bst=True), setup.device), make_model(config, setup.device)
+        figures[key] = race(one_pass(bst, batch, dtype), one_pass(gpt, batch, dtype), rounds=9, warmup=2)
+        _add_share_of_peak(figures[key], bst, batch, dtype, "slow_seconds")
+    return figures
+
+
+def step_vs_transformers(setup: Setup) -> dict[str, Figure]:
+    """Whole steps, with the same fused AdamW. transformers is raced both as it comes and compiled."""
+    torch.compiler.reset()
+    transformers, dtype = require("transformers", "dev"), hardware.pick_dtype("auto", setup.device)
+    config = Config(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, block_size=256)
+    batch, ours = random_documents(config, 4), make_model(config, setup.device)
+    no_dropout = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    their_config = transformers.GPT2Config(n_positions=256, use_cache=False, **no_dropout)
+    theirs = transformers.GPT2LMHeadModel(their_config).to(setup.device).train()
+    tokens = batch.tokens[:, :-1].to(setup.device)
+
+    def their_pass(model: Any) -> None:
+        theirs.zero_grad()
+        with hardware.autocast(setup.device, dtype):
+            loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+
+    def with_update(model: torch.nn.Module, run_pass: Callable[[], object]) -> Callable[[], object]:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        return lambda: (run_pass(), optimizer.step())
+
+    our_step, figures = with_update(ours, one_pass(ours, batch, dtype)), {}
+    contenders = {"gpt_step_vs_transformers": theirs}
+    if ours.config.compile:
+        contenders["gpt_step_vs_compiled_transformers"] = torch.compile(theirs)
+    for key, model in contenders.items():
+        figures[key] = race(with_update(theirs, functools.partial(their_pass, model)), our_step, warmup=2)
+        _add_share_of_peak(figures[key], ours, batch, dtype, "fast_seconds")
+    return figures

@@ -1,0 +1,76 @@
+"""What every benchmark uses: its setup, its result, and a fair race between two contenders."""
+
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanobst.hardware import synchronize
+from nanobst.paths import checkout_root
+
+
+class Skipped(Exception):
+    """The benchmark cannot run here; the message says what it lacks."""
+
+
+@dataclass
+class Setup:
+    device: torch.device
+    text: Path | None  # a local Tiny Shakespeare
+    scratch: Path
+
+
+@dataclass
+class Figure:
+    value: float
+    spread: tuple[float, float] | None = None  # lowest and highest of the rounds
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def seconds(function: Callable[[], object]) -> float:
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    synchronize(device)
+    start = time.perf_counter()
+    function()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def median_of(values: Sequence[float], **details: Any) -> Figure:
+    return Figure(statistics.median(values), (min(values), max(values)), details)
+
+
+def race(slow: Callable[[], object], fast: Callable[[], object], rounds: int = 5, warmup: int = 1) -> Figure:
+    """Slow time over fast time. They take turns, so that a busy moment hurts both."""
+    times = [(seconds(slow), seconds(fast)) for _ in range(warmup + rounds)][warmup:]
+    slow_seconds, fast_seconds = (statistics.median(column) for column in zip(*times, strict=True))
+    return median_of([a / b for a, b in times], slow_seconds=slow_seconds, fast_seconds=fast_seconds)
+
+
+def fastest(contenders: dict[Any, Callable[[], object]]) -> Any:
+    """The key of the quickest contender, each warmed up first: a baseline runs at its own best settings."""
+    return min(contenders, key=lambda key: min(seconds(contenders[key]) for _ in range(3)))
+
+
+def peak_memory() -> int:
+    """This process's peak resident bytes so far."""
+    status = Path("/proc/self/status")
+    if status.exists():  # on Linux, getrusage starts from the peak of the parent
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def run_python(*arguments: object) -> str:
+    """The stdout of a fresh Python, started in the checkout."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=checkout_root(), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    return done.stdout

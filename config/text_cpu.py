@@ -1,0 +1,23 @@
+# A small model of your own text, on a laptop: --dataset=my_text.txt. Add --use_bst=True for a BST.
+out_dir = "out-text-cpu"
+dataset = "shakespeare_char"
+
+n_layer = 4
+n_head = 4
+n_embd = 128
+block_size = 128
+qk_norm = True
+
+optimizer = "muon"
+learning_rate = 5e-3
+min_lr = 1e-4
+batch_size = 16
+gradient_accumulation_steps = 1
+warmup_iters = 20
+max_iters = 1500
+lr_decay_iters = 1500
+compile = False
+
+eval_interval = 250
+eval_iters = 20
+log_interval = 10

@@ -1,0 +1,98 @@
+"""Choose the device, the precision and the compiler, and know how fast the device can be."""
+
+import platform
+import time
+from pathlib import Path
+
+import torch
+
+from nanobst.errors import UserError, first_line, warn
+
+# Dense 16-bit FLOP/s from the makers' data sheets, so that MFU means what it does in papers.
+DATA_SHEET_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+def pick_device(name: str, local_rank: int | None = None) -> torch.device:
+    """`local_rank` is given under torchrun, where each rank takes the GPU of that number."""
+    if name == "auto":
+        has_mps = local_rank is None and torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    kind, _, number = name.partition(":")
+    if kind not in ("cpu", "mps", "cuda") or (number and not number.isdecimal()):
+        raise UserError(f"device={name!r} is not valid; it takes auto, cpu, mps, cuda or cuda:N")
+    if kind == "mps" and (local_rank is not None or not torch.backends.mps.is_available()):
+        raise UserError("device=mps needs an Apple GPU and a single process; use --device=cpu")
+    if kind != "cuda":
+        return torch.device(kind)
+    if not torch.cuda.is_available():
+        raise UserError(f"device={name}, but PyTorch finds no CUDA GPU; use --device=cpu")
+    index, count = int(number or 0) if local_rank is None else local_rank, torch.cuda.device_count()
+    if index >= count:
+        raise UserError(f"there is no GPU {index}, only {count} in all; lower --nproc_per_node or --device")
+    return torch.device("cuda", index)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """On a CPU without these instructions, bfloat16 is emulated and far slower than float32."""
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "cuda"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, dtype if enabled else None, enabled=enabled)
+
+
+def can_compile(device: torch.device) -> bool:
+    """Try torch.compile on a trifle, and warn once if this machine lacks what it needs."""
+    try:
+        torch.compile(lambda x: x * x + 1, dynamic=False)(torch.ones(64, device=device))
+    except Exception as error:
+        warn(f"running without torch.compile ({first_line(error)}); --compile=False skips this check")
+        return False
+    return True
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> float:
+    """The best FLOP/s measured on a product of two square matrices."""
+    a = torch.rand(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    best = float("inf")
+    for _ in range(repeats):
+        synchronize(device)
+        start = time.perf_counter()
+        a @ a
+        synchronize(device)
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is a share of: the data sheet's figure for a GPU that we know, else a quick measurement."""
+    if device.type == "cuda" and dtype != torch.float32:
+        for name, flops in DATA_SHEET_FLOPS.items():
+            if name in device_name(device):
+                return flops
+    return matmul_peak(device, dtype, 4096 if device.type == "cuda" else 512, repeats=5)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

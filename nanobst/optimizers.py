@@ -1,0 +1,103 @@
+"""AdamW for everything, or Muon for the hidden matrices and AdamW for the rest."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.optim import Optimizer
+
+from nanobst.config import Config
+from nanobst.hardware import has_fast_bfloat16
+from nanobst.world import local
+
+
+class BatchedMuon(torch.optim.Muon):
+    """torch's Muon (Jordan et al., 2024), run on all matrices of one shape at once.
+
+    Sharded, a stack costs two collectives: one deals whole matrices out to the ranks, one brings the shards back.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for p in group["params"]:
+                if p.grad is not None:
+                    by_shape[p.shape].append(p)
+            for shape, params in by_shape.items():
+                gradients = [local(p.grad) for p in params]
+                momenta = [local(self.state[p]["momentum_buffer"]) for p in params]
+                torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+                nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, group["momentum"]))
+                updates = _orthogonalize_shards(nesterov, params[0], group).float().unbind()
+
+                weights = [local(p) for p in params]
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                # Scaled to the RMS of an AdamW update, so that one learning rate serves both.
+                torch._foreach_add_(weights, updates, alpha=-group["lr"] * 0.2 * math.sqrt(max(shape)))
+
+
+def _orthogonalize_shards(stack: Tensor, like: Tensor, group: dict[str, Any]) -> Tensor:
+    stack = stack.to(torch.bfloat16 if has_fast_bfloat16(stack.device) else torch.float32)
+    if not isinstance(like, DTensor):
+        return _orthogonalize(stack, group)
+    mesh, (rows, columns) = like.device_mesh, like.shape
+    by_row = [Shard(1) if placement.is_shard() else placement for placement in like.placements]
+    by_matrix = like.placements  # Shard(0), which on a stack means whole matrices
+
+    def move(x: Tensor, source: Any, target: Any) -> Tensor:
+        shape, stride = torch.Size([len(stack), rows, columns]), (rows * columns, columns, 1)
+        spread = DTensor.from_local(x.contiguous(), mesh, source, shape=shape, stride=stride)
+        return spread.redistribute(mesh, target).to_local()
+
+    return move(_orthogonalize(move(stack, by_row, by_matrix), group), by_matrix, by_row)
+
+
+def _orthogonalize(stack: Tensor, group: dict[str, Any]) -> Tensor:
+    """Newton-Schulz steps that push each (rows, columns) matrix's singular values towards 1."""
+    a, b, c = group["ns_coefficients"]
+    tall = stack.size(1) > stack.size(2)
+    x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=group["eps"])
+    x = x.mT.contiguous() if tall else x
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT.contiguous() if tall else x
+
+
+def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
+    """Their state is allocated at once, so that a checkpoint can be loaded straight into it."""
+    hidden, decayed, undecayed = [], [], []
+    for name, p in model.named_parameters():
+        if p.dim() < 2:
+            undecayed.append(p)
+        elif config.optimizer == "muon" and not name.endswith(("embedding.weight", "lm_head.weight")):
+            hidden.append(p)
+        else:
+            decayed.append(p)
+
+    groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    rate, decay = config.learning_rate, config.weight_decay
+    adamw = torch.optim.AdamW(groups, rate, (config.beta1, config.beta2), weight_decay=decay, fused=True)
+    for p in decayed + undecayed:
+        step = torch.zeros((), device=p.device)
+        adamw.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+    if not hidden:
+        return [adamw]
+    muon = BatchedMuon(hidden, rate, decay, config.muon_momentum, adjust_lr_fn="match_rms_adamw")
+    for p in hidden:
+        muon.state[p] = {"momentum_buffer": torch.zeros_like(p)}
+    return [adamw, muon]
+
+
+def parameter_groups(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> dict[str, dict[str, Tensor]]:
+    """The optimizers' live tensors under parameter names, which do not depend on groups or ranks."""
+    names = {p: name for name, p in model.named_parameters()}
+    return {names[p]: dict(state) for optimizer in optimizers for p, state in optimizer.state.items()}

@@ -1,0 +1,110 @@
+"""Checkpoints as folders that all ranks write together, through torch.distributed.checkpoint.
+
+Its `.metadata` file is a pickle that torch loads without restriction: trust such a folder as you would code.
+"""
+
+import json
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nanobst.atomic import write_text
+from nanobst.world import fill
+
+HEADER = "header.pt"  # the config, tokenizer and loop state
+CHECKSUMS = "checksums.json"
+
+
+@contextmanager
+def _library() -> Iterator[Any]:
+    """torch.distributed.checkpoint, imported late because that is slow, and with its failures unwrapped."""
+    import torch.distributed.checkpoint as dcp
+
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
+    try:
+        yield dcp
+    except dcp.CheckpointException as failure:  # it holds each failed rank's own exception
+        raise next(iter(failure.failures.values()))[0] from None
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
+    """Keys such as model/lm_head.weight and optimizer/lm_head.weight/exp_avg."""
+    flat = {}
+    for name, value in tree.items():
+        flat |= _flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def start_saving(
+    folder: Path, tensors: dict[str, Any], group: dist.ProcessGroup | None
+) -> Callable[[], None]:
+    """Snapshot this rank's shards and write them in the background. The result waits for all ranks' writes."""
+    with _library() as dcp:
+        future = dcp.async_save(
+            _flatten(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None
+        )
+
+    def wait() -> None:
+        with _library():
+            future.result()
+
+    return wait
+
+
+def _checksum(path: Path) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def write_checksums(folder: Path) -> None:
+    write_text(folder / CHECKSUMS, json.dumps({path.name: _checksum(path) for path in folder.iterdir()}))
+
+
+def verify(folder: Path) -> None:
+    for name, expected in json.loads((folder / CHECKSUMS).read_bytes()).items():
+        if _checksum(folder / Path(name).name) != expected:
+            raise ValueError(f"wrong checksum of {name}")
+
+
+def _saved_tensors(folder: Path) -> dict[str, Any]:
+    with _library() as dcp:
+        return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+
+
+def load_into(folder: Path, tensors: dict[str, Any]) -> None:
+    """Each rank reads just the pieces that it holds, whichever ranks wrote them."""
+    targets, saved = _flatten(tensors), _saved_tensors(folder)
+    cropped = {
+        name: torch.empty(saved[name].size) for name, t in targets.items() if t.shape != saved[name].size
+    }
+    with _library() as dcp:
+        dcp.load(targets | cropped, checkpoint_id=folder, no_dist=not dist.is_initialized())
+    for name, table in cropped.items():
+        fill(targets[name], table[: len(targets[name])])
+
+
+def read_section(folder: Path, section: str) -> dict[str, Any]:
+    """The whole model or the whole optimizer state, in this process alone."""
+    flat = {
+        name: torch.empty(saved.size, dtype=saved.properties.dtype)
+        for name, saved in _saved_tensors(folder).items()
+        if name.startswith(f"{section}/")
+    }
+    if flat:
+        with _library() as dcp:
+            dcp.load(flat, checkpoint_id=folder, no_dist=True)
+    tree: dict[str, Any] = {}
+    for name, tensor in flat.items():
+        _, *parent, leaf = name.split("/")
+        (tree.setdefault(parent[0], {}) if parent else tree)[leaf] = tensor
+    return tree

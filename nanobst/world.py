@@ -1,0 +1,77 @@
+"""This process's place among the ranks, and the few things that ranks tell each other."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from nanobst.config import Config
+from nanobst.errors import UserError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: dist.ProcessGroup | None = None  # gloo, for CPU tensors and Python values
+    saving_group: dist.ProcessGroup | None = None  # a background save must not share a group with training
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up over the ranks, in place. On a GPU the host does not wait for it."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.host_group if tensor.is_cpu else None)
+        return tensor
+
+    def from_rank_0(self, function: Callable[[], Result]) -> Result:
+        """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = function()
+            except (UserError, OSError) as error:
+                outcome[0] = error
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, src=0, group=self.host_group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+
+def choose_parallelism(config: Config, world: World) -> tuple[str, int]:
+    """ddp, fsdp, hsdp or single, and how many ranks share one copy of the model."""
+    if world.size == 1:
+        return "single", 1
+    if config.parallel in ("ddp", "fsdp"):
+        return config.parallel, 1 if config.parallel == "ddp" else world.size
+    shard_size = config.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    if world.size % shard_size:
+        raise UserError(
+            f"shard_size={shard_size} does not divide the {world.size} ranks; choose one that does"
+        )
+    return "fsdp" if config.parallel == "auto" and shard_size == world.size else "hsdp", shard_size
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor with all its shards. If it is sharded, every rank must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def fill(target: Tensor, source: Tensor) -> None:
+    """Copy this rank's part of the whole tensor `source` into `target`, with no communication."""
+    if isinstance(target, DTensor):
+        source = distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None)
+    local(target).copy_(local(source))
