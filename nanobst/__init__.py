@@ -1,1 +1,25 @@
-"""Train and sample GPTs and Belief State Transformers."""
+"""Train and sample GPTs and Belief State Transformers.
+
+import nanobst
+model = nanobst.load("out")
+print(model.generate("Once upon a time", goal="The end.")[0].text)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nanobst.api import BeliefStates, Model, Sample, UserError, load
+
+__all__ = ["BeliefStates", "Model", "Sample", "UserError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the API, and torch with it, on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module 'nanobst' has no attribute {name!r}")
+    return getattr(importlib.import_module("nanobst.api"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

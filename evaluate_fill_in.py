@@ -1,0 +1,89 @@
+"""Score a model's fill-ins on held-out documents, whose last tokens give a start, a middle and an ending.
+
+python evaluate_fill_in.py --checkpoint=out/bst [--judge=out/gpt] [--sampling_mode=M] [--key=value ...]
+
+docs/sampling.md explains each figure.
+"""
+
+import json
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nanobst.api import load
+from nanobst.config import Precision
+from nanobst.datasets import load_dataset
+from nanobst.errors import UserError, run_script, warn
+from nanobst.fill_in import evaluate, held_out_gaps
+from nanobst.overrides import key, read_overrides
+from nanobst.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
+from nanobst.sampling_task import Decoding, check_request
+
+
+@dataclass(frozen=True)
+class Settings(Decoding):
+    max_new_tokens: int = key(
+        96, "a fill-in that reaches this many tokens has not stopped by itself", least=1
+    )
+    rollout_count: int = key(16, "texts that a search tries", least=1)
+    checkpoint: str = key("out", "the model: a run folder or any other source that sample.py takes")
+    judge: str = key("", "a separately trained GPT, to score the ending after each generated middle")
+    dataset: str = key("", "take documents from this data's validation split; left out, the model's own")
+    documents: int = key(100, "held-out documents to score", least=1)
+    start_tokens: int = key(32, "length of the start", least=1)
+    middle_tokens: int = key(32, "length of the true middle", least=1)
+    ending_tokens: int = key(24, "length of the ending, which is the goal", least=1)
+    last_tokens: int = key(4, "the middle's last tokens, whose loss is also given apart", least=1)
+    samples: int = key(0, "print the first N fill-ins, unedited", least=0)
+    json: bool = key(False, "print one JSON object")
+    n_head: int = key(0, "attention heads of a microsoft/BST checkpoint that has lost its config", least=0)
+    device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
+    dtype: Precision = key("auto", "precision of the weights; auto is float32 on a CPU")
+
+
+def main(argv: list[str]) -> dict[str, Any]:
+    settings = Settings(**read_overrides(Settings, argv, __doc__))
+    model = load(settings.checkpoint, settings.device, settings.dtype, n_head=settings.n_head)
+    check_request(model.network, settings.sampling_mode, has_goal=False)
+    judge = load(settings.judge, settings.device, settings.dtype) if settings.judge else None
+    if judge is not None and judge.config.gpt_mode == "fim":
+        raise UserError("a gpt_mode=fim model never learned to write endings; use a plain GPT as the judge")
+
+    config = replace(model.config, gpt_mode="next_token", prepare_batch=None)  # documents as they are written
+    if settings.dataset:
+        config = replace(config, dataset=settings.dataset, val_dataset="", test_dataset="")
+    sizes = settings.start_tokens, settings.middle_tokens, settings.ending_tokens
+    gaps = held_out_gaps(
+        load_dataset(config, model.tokenizer).val, model.tokenizer, sizes, settings.documents
+    )
+    if not gaps:
+        raise UserError(f"no held-out document has {sum(sizes)} tokens; lower start_tokens or middle_tokens")
+    if len(gaps) < settings.documents:
+        warn(f"only {len(gaps)} held-out documents have {sum(sizes)} tokens")
+    if sum(sizes) > config.block_size:
+        warn(f"these {sum(sizes)} tokens are more than the model's context of {config.block_size}")
+
+    means, samples = evaluate(
+        (model.network, model.tokenizer),
+        None if judge is None else (judge.network, judge.tokenizer),
+        gaps,
+        settings.last_tokens,
+        settings,
+    )
+    figures = {"sampling_mode": settings.sampling_mode, "documents": len(gaps), **means}
+    report = figures | {"samples": samples[: settings.samples]}
+    if settings.json:
+        show(json.dumps(report) + "\n")
+        return report
+    for sample in samples[: settings.samples]:
+        show(sample["start"], PROMPT_STYLE)
+        show(f"[{sample['generated']}{']' if sample['stopped'] else '...]'}")
+        show(sample["ending"], GOAL_STYLE)
+        show(SEPARATOR)
+    for name, value in figures.items():
+        show(f"{name:31} {value:.3f}\n" if isinstance(value, float) else f"{name:31} {value}\n")
+    return report
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(sys.argv[1:]), "lower rollout_batch_size or max_new_tokens")

@@ -1,0 +1,105 @@
+"""Every sampling mode the slow and obvious way: no cache, no batch, each direction written out.
+
+Texts here are always in reading order, and the model's own document masks do what they do in training.
+"""
+
+import heapq
+import itertools
+
+import torch
+
+from model_bst import build_model
+from nanobst.config import Config
+from nanobst.tokenizer import char_tokenizer
+
+
+def toy(chars="abcdefghij", documents=True, eos=True, **keys):
+    """A random model whose weights are large enough for context to matter, and its tokenizer."""
+    tokenizer = char_tokenizer(chars, eos)
+    tokenizer.prompt_prefix = [tokenizer.eos_id] if documents and eos else []
+    if keys.get("gpt_mode") == "fim":
+        tokenizer = tokenizer.with_fim()
+    shape = dict(
+        n_layer=2, n_head=4, n_embd=32, block_size=32, init_std=0.25, vocab_size=tokenizer.vocab_size
+    )
+    return build_model(Config(**shape | {"eos_id": tokenizer.eos_id} | keys)).eval(), tokenizer
+
+
+class Plain:
+    def __init__(self, model, tokenizer, prompt, goal, reverse=False, stride=1):
+        self.model, self.tokenizer, self.reverse, self.stride = model, tokenizer, reverse, stride
+        self.eos, self.size = model.config.eos_id, model.config.block_size
+        self.prompt, self.goal = prompt, goal
+        self.opening = self.closing = tokenizer.prompt_prefix
+
+    @torch.no_grad()
+    def state(self, reading, reverse, pinned=()):
+        reading = reading or [self.eos]
+        while len(pinned) + len(reading) > self.size:
+            reading = reading[self.stride :]
+        return self.model.encode(torch.tensor([[*pinned, *reading]]), reverse)[0, -1]
+
+    @torch.no_grad()
+    def between(self, left, right, previous):
+        """Log-probabilities of the token after `left` or, if `previous`, of the one before `right`."""
+        if self.tokenizer.fim_id is not None:
+            logits = self.model.predict(self.state(left, False, [self.eos, *right, self.tokenizer.fim_id]))
+        elif self.model.config.use_bst:
+            f, b = self.state(self.opening + left, False), self.state(self.closing + right[::-1], True)
+            logits = self.model.predict(f, b, previous)
+        else:
+            logits = self.model.predict(self.state(self.opening + left, False))
+        return logits.log_softmax(-1)[: self.tokenizer.plain_size]
+
+    def following(self, middle):
+        if self.reverse:
+            return self.between(self.prompt, middle + self.goal, previous=True)
+        return self.between(self.prompt + middle, self.goal, previous=False)
+
+    def grown(self, middle, token):
+        return [token, *middle] if self.reverse else [*middle, token]
+
+    def done(self, middle, limit):
+        return len(middle) >= limit or self.eos in middle
+
+    def greedy(self, limit):
+        middle, total = [], 0.0
+        while not self.done(middle, limit):
+            value, token = self.following(middle).max(0)
+            middle, total = self.grown(middle, token.item()), total + value.item()
+        return middle, total
+
+    def plan_score(self, middle, log_prob):
+        middle = [token for token in middle if token != self.eos]
+        text, first, last = self.prompt + middle + self.goal, len(self.prompt), len(self.prompt) + len(middle)
+        places = range(first) if self.reverse else range(last, len(text))
+        previous = self.reverse
+        if not places:
+            places, previous = range(first, last), not self.reverse
+        terms = [self.between(text[:t], text[t + 1 :], previous)[text[t]].item() for t in places]
+        return sum(terms) / len(terms) if terms else log_prob
+
+    def search(self, limit, rollouts, plan, at_once=1):
+        """Every (score, middle) tried, best first."""
+        order = itertools.count()
+        queue, tried = [(0.0, next(order), [])], []
+        while queue and len(tried) < rollouts:
+            taken = [heapq.heappop(queue) for _ in range(min(at_once, len(queue), rollouts - len(tried)))]
+            for cost, _, middle in taken:
+                while not self.done(middle, limit):
+                    log_probs = self.following(middle)
+                    values, tokens = (t.tolist() for t in log_probs.topk(min(5, len(log_probs))))
+                    for value, token in zip(values[1:], tokens[1:], strict=True):
+                        heapq.heappush(queue, (cost - value, next(order), self.grown(middle, token)))
+                    middle, cost = self.grown(middle, tokens[0]), cost - values[0]
+                tried.append((self.plan_score(middle, -cost) if plan else -cost, middle))
+        return sorted(tried, key=lambda item: -item[0])
+
+    def everything(self, limit, middle=(), log_prob=0.0):
+        """(log-probability, middle) of every text that can be written."""
+        middle = list(middle)
+        if self.done(middle, limit):
+            yield log_prob, middle
+            return
+        for token, value in enumerate(self.following(middle).tolist()):
+            yield from self.everything(limit, self.grown(middle, token), log_prob + value)
