@@ -50,6 +50,8 @@ def write_hf(out: Path, checkpoint: Checkpoint) -> None:
         "tie_word_embeddings": config.tied,
         "dtype": "float32",
     }
+    if tokenizer.kind in ("char", "ids", "stargraph"):  # for importing it again: these refuse most text
+        settings["nanobst_tokenizer"] = tokenizer.state()
     generation: dict[str, Any] = ids | {"pad_token_id": eos}
     if padding := list(range(tokenizer.vocab_size, config.vocab_size)):  # rows that stand for no token
         generation["suppress_tokens"] = padding

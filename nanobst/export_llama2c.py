@@ -85,14 +85,14 @@ def renumbering(pieces: list[bytes], start: int) -> list[int]:
 
 def _tokenizer_problems(tokenizer: Tokenizer, pieces: list[bytes], start: int, eos_id: int) -> Iterator[str]:
     if b" " not in pieces:
-        yield "run.c cannot reproduce this tokenizer, which has no space to put before a prompt; run it without -i"
+        yield "run.c cannot reproduce this tokenizer: it has no space to put before a prompt, so use no -i"
     elif tokenizer.kind not in ("char", "byte"):
         yield (
-            "run.c cannot reproduce this tokenizer exactly: it merges pairs by score and does not split words "
-            "first, so a prompt may get other ids than in training; the weights and the output text are exact"
+            "run.c cannot reproduce this tokenizer exactly: it merges pairs by score and splits no words "
+            "first, so a prompt may get other ids than in training; the weights are exact"
         )
     if start != eos_id:
-        yield "this model starts from a BOS that is not its EOS, so run.c will not stop at EOS; limit it with -n"
+        yield "this model starts from a BOS that is not its EOS, so run.c will not stop at EOS; use -n"
 
 
 def _tokenizer_bin(pieces: list[bytes], order: list[int], special: set[int | None]) -> bytes:

@@ -61,7 +61,7 @@ def _byte_pairs(library: Any, tokenizer: Tokenizer, marks: dict[str, int]) -> An
     pieces = {i: tokenizer.token_bytes(i) for i in range(tokenizer.plain_size) if i != tokenizer.eos_id}
     ranks = {piece: i for i, piece in pieces.items() if piece}
     vocab = {spelled(piece) or f"<|unused {i}|>": i for i, piece in pieces.items()} | marks
-    # tiktoken joins whichever neighbours make the token of lowest rank, so every way to cut a token is a merge.
+    # tiktoken joins the neighbours that make the lowest rank, so every way to cut a token is a merge.
     merges = [
         (spelled(piece[:cut]), spelled(piece[cut:]))
         for piece in ranks

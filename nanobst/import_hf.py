@@ -1,6 +1,7 @@
 """Read a GPT-2 or Llama-family model in Hugging Face's format, from a folder or the hub."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from nanobst.checkpoint import Checkpoint, load_file
 from nanobst.config import Config
 from nanobst.errors import UserError, first_line, require, say, warn
-from nanobst.tokenizer import Tokenizer, char_tokenizer, ids_tokenizer, json_tokenizer
+from nanobst.tokenizer import Tokenizer, ids_tokenizer, json_tokenizer, tokenizer_from_state
 from nanobst.weight_names import (
     GPT2,
     LLAMA,
@@ -63,8 +64,8 @@ class Repository:
             Exception
         ) as error:  # the hub's client raises its own errors, its HTTP library's and ValueError
             raise UserError(
-                f"{self.name} is no folder and cannot be downloaded ({first_line(error)}); check the name and "
-                "the network, and log in with `hf auth login` if the model is gated"
+                f"{self.name} is no folder and cannot be downloaded ({first_line(error)}); check the name "
+                "and the network, and log in with `hf auth login` if the model is gated"
             ) from None
 
     def need(self, file: str) -> Path:
@@ -78,12 +79,14 @@ class Repository:
 def holds_model(folder: Path) -> bool:
     """Our run folders have a config.json too, but no model_type in it."""
     settings = folder / "config.json"
-    return settings.is_file() and "model_type" in _read_json(settings)
+    return settings.is_file() and "model_type" in read_json(settings)
 
 
 def read_hf(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
     repository = Repository(name)
-    settings = _read_json(repository.need("config.json"))
+    if not repository.folder and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UserError(f"there is no folder {name!r}, and it is no hub name such as OWNER/MODEL; check it")
+    settings = read_json(repository.need("config.json"))
     config = _config(name, settings)  # refuses before the weights are downloaded
     if tokenizer is None:
         tokenizer = _tokenizer(repository, settings, config.vocab_size)
@@ -163,17 +166,30 @@ def _config(name: str, settings: dict[str, Any]) -> Config:
 
 
 def _tokenizer(repository: Repository, settings: dict[str, Any], vocab_size: int) -> Tokenizer:
+    if "nanobst_tokenizer" in settings:  # our own export
+        return tokenizer_from_state(settings["nanobst_tokenizer"])
     eos = settings.get("eos_token_id")
     eos = eos[0] if isinstance(eos, list) and eos else eos
-    if repository.folder and not repository.find("tokenizer.json"):
-        warn(f"{repository.name} has no tokenizer.json, so text is read and written as token ids")
-        return ids_tokenizer(vocab_size, eos if isinstance(eos, int) and eos < vocab_size else -1)
-    description = _read_json(repository.need("tokenizer.json"))
-    model = description["model"]
-    if eos is None and model.get("merges") == [] and description["decoder"] == {"type": "Fuse"}:
-        return char_tokenizer(sorted(model["vocab"], key=model["vocab"].get), eos=False)  # once nanoGPT's
-    added = {token["id"]: token["content"] for token in description.get("added_tokens", [])}
-    return json_tokenizer(json.dumps(description, ensure_ascii=False), added.get(eos))
+    if path := repository.find("tokenizer.json"):
+        description = read_json(path)
+        added = {token["id"]: token["content"] for token in description.get("added_tokens", [])}
+        return json_tokenizer(json.dumps(description, ensure_ascii=False), added.get(eos))
+    if settings["model_type"] == "gpt2" and (path := repository.find("vocab.json")):  # its older form
+        vocab, text = read_json(path), repository.need("merges.txt").read_text("utf-8-sig", "replace")
+        lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#version")]
+        try:
+            built = require("tokenizers", "hub").ByteLevelBPETokenizer(
+                vocab, [tuple(m.split()) for m in lines]
+            )
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(
+                f"{path} and merges.txt do not fit ({first_line(error)}); get them again"
+            ) from None
+        return json_tokenizer(built.to_str(), next((text for text, i in vocab.items() if i == eos), None))
+    if repository.folder is None:
+        raise UserError(f"found no tokenizer.json for {repository.name}; give one to convert.py --tokenizer")
+    warn(f"{repository.name} has no tokenizer.json, so text is read and written as token ids")
+    return ids_tokenizer(vocab_size, eos if isinstance(eos, int) and eos < vocab_size else -1)
 
 
 def _read_weights(repository: Repository) -> dict[str, Tensor]:
@@ -181,7 +197,7 @@ def _read_weights(repository: Repository) -> dict[str, Tensor]:
         if path := repository.find(file):
             return _read_tensors(path)
         if index := repository.find(f"{file}.index.json"):
-            shards = sorted(set(_read_json(index)["weight_map"].values()))
+            shards = sorted(set(read_json(index)["weight_map"].values()))
             if any(Path(shard).name != shard for shard in shards):
                 raise UserError(f"{index} names a file outside the model's folder; get the model again")
             return {key: t for shard in shards for key, t in _read_tensors(repository.need(shard)).items()}
@@ -202,7 +218,7 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise UserError(f"{path} is over 256 MiB, too large for a model's JSON file; get the model again")
     try:

@@ -1,5 +1,6 @@
 """Read microsoft/BST's GPT and BST checkpoints, with the materialized_config.yaml beside them."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from nanobst.checkpoint import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import UserError, first_line, require, warn
+from nanobst.import_hf import read_json
 from nanobst.overrides import MAX_CONFIG_BYTES
 from nanobst.tokenizer import Tokenizer, ids_tokenizer, json_tokenizer, load_tokenizer, stargraph_tokenizer
 from nanobst.weight_names import MICROSOFT_BST, MICROSOFT_GPT, from_theirs, without_wrappers
@@ -39,7 +41,8 @@ def read_microsoft(path: Path, saved: dict[str, Any], n_head: int, tokenizer: To
     if use_bst:
         tensors |= without_wrappers(saved["text_head"])
     model, data = _read_settings(path.with_name(SETTINGS))
-    keys = {"block_size": DEFAULT_BLOCK_SIZE} | {name: model[name] for name in MODEL_KEYS if name in model}
+    keys = {name: model[name] for name in MODEL_KEYS if name in model}
+    keys.setdefault("block_size", DEFAULT_BLOCK_SIZE)
     if n_head and keys.setdefault("n_head", n_head) != n_head:
         raise UserError(
             f"n_head={n_head}, but {path.with_name(SETTINGS)} says {keys['n_head']}; drop the flag"
@@ -97,8 +100,7 @@ def _find_tokenizer(path: Path, data: dict[str, Any], vocab_size: int) -> Tokeni
             root / "data/tinystories/tokenizer.json" for root in [*path.resolve().parents[:5], Path.cwd()]
         ]
     if found := next((place for place in places if place.is_file()), None):
-        text = found.read_text("utf-8-sig", errors="replace")
-        tokenizer = json_tokenizer(text, "<|eos|>" if '"<|eos|>"' in text else None)
+        tokenizer = _read_tokenizer(found)
     elif dataset == "tinystories":
         raise UserError(
             f"{path} needs its tokenizer; copy microsoft/BST's data/tinystories/tokenizer.json beside it"
@@ -115,3 +117,13 @@ def _find_tokenizer(path: Path, data: dict[str, Any], vocab_size: int) -> Tokeni
         tokenizer = ids_tokenizer(vocab_size, max(eos_id, 0))
     tokenizer.prompt_prefix = [tokenizer.eos_id]  # its documents are packed with an EOS between them
     return tokenizer
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    description = read_json(path)
+    # Its TinyStories vocabulary marks pieces inside a word with ##, which its decoder leaves in the text.
+    mark, decoder = description["model"].get("continuing_subword_prefix"), description.get("decoder") or {}
+    if mark and decoder.get("type") == "ByteLevel":
+        strip = {"type": "Replace", "pattern": {"Regex": f"^{re.escape(mark)}"}, "content": ""}
+        description["decoder"] = {"type": "Sequence", "decoders": [strip, decoder]}
+    return json_tokenizer(json.dumps(description, ensure_ascii=False), "<|eos|>")

@@ -107,7 +107,8 @@ def from_theirs(
     tensors: Mapping[str, Tensor], naming: Naming, config: Config, source: str
 ) -> dict[str, Tensor]:
     """Our float32 state dict. Every tensor must be there, fit and be used: nothing is dropped silently."""
-    left, weights = dict(tensors), {}
+    left = dict(tensors)
+    weights: dict[str, Tensor] = {}
     for name, (rows, *columns) in weight_shapes(config).items():
         if name == "lm_head.weight" and config.tied:
             weights[name] = weights["token_embedding.weight"]
@@ -120,8 +121,8 @@ def from_theirs(
                 raise UserError(f"{source} has no tensor {theirs}; it is incomplete or another architecture")
             if part.shape != (part_rows, *columns) or not part.is_floating_point():
                 raise UserError(
-                    f"{source}: {theirs} is {part.dtype} {tuple(part.shape)}, but its settings call for floats "
-                    f"of shape {(part_rows, *columns)}; use the unquantized weights that belong to them"
+                    f"{source}: {theirs} is {part.dtype} {tuple(part.shape)}, but its settings call for "
+                    f"floats of shape {(part_rows, *columns)}; use the matching, unquantized weights"
                 )
             parts.append(part.float())
         weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
