@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nanobst import vocabularies
+from nanobst.cache import digest
 from nanobst.errors import UserError, first_line, require
 from nanobst.meta_pkl import read_meta_pkl as read_meta_pkl
 from nanobst.vocabularies import BYTE_OF_CHAR, EOS
@@ -60,6 +61,10 @@ class Tokenizer(ABC):
         other.fim_id, other.vocab_size = self.plain_size, self.plain_size + 1
         return other
 
+    def identity(self) -> str:
+        """The same for tokenizers with the same definition, whatever their names."""
+        return digest(self.kind, self.definition | {"name": ""})
+
     def state(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -81,6 +86,7 @@ class CharTokenizer(Tokenizer):
         self._ids[points] = np.arange(len(chars))
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
+        text = well_formed(text)
         parts = text.split(EOS) if self.eos_id >= 0 else [text]
         ids = self._ids.take(_code_points("".join(parts)), mode="clip")
         if ids.min(initial=0) < 0:
@@ -100,7 +106,7 @@ class ByteTokenizer(Tokenizer):
         super().__init__("byte", 257, 256)
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
-        parts = _well_formed(text).encode().split(EOS.encode())
+        parts = well_formed(text).encode().split(EOS.encode())
         return _with_eos_between(
             np.frombuffer(b"".join(parts), np.uint8).astype(np.int32), parts, self.eos_id
         )
@@ -134,7 +140,7 @@ class TiktokenTokenizer(Tokenizer):
         )
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
-        return self.encoding.encode_to_numpy(_well_formed(text), allowed_special={EOS}, disallowed_special=())
+        return self.encoding.encode_to_numpy(well_formed(text), allowed_special={EOS}, disallowed_special=())
 
     def _bytes(self, token: int) -> bytes:
         return self._tokens[token] if token < len(self._tokens) else b""
@@ -167,7 +173,7 @@ class JsonTokenizer(Tokenizer):
         self.prompt_prefix = framed.ids[: [*framed.special_tokens_mask, 0].index(0)]
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
-        parts = _well_formed(text).split(EOS)
+        parts = well_formed(text).split(EOS)
         # Some tokenizers start each text with a space. Encode after a lead-in, and then take that off.
         lead = "a" if parts[0].startswith(" ") else "a\n"
         texts = [*parts, lead, lead + parts[0]] if continued else parts
@@ -228,7 +234,7 @@ class IdsTokenizer(Tokenizer):
 
 
 class StarGraphTokenizer(Tokenizer):
-    """Lines such as `3,1|3,2/3,2=3,2`. A node is its own id, then come | = / $ and EOS; commas are dropped."""
+    """Lines like `3,1|3,2/3,2=3,2`. A node is its own id, then come | = / $ and EOS. Commas have none."""
 
     kind = "stargraph"
     SIGNS = "|=/$"
@@ -310,7 +316,7 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     """Half of a surrogate pair, as JSON or a shell can deliver, becomes U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

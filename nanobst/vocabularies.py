@@ -34,7 +34,7 @@ def tiktoken_definition(name: str) -> dict[str, Any]:
 
 def _download_encoding(name: str) -> dict[str, Any]:
     import tiktoken
-    from tiktoken_ext.openai_public import r50k_pat_str
+    from tiktoken_ext.openai_public import r50k_pat_str  # type: ignore[import-untyped]
 
     try:
         encoding = tiktoken.get_encoding(name)

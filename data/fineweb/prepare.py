@@ -1,0 +1,18 @@
+"""FineWeb's 10-billion-token sample (about 21 GB), as the GPT-2 shards that modded-nanogpt uses."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from nanobst.errors import run_script
+from nanobst.recipes import run_recipe
+
+
+def main(argv: list[str]) -> None:
+    run_recipe("fineweb", argv, __doc__)
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(sys.argv[1:]))

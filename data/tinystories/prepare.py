@@ -1,0 +1,18 @@
+"""TinyStories (about 2 GB) with its own validation file, in a 1,000-token BPE trained on it."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from nanobst.errors import run_script
+from nanobst.recipes import run_recipe
+
+
+def main(argv: list[str]) -> None:
+    run_recipe("tinystories", argv, __doc__)
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(sys.argv[1:]))
