@@ -50,8 +50,6 @@ def files_to_write(to: str, out: Path) -> list[Path]:
 def load(source: str, options: Options) -> Checkpoint:
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     checkpoint = open_model(source, options.n_head, tokenizer)
-    if tokenizer is not None and checkpoint.tokenizer.definition is not tokenizer.definition:
-        raise UserError(f"{source} holds its own tokenizer; drop --tokenizer")
     if options.eos_id < 0 or options.eos_id == checkpoint.config.eos_id:
         return checkpoint
     size = checkpoint.tokenizer.vocab_size

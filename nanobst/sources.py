@@ -27,6 +27,8 @@ def open_model(source: str, n_head: int = 0, tokenizer: Tokenizer | None = None)
         raise UserError(
             f"{source} is incomplete or from a modified project ({problem}); check the file"
         ) from error
+    if tokenizer is not None and checkpoint.path is not None:  # only ours are read from a path
+        raise UserError(f"{source} holds its own tokenizer; drop --tokenizer")
     if checkpoint.tokenizer.vocab_size > checkpoint.config.vocab_size:
         raise UserError(
             f"the tokenizer has {checkpoint.tokenizer.vocab_size} tokens but {source} has only "
