@@ -26,6 +26,7 @@ class Request(Decoding):
 
     start: str = key("", "the prompt, or FILE:path; left out, one that suits the model")
     goal: str = key("", "the ending to write toward, or FILE:path")
+    encoding: str = key("", "encoding of a FILE: that is neither UTF-8 nor marked by a BOM")
     num_samples: int | None = key(None, "None = 10, or 1 if greedy, searching or interactive", least=1)
     json: bool = key(False, "print one JSON object per sample")
 
@@ -79,13 +80,13 @@ def converse(model: Model, request: Request, goal: str) -> None:
             if line.startswith("--"):
                 given = read_overrides(Request, _split(line), "Keys for the prompts that follow:")
                 changed = replace(request, **given)
-                new_goal = read_text_argument(changed.goal) if "goal" in given else goal
+                new_goal = read_text_argument(changed.goal, changed.encoding) if "goal" in given else goal
                 check_request(model.network, changed.sampling_mode, bool(new_goal))
                 request, goal = changed, new_goal
                 if "start" not in given:
                     continue
                 line = given["start"]
-            answer(model, request, read_text_argument(line), goal, 1)
+            answer(model, request, read_text_argument(line, request.encoding), goal, 1)
             request = replace(request, seed=(request.seed + 1) % 2**63)  # the same prompt gets a new answer
         except UserError as error:
             say(f"error: {error}")
@@ -108,7 +109,7 @@ def _split(line: str) -> list[str]:
 def main(argv: list[str]) -> None:
     given = read_overrides(Settings, argv, __doc__)
     settings = Settings(**given)
-    start, goal = read_text_argument(settings.start), read_text_argument(settings.goal)
+    start, goal = (read_text_argument(text, settings.encoding) for text in (settings.start, settings.goal))
     model = load(
         find_source(settings),
         settings.device,

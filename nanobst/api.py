@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanobst import generation
 from nanobst.checkpoint import Checkpoint
@@ -130,6 +130,10 @@ def load(
         checkpoint = open_model(os.fspath(source), n_head, load_tokenizer(tokenizer) if tokenizer else None)
     # Decoding is bound by reading the weights, so they are cast once rather than under autocast.
     network = _model_code().model_from_weights(checkpoint.config, checkpoint.model).to(where, precision)
+    if where.type == "cpu" and precision == torch.float32:
+        for layer in network.modules():
+            if isinstance(layer, nn.Linear):  # the same matrix stored by columns multiplies a vector faster
+                layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
     if compile and can_compile(where):  # attention stays outside: its shapes change at every token
         for block in network.blocks():
             block.mlp.compile(dynamic=True)

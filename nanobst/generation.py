@@ -57,7 +57,13 @@ def _events(task: Task, count: int, progress: bool) -> Iterator[str | Draft]:
 
     def bar(total: int, unit: str, shown: bool) -> tqdm:
         return tqdm(
-            total=total, unit=unit, disable=not shown, delay=PROGRESS_AFTER_SECONDS, leave=False, miniters=0
+            total=total,
+            unit=unit,
+            disable=not shown,
+            delay=PROGRESS_AFTER_SECONDS,
+            leave=False,
+            miniters=0,
+            mininterval=0.5,
         )
 
     if task.decoding.searches:

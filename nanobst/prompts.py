@@ -1,6 +1,6 @@
 """Where sample.py's prompt and goal come from: an argument, a file, or a default that suits the model."""
 
-import codecs
+import os
 from pathlib import Path
 
 import numpy as np
@@ -9,38 +9,28 @@ from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.sampling_task import Decoding, is_stargraph
 from nanobst.stargraph import StarGraphs
+from nanobst.text_files import check_encoding, text_blocks
 from nanobst.tokenizer import Tokenizer
 
-MAX_PROMPT_BYTES = 16 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+MAX_PROMPT_CHARS = 1 << 24
 
 
-def read_text_argument(value: str) -> str:
+def read_text_argument(value: str, encoding: str = "") -> str:
     """The value itself or, for FILE:path, what that file holds, with its line ends as \\n."""
     if not value.startswith("FILE:"):
         return value
-    path = Path(value.removeprefix("FILE:")).expanduser()
+    check_encoding(encoding)
+    path, text = Path(os.path.expanduser(value.removeprefix("FILE:"))), ""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_PROMPT_BYTES + 1)
+        for block in text_blocks(path, encoding):
+            text += block
+            if "\0" in block:
+                raise UserError(f"{path} is not text; save the prompt as a plain UTF-8 file")
+            if len(text) > MAX_PROMPT_CHARS:
+                raise UserError(f"{path} is over 16 million characters, too long for a prompt; shorten it")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}; check the path after FILE:") from None
-    if len(data) > MAX_PROMPT_BYTES:
-        raise UserError(f"{path} is over 16 MiB, too long for a prompt; keep only the part that matters")
-    try:
-        text = data.decode(
-            next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-        )
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def default_texts(tokenizer: Tokenizer, config: Config, decoding: Decoding) -> tuple[str, str]:

@@ -33,7 +33,7 @@ class Decoding:
     top_p: float = key(1.0, "then from the fewest whose probabilities add up to this", least=0)
     seed: int = key(1337, "with a sample's number, decides its draws", least=0, below=2**63)
     rollout_count: int = key(200, "texts that a search tries", least=1)
-    rollout_batch_size: int = key(64, "rollouts or samples written at once", least=1)
+    rollout_batch_size: int = key(100, "rollouts or samples written at once", least=1)
     window_stride: int = key(
         0,
         "tokens dropped at a time past the context; 0 = 1, or a quarter of the context in a search",

@@ -124,7 +124,7 @@ def test_a_prompt_file_as_editors_save_it(run, bst, tmp_path, encoding):
 
 @pytest.mark.parametrize(
     "data, message",
-    [(b"caf\xe9", "UTF-8"), (b"a\0b\0", "UTF-8"), (b"a" * (prompts.MAX_PROMPT_BYTES + 1), "16 MiB")],
+    [(b"caf\xe9", "UTF-8"), (b"\1\0\0\0", "not text"), (b"a" * (prompts.MAX_PROMPT_CHARS + 1), "too long")],
     ids=["latin-1", "binary", "huge"],
 )
 def test_files_that_are_no_prompt(tmp_path, data, message):

@@ -1,0 +1,127 @@
+"""Sampling speed, on random weights in float32. Every contender writes the same number of tokens."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import Figure, Setup, race
+from model_bst import build_model
+from model_gpt import LanguageModel
+from nanobst.api import load
+from nanobst.checkpoint import Checkpoint
+from nanobst.config import Config
+from nanobst.errors import require
+from nanobst.export_hf import write_hf
+from nanobst.generation import generate
+from nanobst.sampling_task import Decoding, Task
+from nanobst.search import BRANCHING
+from nanobst.tokenizer import Tokenizer, ids_tokenizer
+
+GPT2 = Config(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, document_mask=False)
+PLANNER = Config(use_bst=True, n_layer=4, n_head=4, n_embd=256, block_size=256, vocab_size=1000, eos_id=0)
+PROMPT, GOAL = list(range(100, 132)), list(range(200, 216))
+
+
+def cached_generation(setup: Setup, config: Config = GPT2, length: int = 256) -> dict[str, Figure]:
+    """Greedy decoding against re-encoding the text for each token, and against transformers' cache."""
+    transformers = require("transformers", "dev")
+    model, tokenizer = _random_model(config, setup)
+    decoding = Decoding(temperature=0, max_new_tokens=length, min_new_tokens=length)
+    write_hf(setup.scratch / "sampling", Checkpoint(config, tokenizer, model.state_dict()))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        setup.scratch / "sampling", dtype=torch.float32
+    )
+    theirs, prompt = theirs.to(setup.device), torch.tensor([PROMPT], device=setup.device)
+    written = {}
+
+    def ours() -> None:
+        written["ours"] = generate(Task(model, tokenizer, PROMPT, [], decoding))[0].tokens
+
+    @torch.inference_mode()
+    def re_encoding() -> None:
+        text = list(PROMPT)
+        for _ in range(length):  # as in nanoGPT, only the last position goes through the output layer
+            text.append(int(_without_eos(model, model.predict(_states(model, text)[-1])).argmax()))
+        written["re-encoding"] = text[len(PROMPT) :]
+
+    @torch.inference_mode()
+    def with_transformers() -> None:
+        keys = dict(max_new_tokens=length, min_new_tokens=length, do_sample=False, pad_token_id=config.eos_id)
+        text = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **keys)
+        written["transformers"] = text[0, len(PROMPT) :].tolist()
+
+    def versus(name: str, other: Callable[[], None], rounds: int, warmup: int) -> Figure:
+        figure = race(other, ours, rounds, warmup)
+        same = written[name] == written["ours"]
+        return _noted(figure, prompt_tokens=len(PROMPT), new_tokens=length, same_tokens=same)
+
+    return {
+        "sample_vs_transformers": versus("transformers", with_transformers, rounds=3, warmup=1),
+        "kv_cache_speedup": versus("re-encoding", re_encoding, rounds=1, warmup=0),
+    }
+
+
+def planning(
+    setup: Setup, config: Config = PLANNER, rollouts: int = 200, length: int = 64
+) -> dict[str, Figure]:
+    """goal_cond_plan at its default batch size, against the same search one uncached token at a time."""
+    model, tokenizer = _random_model(config, setup)
+    decoding = Decoding(
+        "goal_cond_plan", max_new_tokens=length, min_new_tokens=length, rollout_count=rollouts
+    )
+
+    def ours() -> None:
+        generate(Task(model, tokenizer, PROMPT, GOAL, decoding))
+
+    ours()
+    _plan_plainly(model, 1, length)
+    figure = race(lambda: _plan_plainly(model, rollouts, length), ours, 1, 0)
+    sizes = dict(prompt_tokens=len(PROMPT), goal_tokens=len(GOAL), rollouts=rollouts, new_tokens=length)
+    return {"plan_speedup": _noted(figure, **sizes)}
+
+
+@torch.inference_mode()
+def _plan_plainly(model: LanguageModel, rollouts: int, length: int) -> list[int]:
+    """The baseline. It is spared what it need not repeat: the goal is encoded once and scored in one pass."""
+    beyond = torch.cat([_states(model, [model.config.eos_id], True), _states(model, GOAL[::-1], True)]).flip(
+        0
+    )
+    order, tried = itertools.count(), []
+    queue: list[tuple[float, int, list[int]]] = [(0.0, next(order), [])]
+    for _ in range(rollouts):
+        cost, _, middle = heapq.heappop(queue)
+        while len(middle) < length:
+            log_probs = model.predict(_states(model, PROMPT + middle)[-1], beyond[0]).log_softmax(-1)
+            values, tokens = (t.tolist() for t in _without_eos(model, log_probs).topk(BRANCHING))
+            for value, token in zip(values[1:], tokens[1:], strict=True):
+                heapq.heappush(queue, (cost - value, next(order), [*middle, token]))
+            cost, middle = cost - values[0], [*middle, tokens[0]]
+        before = _states(model, PROMPT + middle + GOAL[:-1])[-len(GOAL) :]
+        log_probs = model.predict(before, beyond[1:]).log_softmax(-1)
+        tried.append((log_probs[range(len(GOAL)), GOAL].mean().item(), middle))
+    return max(tried)[1]
+
+
+def _random_model(config: Config, setup: Setup) -> tuple[LanguageModel, Tokenizer]:
+    """Loaded as sample.py loads it. The baselines of our own making run on the same module."""
+    tokenizer = ids_tokenizer(config.vocab_size, config.eos_id)
+    checkpoint = Checkpoint(config, tokenizer, build_model(config).state_dict())
+    return cast(LanguageModel, load(checkpoint, str(setup.device), "float32").network), tokenizer
+
+
+def _states(model: LanguageModel, text: list[int], reverse: bool = False) -> Tensor:
+    return model.encode(torch.tensor([text], device=model.lm_head.weight.device), reverse)[0]
+
+
+def _without_eos(model: LanguageModel, scores: Tensor) -> Tensor:
+    scores[model.config.eos_id] = -torch.inf
+    return scores
+
+
+def _noted(figure: Figure, **details: object) -> Figure:
+    return replace(figure, details=figure.details | details)
