@@ -1,6 +1,7 @@
 """One source of data (a prepared folder, token files or raw files), and the tokenizer for a set of them."""
 
 import difflib
+import glob
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,7 @@ from nanobst.tokenizer import (
     tokenizer_from_state,
 )
 
+GRAPH_FILES = "graph_*.txt"  # what data/stargraph/prepare.py writes
 GPT2_SIZES = range(50257, 50305)  # nanoGPT pads the vocabulary
 
 
@@ -120,7 +122,11 @@ def find_corpora(value: Any, config: Config) -> list[Corpus]:
 def _located(path: str) -> str:
     """A path that exists is itself; else it is a name under data/, or a glob."""
     literal = Path(os.path.expanduser(path))
+    if path == "stargraph":
+        raise UserError("generated star graphs mix with no other data; use --dataset=stargraph by itself")
     if (literal / "prepare.py").is_file() and literal.absolute().parent.name == "data":
+        if any(literal.glob(GRAPH_FILES)):
+            return os.path.join(glob.escape(str(literal)), GRAPH_FILES)
         if not recipes.is_ready(literal):  # its script is not the data
             return str(recipes.find_named(literal.name) or literal)
     elif not os.path.exists(literal) and inputs.absolute(path) == path and not any(c in path for c in "*?["):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nanobst import prepared, readers, token_files
-from nanobst.errors import UserError, say
+from nanobst.errors import UserError, say, warn
 from nanobst.readers import RawFile
 from nanobst.text_files import check_encoding
 
@@ -100,12 +100,13 @@ def _any_case_extension(pattern: str) -> str:
 
 
 def _walk(folder: Path, skipped: Counter[str], seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())  # a link can lead back up
+    seen.add(folder.resolve())
     for path in sorted(folder.iterdir(), key=lambda path: os.fsencode(path.name)):
         if path.name.startswith("."):
             skipped["hidden"] += 1
         elif path.is_dir():
-            if path.resolve() not in seen and not prepared.is_ours(path):
+            walked = path.resolve() in seen or folder.resolve().is_relative_to(path.resolve())  # via a link
+            if not walked and not prepared.is_ours(path):
                 yield from _walk(path, skipped, seen)
         elif path.is_file():
             yield path
@@ -133,17 +134,15 @@ def raw_files(
     for path, named in files.items():
         if not named and path.name in prepared.FILE_NAMES and prepared.is_ours(path.parent):
             continue
-        file = readers.inspect(path, text_field, encoding)
+        file, is_json = readers.inspect(path, text_field, encoding), readers.suffix(path) == ".json"
+        if file is None and named and is_json:
+            raise UserError(f"{path} is not a list of rows; write one JSON object a line")
         if file is None and named:
-            is_json = readers.suffix(path) == ".json"
-            fix = (
-                "write one JSON object a line"
-                if is_json
-                else "unpack it, save it as UTF-8 or pass --encoding"
+            raise UserError(
+                f"{path} is binary or has NUL bytes; unpack it, save it as UTF-8 or pass --encoding"
             )
-            raise UserError(f"{path} is not {'a list of rows' if is_json else 'a text file'}; {fix}")
         if file is None:
-            skipped["non-row JSON" if readers.suffix(path) == ".json" else "binary"] += 1
+            skipped["non-row JSON" if is_json else "binary"] += 1
         elif file.fields or (file.format in ("plain", "graphs") and path.stat().st_size):
             found.append(file)
         else:
@@ -151,6 +150,8 @@ def raw_files(
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(skipped.items()))
     if not found:
         raise UserError(f"there is no text in {paths[0]}{counts and f' (files: {counts})'}; check the path")
+    if text_field and not any(file.fields for file in found):
+        warn(f"{paths[0]} is not JSON Lines, so text_field={text_field} is ignored and all of it is read")
     if counts:
         say(f"skipped files in {paths[0]}: {counts}")
     return found

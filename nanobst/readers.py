@@ -75,7 +75,8 @@ def _format(path: Path, encoding: str) -> Format | None:
         if re.match(r'\s*\[\s*[{"]', start) and (suffix(path) == ".json" or "{" in start[:80]):
             return "array"
         return None if suffix(path) == ".json" and not lines[0].startswith('{"') else "jsonl"
-    if GRAPH_LINE.fullmatch("".join(lines[0].split())):
+    graphs = [bool(GRAPH_LINE.fullmatch("".join(line.split()))) for line in lines]
+    if graphs[0] or 2 * sum(graphs) >= len(lines):
         return "graphs"
     with suppress(ValueError, RecursionError):
         if all(isinstance(json.loads(line), dict) for line in lines[:2]):
@@ -224,23 +225,32 @@ class Documents:
                     yield text[start:]
 
     def _plain(self, file: RawFile) -> Iterator[str]:
-        """Line ends at a document's edges belong to the file's layout, and are dropped."""
+        """Blank lines at a document's edges belong to the file's layout, and are dropped."""
         pending, begun = "", False  # text not yet given out, and whether its document has begun
 
         def piece(text: str, end: str = "") -> list[str]:
-            return [text + end] if begun else [EOS + text.lstrip("\n") + end] if text.strip() else []
+            return [text + end] if begun else [EOS + _from_first_line(text) + end] if text.strip() else []
 
         for block in text_blocks(file.path, file.encoding, self.progress):
             *finished, pending = (pending + block).split(EOS)
             for text in finished:
-                yield from piece(text.rstrip("\n"))
+                yield from piece(_to_last_line(text))
                 begun = self.single_text = False
             if len(pending) > PIECE_CHARS:
                 cut = _safe_cut(pending)
                 given = piece(pending[:cut])
                 yield from given
                 pending, begun = pending[cut:], begun or bool(given)
-        yield from piece(pending.rstrip("\n"), end="\n" if self.single_text else "")
+        yield from piece(_to_last_line(pending), end="\n" if self.single_text else "")
+
+
+def _from_first_line(text: str) -> str:
+    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+
+
+def _to_last_line(text: str) -> str:
+    end = text.find("\n", len(text.rstrip()))
+    return text if end < 0 else text[:end]
 
 
 _BOUNDARIES = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\w)", re.DOTALL))
@@ -251,4 +261,4 @@ def _safe_cut(text: str) -> int:
     for boundary in _BOUNDARIES:
         if match := boundary.match(text, len(text) // 2):
             return match.end()
-    return len(text[: -len(EOS)].rstrip("\n")) or len(text) - len(EOS)
+    return len(text[: -len(EOS)].rstrip()) or len(text) - len(EOS)

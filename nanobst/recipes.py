@@ -149,6 +149,8 @@ def _install_shards(shards: list[Path], out: Path) -> None:
         except OSError:
             shutil.copyfile(path, staging / path.name)
     publish(staging, out / "shards")
+    for name in prepared.FILE_NAMES if prepared.is_ours(out) else ():  # or an earlier preparation would win
+        remove(out / name)
     say(f"{out}: {total:,} tokens in {len(shards)} files")
 
 

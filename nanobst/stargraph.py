@@ -72,7 +72,7 @@ class StarGraphs(Split):
         nodes, held_out = self._any_nodes(np.arange(256)), len(self.held_out)
         for salt in range(1000):
             counts = np.bincount(self._classes(nodes, salt).astype(int), minlength=CLASSES)
-            if counts[:held_out].all() and counts[held_out:].sum() >= 100:
+            if counts[:held_out].all() and counts[held_out:].sum() >= 50:
                 return salt
         raise UserError("there are too few different star graphs to hold some out; raise stargraph_max_nodes")
 
