@@ -71,18 +71,28 @@ def read_metrics(path: Path) -> Curves:
 
 
 def _curves(path: Path, rows: list[list[str]], start: int, decimal_comma: bool) -> Curves:
-    points: dict[str, dict[float, float]] = {name: {} for name in rows[start]}
-    for line, row in enumerate(rows[start + 1 :], start + 2):
-        cells = {name: cell for name, cell in zip(rows[start], row, strict=False) if name and cell}
+    def number(cell: str) -> float | None:
         try:
-            numbers = {name: float(c.replace(",", ".") if decimal_comma else c) for name, c in cells.items()}
-            for name, number in numbers.items():  # where a step is there twice, the later row holds
-                points[name][numbers["step"]] = number if math.isfinite(number) else math.nan
-        except (ValueError, KeyError):
-            raise UserError(
-                f"{path}, line {line}: expected a step and plain numbers; fix or delete it"
-            ) from None
-    return {name: (sorted(at), [at[step] for step in sorted(at)]) for name, at in points.items() if at}
+            return float(cell.replace(",", ".") if decimal_comma else cell)
+        except ValueError:
+            return None
+
+    header = [name.replace(" ", "_") for name in rows[start]]
+    table = [dict(zip(header, row, strict=False)) for row in rows[start + 1 :]]
+    curves = {}
+    for name in filter(None, header):
+        cells = [(line, row) for line, row in enumerate(table, start + 2) if row.get(name)]
+        if all(number(row[name]) is None for _, row in cells):  # empty, or someone's notes
+            continue
+        points = {}  # where a step is there twice, the later row holds
+        for line, row in cells:
+            step, value = number(row.get("step", "")), number(row[name])
+            if step is None or value is None:
+                bad = "step" if step is None else name
+                raise UserError(f"{path}, line {line}: {bad}={row.get(bad)!r:.40} is not a number; fix it")
+            points[step] = value if math.isfinite(value) else math.nan
+        curves[name] = sorted(points), [points[step] for step in sorted(points)]
+    return curves
 
 
 def find_metrics(run: str) -> list[Path]:

@@ -53,9 +53,10 @@ def test_the_command_writes_a_png(runs, tmp_path):
         (METRICS.replace("\n", "\r\n"), "utf-8-sig"),
         (METRICS.replace(",", "\t"), "utf-16"),
         ("my run\n\n" + METRICS.replace(",", ";").replace(".", ",") + ";;;\n", "utf-8"),
+        (METRICS.replace("\n", ",a note\n").replace("val_loss", "Val Loss"), "utf-8"),
         (METRICS + "3,0,0.003,3", "utf-8"),
     ],
-    ids=["windows", "unicode text", "spreadsheet", "still being written"],
+    ids=["windows", "unicode text", "spreadsheet", "annotated", "still being written"],
 )
 def test_files_as_people_save_them(runs, text, encoding):
     (runs / "other.csv").write_bytes(text.encode(encoding))
