@@ -2,9 +2,9 @@
 
 import base64
 import json
-import logging
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,18 +103,16 @@ def _named_eos(path: Path) -> str | None:
 
 def _hub_file(repository: str, name: str) -> Path:
     hub = require("huggingface_hub", "hub")
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # or it reports each retry
     try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))  # fails at once; a download would retry
         return Path(hub.hf_hub_download(repository, name))
     except Exception as error:  # its HTTP client's errors share no base class with its own
+        with suppress(OSError, ValueError):
+            return Path(hub.hf_hub_download(repository, name, local_files_only=True))
         raise UserError(
             f"cannot get {name} of {repository} from the hub ({first_line(error)}); "
             "check the name, or pass --tokenizer=PATH/tokenizer.json"
         ) from None
-    finally:
-        logger.setLevel(level)
 
 
 def bpe_size(name: str) -> int:

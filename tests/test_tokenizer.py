@@ -87,10 +87,11 @@ def test_a_tiktoken_encoding_with_gaps_is_downloaded_once(monkeypatch):
 
 
 def test_with_neither_download_one_line_says_what_to_supply(monkeypatch):
-    def unreachable(*arguments):
+    def unreachable(*arguments, **options):
         raise ConnectionError("no network")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
     for name in ("gpt2", "o200k_base", "someone/model"):
         with pytest.raises(UserError, match="--tokenizer=PATH/tokenizer.json"):
             load_tokenizer(name)
