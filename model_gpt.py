@@ -241,8 +241,8 @@ class LanguageModel(nn.Module):
         if "embedding" in name and config.embedding_init_std is not None:
             std = config.embedding_init_std
         if name.endswith(("out.weight", "down.weight")):  # these add to the residual, 2 n_layer times in all
-            std = config.residual_init_std
-            std = config.init_std / math.sqrt(2 * config.n_layer) if std is None else std
+            scaled = config.init_std / math.sqrt(2 * config.n_layer)
+            std = scaled if config.residual_init_std is None else config.residual_init_std
         generator = torch.Generator().manual_seed(derive_seed(config.seed, name))
         return torch.randn(shape, generator=generator).mul_(std)
 

@@ -83,6 +83,7 @@ def join_ranks(config: Config) -> World:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
     if alone:
+        hardware.reuse_freed_memory()
         return World(device)
     if config.backend == "nccl" and device.type != "cuda":
         raise UserError("backend=nccl needs CUDA GPUs; leave backend at auto")

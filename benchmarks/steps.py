@@ -102,7 +102,10 @@ def all_pairs(setup: Setup) -> dict[str, Figure]:
 def stargraph(setup: Setup) -> dict[str, Figure]:
     config = Config(dataset="stargraph", stargraph_degree=5, use_bst=True, n_layer=4, n_head=4, n_embd=128)
     dataset = load_dataset(config)
-    vocabulary = {"vocab_size": dataset.tokenizer.vocab_size, "eos_id": dataset.tokenizer.eos_id}
+    vocabulary: dict[str, Any] = {
+        "vocab_size": dataset.tokenizer.vocab_size,
+        "eos_id": dataset.tokenizer.eos_id,
+    }
     config = replace(config, **dataset.defaults, **dataset.required, **vocabulary)
     batch = dataset.train.training_rows(0, np.arange(256))
     # A graph has 15 pairs, so every chunk size is the same to the baseline.
@@ -113,7 +116,7 @@ def step_vs_gpt(setup: Setup) -> dict[str, Figure]:
     figures, dtype = {}, hardware.pick_dtype("auto", setup.device)
     for key, length in (("bst_step_vs_gpt", 256), ("bst_step_vs_gpt_long", 2048)):
         torch.compiler.reset()
-        config = Config(**(TEXT_MODEL | {"block_size": length}))
+        config = replace(Config(**TEXT_MODEL), block_size=length)
         batch = random_documents(config, (4096 if setup.device.type == "cpu" else 65536) // length)
         bst, gpt = make_model(replace(config, use_bst=True), setup.device), make_model(config, setup.device)
         figures[key] = race(one_pass(bst, batch, dtype), one_pass(gpt, batch, dtype), rounds=9, warmup=2)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 FLEX_FROM_LENGTH = 1024  # below this a dense mask is small
+MATMUL_UP_TO_LENGTH = 256
 Mask = Tensor | BlockMask | None  # None is plain causal attention
 
 
@@ -57,6 +58,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
     grouped = q.size(1) != k.size(1)
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MATMUL_UP_TO_LENGTH and not grouped:
+        return _attend_by_matmul(q, k, v, mask, dropout)
     return F.scaled_dot_product_attention(
         q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=grouped
     )
+
+
+def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+    """On short rows, SDPA's bfloat16 CPU kernel takes three to six times as long as this."""
+    B, heads, T, D = q.shape
+    q, k, v = (t.reshape(B * heads, T, D) for t in (q, k, v))
+    if mask is None:
+        scores = torch.baddbmm(q.new_full((T, T), -torch.inf).triu(1), q, k.mT, alpha=D**-0.5)
+    else:
+        scores = ((q * D**-0.5) @ k.mT).view(B, heads, T, T).add(mask).flatten(0, 1)
+    return (F.dropout(scores.softmax(dim=-1), dropout) @ v).view(B, heads, T, D)

@@ -1,6 +1,7 @@
 """The checkpoint format: one file for torch.load, or a folder of shards. docs/checkpoints.md describes both."""
 
 import functools
+import math
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -44,7 +45,7 @@ class Checkpoint:
     ) -> None:
         self.config, self.tokenizer, self.step = config, tokenizer, step
         self.loop, self.path = loop or {}, path
-        self._held = {"model": model, "optimizer": optimizer or {}}
+        self._held: dict[str, Any] = {"model": model, "optimizer": optimizer or {}}
 
     def _section(self, name: str) -> dict[str, Any]:
         if self.path is None:
@@ -66,21 +67,19 @@ class Checkpoint:
         if self.path is not None and is_sharded(self.path):
             sharded.load_into(self.path, {"model": model, "optimizer": optimizer})
             return
-        for section, targets in (("model", model), ("optimizer", optimizer)):
-            saved, touched = self._section(section), 0
-            for name, target in targets.items():
-                if touched > REMAP_AFTER_BYTES:  # mapped pages count as our memory until the map is dropped
-                    saved, touched = self._section(section), 0
-                if name not in saved:  # a warm start leaves some weights at their initial values
-                    continue
-                kinds = [(target, saved[name])] if section == "model" else _zip_by_key(target, saved[name])
-                for live, tensor in kinds:
-                    fill(live, tensor[: len(live)] if "position_embedding" in name and live.dim() else tensor)
-                    touched += tensor.nbytes
+        self._fill("model", model)
+        self._fill("optimizer", optimizer)
 
-
-def _zip_by_key(live: Any, saved: Weights) -> list[tuple[Tensor, Tensor]]:
-    return [(tensor, saved[kind]) for kind, tensor in live.items()]
+    def _fill(self, section: str, targets: dict[str, Any]) -> None:
+        saved: Weights = {}
+        touched = math.inf
+        for name, target in sharded.flatten(targets).items():
+            if touched > REMAP_AFTER_BYTES:  # mapped pages count as our memory until the map is dropped
+                saved, touched = sharded.flatten(self._section(section)), 0
+            if name in saved:  # a warm start leaves some weights at their initial values
+                cropped = name.endswith("position_embedding.weight")
+                fill(target, saved[name][: len(target)] if cropped else saved[name])
+                touched += saved[name].nbytes
 
 
 def make_header(config: Config, tokenizer: Tokenizer, step: int, loop: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Choose the device, the precision and the compiler, and know how fast the device can be."""
 
+import ctypes
 import platform
 import time
 from pathlib import Path
@@ -50,6 +51,15 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     enabled = dtype != torch.float32
     return torch.autocast(device.type, dtype if enabled else None, enabled=enabled)
+
+
+def reuse_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system: faulting them back in slows a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**28)
 
 
 def can_compile(device: torch.device) -> bool:

@@ -24,7 +24,7 @@ def read_rows(path: Path) -> list[dict[str, str]]:
 class MetricsFile:
     def __init__(self, path: Path, step: int) -> None:
         """Rows after `step` came from work that a kill undid, so they go."""
-        self.path, self.columns = path, FIRST_COLUMNS
+        self.path, self.columns, self.last_step = path, FIRST_COLUMNS, -1
         self._rewrite([row for row in read_rows(path) if int(row["step"]) <= step])
 
     def write(self, row: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ class BatchedMuon(torch.optim.Muon):
     """
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for p in group["params"]:
@@ -79,7 +79,7 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
         else:
             decayed.append(p)
 
-    groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     rate, decay = config.learning_rate, config.weight_decay
     adamw = torch.optim.AdamW(groups, rate, (config.beta1, config.beta2), weight_decay=decay, fused=True)
     for p in decayed + undecayed:
@@ -99,5 +99,5 @@ def parameter_groups(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
 
 def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> dict[str, dict[str, Tensor]]:
     """The optimizers' live tensors under parameter names, which do not depend on groups or ranks."""
-    names = {p: name for name, p in model.named_parameters()}
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     return {names[p]: dict(state) for optimizer in optimizers for p, state in optimizer.state.items()}

@@ -34,11 +34,11 @@ def _library() -> Iterator[Any]:
         raise next(iter(failure.failures.values()))[0] from None
 
 
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
     """Keys such as model/lm_head.weight and optimizer/lm_head.weight/exp_avg."""
-    flat = {}
+    flat: dict[str, Tensor] = {}
     for name, value in tree.items():
-        flat |= _flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
+        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
     return flat
 
 
@@ -48,7 +48,7 @@ def start_saving(
     """Snapshot this rank's shards and write them in the background. The result waits for all ranks' writes."""
     with _library() as dcp:
         future = dcp.async_save(
-            _flatten(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None
+            flatten(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None
         )
 
     def wait() -> None:
@@ -83,7 +83,7 @@ def _saved_tensors(folder: Path) -> dict[str, Any]:
 
 def load_into(folder: Path, tensors: dict[str, Any]) -> None:
     """Each rank reads just the pieces that it holds, whichever ranks wrote them."""
-    targets, saved = _flatten(tensors), _saved_tensors(folder)
+    targets, saved = flatten(tensors), _saved_tensors(folder)
     cropped = {
         name: torch.empty(saved[name].size) for name, t in targets.items() if t.shape != saved[name].size
     }

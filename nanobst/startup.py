@@ -36,6 +36,7 @@ def start_run(
     launch = launch_config(given)
     if launch.init_from == "scratch":
         Config(**given)  # a bad key is refused before any slow work
+    checkpoint: Checkpoint | None
     path = world.from_rank_0(lambda: _claim_folder(launch, cleanup))
     if path is not None:
         is_nanogpt = path.name == run_folder.NANOGPT_CHECKPOINT
@@ -80,6 +81,7 @@ def _begin(given: dict[str, Any], checkpoint: Checkpoint | None) -> tuple[Config
     if checkpoint is not None:
         shape = {name: getattr(checkpoint.config, name) for name in SHAPE_KEYS}
         longest = shape["block_size"]
+        shape["document_mask"] = given.get("document_mask", shape["document_mask"])  # no weight depends on it
         shape["block_size"] = min(given.get("block_size", Config.block_size), longest)
         if replaced := [
             f"{name}={value}" for name, value in shape.items() if given.get(name, value) != value
@@ -113,21 +115,17 @@ def _fit_to_data(config: Config, dataset: Dataset) -> Config:
 
 def _resume(given: dict[str, Any], checkpoint: Checkpoint, path: Path) -> tuple[Config, Dataset, Progress]:
     saved = {name: value for name, value in checkpoint.config.to_dict().items() if name not in LAUNCH_KEYS}
-    known = {spec.name for spec in fields(Progress)}
-    loop = {name: value for name, value in checkpoint.loop.items() if name in known}
-    position = checkpoint.step * checkpoint.config.sequences_per_step  # for nanoGPT's, which has none
-    progress = Progress(
-        **({"step": checkpoint.step, "sequences": position, "metrics": {"step": checkpoint.step}} | loop)
-    )
+    position = checkpoint.step * checkpoint.config.sequences_per_step  # for nanoGPT's, which saves none
+    progress = Progress(step=checkpoint.step, sequences=position, metrics={"step": checkpoint.step})
+    loop = checkpoint.loop
+    progress = replace(progress, **{f.name: loop[f.name] for f in fields(Progress) if f.name in loop})
     if not (checkpoint.loop or given.get("eval_only")):
         raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
 
+    spelled_out = {"tokenizer": checkpoint.tokenizer.name, "n_kv_head": checkpoint.config.kv_heads}
     for name in FIXED_ON_RESUME:
-        same = [saved[name], progress.given.get(name, saved[name])]
-        same += {"tokenizer": [checkpoint.tokenizer.name], "n_kv_head": [checkpoint.config.kv_heads]}.get(
-            name, []
-        )
-        if given.get(name, saved[name]) not in same:
+        same = [source[name] for source in (saved, progress.given, spelled_out) if name in source]
+        if name in given and given[name] not in same:
             raise UserError(
                 f"{name}={given[name]!r} conflicts with {name}={saved[name]!r} in {path}; "
                 "drop it, or start a new run in another --out_dir"

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-import tiktoken
 
 from nanobst.config import Config
 from nanobst.datasets import load_dataset
@@ -32,12 +31,7 @@ WORDS = [
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    """An empty cache and working folder, and a tiktoken that cannot download."""
-
-    def offline(name):
-        raise ConnectionError("no network")
-
-    monkeypatch.setattr(tiktoken, "get_encoding", offline)
+    """An empty cache and working folder."""
     monkeypatch.setenv("NANOBST_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 

@@ -1,0 +1,27 @@
+"""Several runs in one torchrun launch, since starting the ranks is the slow part. The argument lists their keys."""
+
+import json
+import sys
+from contextlib import ExitStack
+
+import train
+from nanobst.config import Config
+
+
+def score_some_rows(batch):
+    """Leaves many rows, and so some ranks, with no loss terms at all."""
+    batch.scored &= batch.tokens[:, :1] % 3 == 0
+
+
+def with_hooks(keys):
+    return {k: v for k, v in keys.items() if k != "sparse"} | (
+        {"prepare_batch": score_some_rows} if "sparse" in keys else {}
+    )
+
+
+if __name__ == "__main__":
+    world = train.join_ranks(Config(device="cpu"))
+    for keys in json.loads(sys.argv[1]):
+        with ExitStack() as cleanup:
+            train.launch(with_hooks(keys), world, cleanup)
+    train.leave_ranks(world)

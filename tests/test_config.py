@@ -1,0 +1,105 @@
+from dataclasses import fields
+
+import pytest
+from runs import ROOT
+
+from nanobst.config import ALIASES, Config
+from nanobst.errors import UserError
+from nanobst.overrides import read_overrides
+
+
+def parse(*argv):
+    return Config(**read_overrides(Config, [str(argument) for argument in argv], aliases=ALIASES))
+
+
+@pytest.mark.parametrize(
+    "argv, name, value",
+    [
+        (["--learning_rate=1"], "learning_rate", 1.0),
+        (["--max_iters=1e4"], "max_iters", 10000),
+        (["--max-iters", "7"], "max_iters", 7),
+        (["--eval_iters", "-1"], "eval_iters", -1),
+        (["--compile=false"], "compile", False),
+        (["--compile", "False"], "compile", False),
+        (["--use_bst", "--seed=1"], "use_bst", True),
+        (["--wandb_run_name=a=b"], "wandb_run_name", "a=b"),
+        (["--experiment_name=007"], "experiment_name", "007"),
+        (["--keep_checkpoint_steps=[3, 1e1]"], "keep_checkpoint_steps", (3, 10)),
+        (["--keep_checkpoint_steps=3"], "keep_checkpoint_steps", (3,)),
+        (["--train_batches=9"], "max_iters", 9),
+        (["--tie_embeddings=None"], "tie_embeddings", None),
+    ],
+)
+def test_values_are_read_by_type(argv, name, value):
+    got = getattr(parse(*argv), name)
+    assert got == value and type(got) is type(value)
+
+
+@pytest.mark.parametrize(
+    "argument, message",
+    [
+        ("--learning_rat=1", "did you mean --learning_rate"),
+        ("--arch=lama", "one of llama, gpt2"),
+        ("--max_iters=1.5", "whole number"),
+        ("--learning_rate=nan", "finite number"),
+        ("--batch_size=0", "1 or more"),
+        ("--dropout=1", "less than 1"),
+        ("--compile=maybe", "True or False"),
+        ("--n_head=7", "n_embd=768 is not divisible by n_head=7"),
+        ("--max_iters", "needs a value"),
+        ("--callbacks=x", "config file"),
+        ("max_iters=3", "--max_iters=3"),
+        ("missing.py", "no config file"),
+    ],
+)
+def test_bad_arguments_name_the_fix(argument, message):
+    with pytest.raises(UserError, match=message):
+        parse(argument)
+
+
+def test_files_and_flags_apply_left_to_right(tmp_path):
+    path = tmp_path / "a.py"
+    path.write_text(
+        "import math\nwidth = 6\nn_layer = n_layer + math.isqrt(width)\nseed = 5\nval_batches = 3\n"
+    )
+    config = parse("--n_layer=1", "--seed=4", path, "--eval_iters=8")
+    assert (config.n_layer, config.seed, config.eval_iters) == (3, 5, 8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "a.py").write_bytes(f"# é{newline}out_dir = 'café'{newline}seed = 3".encode(encoding))
+    assert parse(tmp_path / "a.py") == Config(out_dir="café", seed=3)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (b"seed = 1\nlearning_rte = 0.1", "line 2: learning_rte is not a key; did you mean learning_rate"),
+        (b"if True:\n    n_layers = 2", "did you mean n_layer"),
+        (b"seed: 3", "write key = value"),
+        (b"\nseed = (", "line 2: SyntaxError"),
+        (b"\n\nseed = 1 / 0", "line 3: ZeroDivisionError"),
+        (b"seed = 'x'", "a.py: seed='x'"),
+        (b"out_dir = 'caf\xe9'", "UTF-8"),
+    ],
+)
+def test_bad_files_name_the_line(tmp_path, text, message):
+    (tmp_path / "a.py").write_bytes(text)
+    with pytest.raises(UserError, match=message):
+        parse(tmp_path / "a.py")
+
+
+def test_help_lists_every_key(capsys):
+    with pytest.raises(SystemExit):
+        parse("--help")
+    shown = capsys.readouterr().out
+    assert all(f"--{spec.name}={spec.default!r}" in shown for spec in fields(Config))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.name)
+def test_shipped_configs_load_from_any_folder(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = parse(f"config/{path.name}")
+    assert config.experiment_name == "" and config.out_dir.startswith("out-")

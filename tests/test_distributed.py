@@ -1,0 +1,139 @@
+"""Real torchrun launches on gloo."""
+
+import json
+import shutil
+import socket
+
+import pytest
+from many_runs import with_hooks
+from runs import assert_same_run, column, finish, fit, flags, keys_for, start
+
+# Five sequences a step divide by no number of ranks here, and one validation batch leaves ranks idle.
+CASES = {
+    "gpt": dict(batch_size=1, gradient_accumulation_steps=5, eval_iters=1, arch="gpt2", bias=True),
+    "bst": dict(batch_size=5, use_bst=True, n_kv_head=1, print_samples=True, sampling_mode="goal_cond_plan"),
+    "sparse_bst": dict(batch_size=3, use_bst=True, sparse=True, eval_iters=4, activation_checkpointing=True),
+    "muon": dict(batch_size=4, use_bst=True, optimizer="muon"),
+    "bfloat16": dict(batch_size=4, use_bst=True, dtype="bfloat16"),
+    "float16": dict(batch_size=4, dtype="float16", test_fraction=0.1),
+}
+TOLERANCE = {"muon": 0.02, "bfloat16": 0.05, "float16": 0.02}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, stories):
+    folder = tmp_path_factory.mktemp("alone")
+    for name, keys in CASES.items():
+        fit(folder / name, stories, **with_hooks(keys | {"print_samples": False}))
+    return folder
+
+
+def start_runs(runs, **options):
+    return start("tests/many_runs.py", json.dumps(runs), **options)
+
+
+def assert_same_curve(folder, other, tolerance=1e-4):
+    for name in ("train_loss", "val_loss"):
+        expected = column(other, name)
+        assert {step: column(folder, name)[step] for step in expected} == pytest.approx(
+            expected, abs=tolerance
+        )
+    if tolerance == 1e-4:
+        assert column(folder, "grad_norm") == pytest.approx(column(other, "grad_norm"), rel=1e-3)
+
+
+def check_cases(folder, alone, parallel):
+    for name in CASES:
+        assert json.loads((folder / name / "config.json").read_text())["parallel"] == parallel
+        assert_same_curve(folder / name, alone / name, TOLERANCE.get(name, 1e-4))
+
+
+@pytest.fixture(scope="module")
+def saved_on_two(tmp_path_factory, stories):
+    """DDP on every case; under FSDP2, unbroken and resumed runs, and runs left at step 4 for other ranks."""
+    folder = tmp_path_factory.mktemp("two")
+    runs = [keys_for(folder / name, stories, parallel="ddp", **keys) for name, keys in CASES.items()]
+    for kind in ("single", "sharded"):
+        for model in ("gpt", "bst"):
+            runs.append(
+                keys_for(
+                    folder / f"{model}-{kind}", stories, **CASES[model], checkpoint_format=kind, max_iters=4
+                )
+            )
+            for optimizer in ("adamw", "muon"):
+                keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
+                keys |= dict(eval_interval=10, n_layer=1)
+                name = f"{model}-{kind}-{optimizer}"
+                runs.append(keys_for(folder / "straight" / name, stories, max_iters=20, **keys))
+                runs.append(keys_for(folder / "broken" / name, stories, max_iters=7, **keys))
+                runs.append(
+                    keys_for(folder / "broken" / name, stories, max_iters=20, init_from="resume", **keys)
+                )
+    finish(start_runs(runs, ranks=2))
+    return folder
+
+
+def resumed_runs(folder, saved_on_two, stories, **keys):
+    return [
+        keys_for(
+            shutil.copytree(saved_on_two / name, folder / name),
+            stories,
+            **CASES[name[:3]],
+            init_from="resume",
+            **keys,
+        )
+        for name in ("gpt-single", "gpt-sharded", "bst-single", "bst-sharded")
+    ]
+
+
+def check_resumed(folder, alone):
+    for name in ("gpt-single", "gpt-sharded", "bst-single", "bst-sharded"):
+        assert_same_curve(folder / name, alone / name[:3])
+
+
+def test_ddp_on_two_ranks_matches_one_process(saved_on_two, alone):
+    check_cases(saved_on_two, alone, "ddp")
+
+
+def test_resume_under_fsdp_is_exact(saved_on_two):
+    runs = list((saved_on_two / "straight").iterdir())
+    assert len(runs) == 8
+    for straight in runs:
+        assert_same_run(saved_on_two / "broken" / straight.name, straight)
+
+
+def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_two, alone):
+    for keys in resumed_runs(tmp_path, saved_on_two, stories):
+        fit(keys["out_dir"], **keys)
+    check_resumed(tmp_path, alone)
+
+
+def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two, alone):
+    runs = [keys_for(tmp_path / name, stories, **keys) for name, keys in CASES.items()]
+    finish(start_runs(runs + resumed_runs(tmp_path, saved_on_two, stories), ranks=3))
+    check_cases(tmp_path, alone, "fsdp")
+    check_resumed(tmp_path, alone)
+
+
+def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_two, alone):
+    runs = [keys_for(tmp_path / name, stories, **keys) for name, keys in CASES.items()]
+    runs += resumed_runs(tmp_path, saved_on_two, stories)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
+    agents = [start_runs(runs, ranks=2, launcher=[*meeting, f"--node_rank={node}"]) for node in (0, 1)]
+    for agent in agents:
+        finish(agent)
+    check_cases(tmp_path, alone, "hsdp")
+    check_resumed(tmp_path, alone)
+
+
+def test_eight_ranks_with_shard_size(tmp_path, stories, alone):
+    keys = CASES["bst"] | dict(parallel="hsdp", shard_size=4, print_samples=False)
+    out, _ = finish(start("train.py", *flags(tmp_path, stories, **keys), ranks=8))
+    assert out.count("8 ranks (hsdp)") == 1
+    assert_same_curve(tmp_path, alone / "bst")
+
+
+def test_bad_input_is_reported_once(tmp_path, stories):
+    _, err = finish(start("train.py", *flags(tmp_path, stories, shard_size=3), ranks=2), ok=False)
+    assert err.count("error: shard_size=3 does not divide") == 1 and 'train.py", line' not in err
