@@ -77,9 +77,11 @@ class BST(LanguageModel):
             return pair_cross_entropy(
                 f, b, pairs, scale, head.up, head.down, head.norm, self.lm_head, self.config
             )
-        logits = self.lm_head(self.head(f[pairs.prefix], b[pairs.suffix]))  # (P, 2, V)
+        logits = self.lm_head(
+            self.head(f[pairs.prefix][:, :, None], b[pairs.suffix][:, None])
+        )  # (n, s, s, 2, V)
         losses = F.cross_entropy(
-            logits.flatten(0, 1).float(), pairs.targets.flatten().long(), reduction="none"
+            logits.flatten(0, -2).float(), pairs.targets.flatten().long(), reduction="none"
         )
         return (losses * pairs.weights.flatten() * scale).sum()
 

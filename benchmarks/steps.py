@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import train
-from benchmarks.reference import head_loss, reference_step
+from benchmarks.reference import HeadLoss, head_loss, reference_step
 from benchmarks.timing import Figure, Setup, fastest, race
 from model_bst import BST
 from model_gpt import LanguageModel
@@ -62,40 +62,38 @@ def _add_share_of_peak(
 
 
 def _against_reference(
-    config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int]
-) -> Figure:
+    key: str, config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int]
+) -> dict[str, Figure]:
+    """The baseline shares our compiled blocks. Its head is raced as plain autograd, then compiled as well."""
     torch.compiler.reset()
-    model = make_model(config, setup.device)  # the baseline gets the same compiled blocks
+    model, figures = make_model(config, setup.device), {}
     assert isinstance(model, BST)
-    heads = {compiled: head_loss(model, compiled) for compiled in {False, model.config.compile}}
+    ours = one_pass(model, batch, dtype)
 
-    def baseline(chunk: int, compiled: bool) -> torch.Tensor:
+    def baseline(head: HeadLoss, chunk: int) -> torch.Tensor:
         model.zero_grad()
         with hardware.autocast(setup.device, dtype):
-            return reference_step(model, batch.tokens.to(setup.device), heads[compiled], chunk)
+            return reference_step(model, batch.tokens.to(setup.device), head, chunk)
 
-    compiled = fastest({c: functools.partial(baseline, chunks[len(chunks) // 2], c) for c in heads})
-    chunk = fastest({size: functools.partial(baseline, size, compiled) for size in chunks})
-    ours = one_pass(model, batch, dtype)
-    torch.testing.assert_close(ours(), baseline(chunk, compiled), rtol=0.01, atol=0)  # the same work
-    figure = race(lambda: baseline(chunk, compiled), ours)
-    figure.details |= {"baseline_chunk": chunk, "baseline_head_compiled": compiled}
-    _add_share_of_peak(figure, model, batch, dtype, "fast_seconds")
-    return figure
+    heads = {key: head_loss(model, compile=False)}
+    if model.config.compile and dtype != torch.float32:
+        heads[f"{key}_vs_compiled"] = head_loss(model, compile=True)
+    for name, head in heads.items():
+        torch.testing.assert_close(ours(), baseline(head, chunks[0]), rtol=0.01, atol=0)  # the same work
+        chunk = fastest({size: functools.partial(baseline, head, size) for size in chunks})
+        figures[name] = race(functools.partial(baseline, head, chunk), ours, warmup=0)
+        figures[name].details["baseline_chunk"] = chunk
+        _add_share_of_peak(figures[name], model, batch, dtype, "fast_seconds")
+    return figures
 
 
 def all_pairs(setup: Setup) -> dict[str, Figure]:
     config = Config(**TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
-    rows, chunks = (
-        (2, [512, 1024, 2048, 4096, 8192]) if setup.device.type == "cpu" else (32, [8192, 32768, 65536])
-    )
+    rows, chunks = (2, [512, 1024, 2048, 4096]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
+    full, half = random_documents(config, rows), random_documents(config, rows // 2)
     return {
-        "bst_all_pairs_speedup": _against_reference(
-            config, random_documents(config, rows), torch.bfloat16, setup, chunks
-        ),
-        "bst_all_pairs_speedup_fp32": _against_reference(
-            config, random_documents(config, rows // 2), torch.float32, setup, chunks[:3]
-        ),
+        **_against_reference("bst_all_pairs_speedup", config, full, torch.bfloat16, setup, chunks),
+        **_against_reference("bst_all_pairs_speedup_fp32", config, half, torch.float32, setup, chunks[1:3]),
     }
 
 
@@ -109,7 +107,7 @@ def stargraph(setup: Setup) -> dict[str, Figure]:
     config = replace(config, **dataset.defaults, **dataset.required, **vocabulary)
     batch = dataset.train.training_rows(0, np.arange(256))
     # A graph has 15 pairs, so every chunk size is the same to the baseline.
-    return {"bst_stargraph_speedup": _against_reference(config, batch, torch.bfloat16, setup, [1024])}
+    return _against_reference("bst_stargraph_speedup", config, batch, torch.bfloat16, setup, [1024])
 
 
 def step_vs_gpt(setup: Setup) -> dict[str, Figure]:

@@ -55,8 +55,8 @@ def race(slow: Callable[[], object], fast: Callable[[], object], rounds: int = 5
 
 
 def fastest(contenders: dict[Any, Callable[[], object]]) -> Any:
-    """The key of the quickest contender, each warmed up first: a baseline runs at its own best settings."""
-    return min(contenders, key=lambda key: min(seconds(contenders[key]) for _ in range(3)))
+    """The key of the quickest contender, by the better of two runs: a baseline runs at its own best settings."""
+    return min(contenders, key=lambda key: min(seconds(contenders[key]) for _ in range(2)))
 
 
 def peak_memory() -> int:

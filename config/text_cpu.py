@@ -9,8 +9,10 @@ block_size = 128
 qk_norm = True
 
 optimizer = "muon"
-learning_rate = 5e-3
-min_lr = 1e-4
+learning_rate = 8e-3
+muon_momentum = 0.9
+weight_decay = 0.05
+min_lr = 2e-4
 batch_size = 16
 gradient_accumulation_steps = 1
 warmup_iters = 20

@@ -17,12 +17,12 @@ class Batch:
 
 
 class Pairs(NamedTuple):
-    """The P prefix-suffix pairs of a batch."""
+    """A batch's pairs, as n square tiles: each of a tile's s prefixes with each of its s suffixes. Often s = 1."""
 
-    prefix: Tensor  # (P,) int32 rows of the flattened forward states
-    suffix: Tensor  # (P,) int32 rows of the flattened backward states
-    targets: Tensor  # (P, 2) int32: the next token and the previous one
-    weights: Tensor  # (P, 2) float32: those of a sequence add up to 1; an unknown target has 0
+    prefix: Tensor  # (n, s) int32 rows of the flattened forward states
+    suffix: Tensor  # (n, s) int32 rows of the flattened backward states
+    targets: Tensor  # (n, s, s, 2) int32: the next token and the previous one
+    weights: Tensor  # (n, s, s, 2) float32: a sequence's add up to 1; unknown targets and unused pairs have 0
 
 
 @dataclass

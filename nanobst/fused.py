@@ -49,14 +49,14 @@ class _WithGradients(torch.autograd.Function):
 def _cross_entropy_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits."""
     targets, weights = targets.long()[:, None], weights[:, None]
-    log_probs = F.log_softmax(logits, dim=1, dtype=torch.float32)
-    loss = -(log_probs.gather(1, targets) * weights).sum()
-    if torch.compiler.is_compiling():  # a comparison fuses into the same loop, where a scatter would not
-        is_target = torch.arange(logits.size(1), device=logits.device, dtype=torch.int32) == targets.int()
-        gradient = (log_probs.exp() - is_target.float()) * weights
-    else:
-        gradient = log_probs.exp_().mul_(weights).scatter_add_(1, targets, -weights)
-    return loss, gradient.to(logits.dtype)
+    top = logits.amax(dim=1, keepdim=True).float()
+    target_logits = logits.gather(1, targets).float()
+    exps = logits.to(torch.float32, copy=True).sub_(top).exp_()
+    total = exps.sum(dim=1, keepdim=True)
+    loss = ((top + total.log() - target_logits) * weights).sum()
+    gradient = exps.mul_(weights / total).to(logits.dtype)
+    at_target = ((target_logits - top).exp() / total - 1) * weights
+    return loss, gradient.scatter_(1, targets, at_target.to(logits.dtype))
 
 
 def _token_chunks(x: Tensor, weight: Tensor) -> int:
@@ -145,14 +145,28 @@ def _pair_chunk(
         norm_bias=None if w.norm_bias is None else d_z.sum(dim=0),
         lm_head=d_logits.T @ halves,
     )
-    return loss, (d_hidden.float(), d_x, d_w)
+    return loss, (d_hidden, d_x, d_w)
 
 
-def _gather_and_run(tables: list[Tensor], prefix: Tensor, suffix: Tensor, *rest: Any) -> Any:
-    up_f, up_b, f, b = tables
-    hidden = up_f.index_select(0, prefix) + up_b.index_select(0, suffix)
-    x = torch.cat([f.index_select(0, prefix), b.index_select(0, suffix)], dim=1).float()
-    return _pair_chunk(hidden, x, *rest)
+def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, *rest: Any) -> Any:
+    """Spread per-token rows over n tiles of pairs, run the head, and sum the gradients back to those rows."""
+    n, side = prefix.shape
+    up_f, f = (F.embedding(prefix, table)[:, :, None] for table in tables[:2])  # (n, side, 1, width)
+    up_b, b = (F.embedding(suffix, table)[:, None] for table in tables[2:])  # (n, 1, side, width)
+    x = torch.cat(torch.broadcast_tensors(f, b), dim=-1).float()
+    loss, gradients = _pair_chunk((up_f + up_b).flatten(0, 2), x.flatten(0, 2), *rest)
+    if gradients is None:
+        return loss, []
+    d_hidden, d_x, d_w = gradients
+    d_f, d_b = d_x.chunk(2, dim=1)
+    d_hidden = d_hidden.float()
+    d_rows = [d_hidden, d_f, d_hidden, d_b]
+    if side > 1:
+        d_rows = [
+            d.view(n, side, side, -1).sum(over).flatten(0, 1)
+            for d, over in zip(d_rows, (2, 2, 1, 1), strict=True)
+        ]
+    return loss, [*d_rows, *(d for d in d_w if d is not None)]
 
 
 def pair_cross_entropy(
@@ -169,7 +183,7 @@ def pair_cross_entropy(
     """The weighted loss of the BST's head over `pairs`."""
     # The first layer is linear in [f; b]: two products per token here, and only an addition per pair.
     C = f.size(1)
-    tables = [F.linear(f, up.weight[:, :C], up.bias), F.linear(b, up.weight[:, C:]), f, b]
+    tables = [F.linear(f, up.weight[:, :C], up.bias), f, F.linear(b, up.weight[:, C:]), b]
     gain, norm_bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
     parameters = _HeadWeights(down.weight, down.bias, gain, norm_bias, lm_head.weight)
     inputs = [*tables, *(p for p in parameters if p is not None)]
@@ -178,32 +192,28 @@ def pair_cross_entropy(
     size = config.pair_batch_size or min(
         _for_device(PAIRS_PER_CHUNK, f), max(1, _for_device(LOGITS_PER_CHUNK, f) // (2 * config.vocab_size))
     )
-    step = _compiled(_gather_and_run) if config.compile else _gather_and_run
+    tiles = max(1, size // pairs.prefix.size(1) ** 2)
+    step = _compiled(_tile_chunk) if config.compile else _tile_chunk
     with torch.no_grad(), torch.autocast(f.device.type, enabled=False):
         w = parameters._replace(
             down=down.weight.to(dtype),
             down_bias=None if down.bias is None else down.bias.to(dtype),
             lm_head=lm_head.weight.to(dtype),
         )
+        options = config.norm_eps, isinstance(norm, nn.LayerNorm), backward
         loss = torch.zeros((), device=f.device)
         gradients = [torch.zeros_like(t, dtype=torch.float32) for t in inputs] if backward else []
-        for start in range(0, len(pairs.prefix), size):
-            chunk = [t[start : start + size] for t in pairs]
+        for start in range(0, len(pairs.prefix), tiles):
+            chunk = [t[start : start + tiles] for t in pairs]
             if config.compile:  # one shape, so one graph: fill the last chunk with pairs of weight 0
-                chunk = [torch.cat([t, t.new_zeros(size - len(t), *t.shape[1:])]) for t in chunk]
+                chunk = [torch.cat([t, t.new_zeros(tiles - len(t), *t.shape[1:])]) for t in chunk]
             prefix, suffix, targets, weights = chunk
-            centred = isinstance(norm, nn.LayerNorm)
-            part, d = step(
-                tables, prefix, suffix, targets, weights * scale, w, config.norm_eps, centred, backward
-            )
+            part, parts = step(tables, prefix, suffix, targets, weights * scale, w, *options)
             loss += part
-            if backward:
-                d_hidden, d_x, d_w = d
-                prefix, suffix = prefix.long(), suffix.long()
-                gradients[0].index_add_(0, prefix, d_hidden)
-                gradients[1].index_add_(0, suffix, d_hidden)
-                gradients[2].index_add_(0, prefix, d_x[:, :C])
-                gradients[3].index_add_(0, suffix, d_x[:, C:])
-                for total, gradient in zip(gradients[4:], (g for g in d_w if g is not None), strict=True):
-                    total += gradient
+            for total, gradient, rows in zip(
+                gradients, parts, (prefix, prefix, suffix, suffix), strict=False
+            ):
+                total.index_add_(0, rows.flatten().long(), gradient)
+            for total, gradient in zip(gradients[4:], parts[4:], strict=True):
+                total += gradient
     return _WithGradients.apply(loss, gradients, *inputs) if backward else loss

@@ -11,6 +11,9 @@ from nanobst.batch import Pairs
 from nanobst.config import Config
 from nanobst.randomness import uniform
 
+TILE_SIDE = 8
+TILES_FROM_LENGTH = 128  # in shorter rows, too many tiles would be part empty
+
 Indices = tuple[np.ndarray, np.ndarray]  # flat positions in (B, S), and the j that goes with each
 
 
@@ -64,9 +67,41 @@ def choose_pairs(
 
     suffix = S - j  # the backward states are in the order in which they were read
     suffix[next_only] = i[previous_only] = S
-    pairs = Pairs(*map(torch.from_numpy, (row * (S + 1) + i, row * (S + 1) + suffix, targets, weights)))
+    # Decided from the config alone, so that the shapes stay the same from batch to batch.
+    dense = (
+        config.bst_pairs_per_token == 0
+        and config.bst_pair_subsample_rate == 1
+        and config.bst_pair_maximum_gap <= 0
+    )
+    if dense and S >= TILES_FROM_LENGTH:
+        arrays = _in_tiles(row, i, suffix, targets, weights, B, S + 1)
+    else:
+        first = (row * (S + 1))[:, None]
+        arrays = first + i[:, None], first + suffix[:, None], targets[:, None, None], weights[:, None, None]
+    pairs = Pairs(*map(torch.from_numpy, arrays))
     tallies = {"avg_valid_pairs": int(valid.sum()) + len(at) - whole, "avg_sampled_pairs": len(at)}
     return pairs, int(np.count_nonzero(terms)), tallies
+
+
+def _in_tiles(
+    row: np.ndarray,
+    prefix: np.ndarray,
+    suffix: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    B: int,
+    states: int,
+) -> tuple[np.ndarray, ...]:
+    """Pack pairs that lie close together into tiles, whose gradients add up before they go back to the states."""
+    side, across = TILE_SIDE, -(-states // TILE_SIDE)
+    cell = (row * across + prefix // side) * across + suffix // side
+    used = np.bincount(cell, minlength=B * across**2) > 0
+    place = ((used.cumsum() - 1)[cell] * side + prefix % side) * side + suffix % side
+    tile_row, *corners = np.unravel_index(np.flatnonzero(used), (B, across, across))
+    edges = [np.minimum(corner[:, None] * side + np.arange(side), states - 1) for corner in corners]
+    tiled = [np.zeros((len(tile_row), side, side, 2), values.dtype) for values in (targets, weights)]
+    tiled[0].reshape(-1, 2)[place], tiled[1].reshape(-1, 2)[place] = targets, weights
+    return *((tile_row[:, None] * states + edge).astype(np.int32) for edge in edges), *tiled
 
 
 def _ranges(lowest: np.ndarray, counts: np.ndarray) -> Indices:

@@ -17,8 +17,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
-import torch._dynamo  # noqa: F401  (optimizers import it; do so once, before the forks)
-import torch.distributed.checkpoint  # noqa: F401
+import torch._dynamo  # slow to import, so do these two once, before the forks
+import torch.distributed.checkpoint
 from runs import assert_same_run, fit, names
 
 from nanobst.run_folder import checkpoints_in, step_in_name

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 
 from benchmarks.reference import head_loss, reference_step
 from model_bst import build_model
-from nanobst import attention, fused
+from nanobst import attention, fused, pairs
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.optimizers import build_optimizers
-from nanobst.pairs import choose_pairs
 
 SMALL = Config(
     vocab_size=11, eos_id=0, n_layer=2, n_head=4, n_embd=16, block_size=10, init_std=0.3, compile=False
@@ -63,11 +62,9 @@ def test_loss_and_gradients_equal_the_definition(use_bst, keys, eos_rate, monkey
     expected = loss_and_gradients(
         model, (plain_models.bst_loss if use_bst else plain_models.next_token_loss)(model, batch)
     )
-    for variant in (
-        {"pair_batch_size": 13},
-        {"use_fused_kernels": False},
-        {"activation_checkpointing": True},
-    ):
+    variants = {"pair_batch_size": 13}, {"use_fused_kernels": False}, {"activation_checkpointing": True}
+    for tiles_from, variant in itertools.product((1, 99), variants):
+        monkeypatch.setattr(pairs, "TILES_FROM_LENGTH", tiles_from)
         model = make(**keys, **variant)
         torch.testing.assert_close(
             loss_and_gradients(model, our_loss(model, batch)), expected, atol=2e-5, rtol=1e-4
@@ -164,9 +161,11 @@ def listed_pairs(batch, config, seeds=None):
     B, T = batch.scored.shape
     S, first = T - config.context_length, config.context_length
     seeds = np.arange(B) if seeds is None else seeds
-    pairs, _, tallies = choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), seeds, config)
+    chosen, _, tallies = pairs.choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), seeds, config)
     rows = [[] for _ in range(B)]
-    for prefix, suffix, targets, weights in zip(*(t.tolist() for t in pairs), strict=True):
+    for prefix, suffix, targets, weights in zip(
+        *(t.flatten(1).squeeze(1).tolist() for t in chosen), strict=True
+    ):
         (row, i), at = divmod(prefix, S + 1), suffix % (S + 1)
         known = [target if weight else None for target, weight in zip(targets, weights, strict=True)]
         rows[row].append((None if i == S else i + first, None if at == S else T - at, *known))
