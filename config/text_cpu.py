@@ -16,10 +16,10 @@ min_lr = 2e-4
 batch_size = 16
 gradient_accumulation_steps = 1
 warmup_iters = 20
-max_iters = 1500
-lr_decay_iters = 1500
+max_iters = 700
+lr_decay_iters = 700
 compile = False
 
-eval_interval = 250
-eval_iters = 20
+eval_interval = 100
+eval_iters = 12
 log_interval = 10
