@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ from nanobst.run_folder import BEST, LATEST, POINTERS, RECOVERY
 from nanobst.saving import Saver, gather
 from nanobst.startup import has_work_left, is_finished, last_step, launch_config, start_run
 from nanobst.validation import evaluate, spread_rows
-from nanobst.world import World, choose_parallelism, fill, whole
+from nanobst.world import World, choose_parallelism, fill, unused_part, whole
 
 MEMORY_KEYS = (
     "lower batch_size (and raise gradient_accumulation_steps to match), block_size or pair_batch_size, "
@@ -88,10 +89,8 @@ def join_ranks(config: Config) -> World:
     if config.backend == "nccl" and device.type != "cuda":
         raise UserError("backend=nccl needs CUDA GPUs; leave backend at auto")
     backend = {"auto": "nccl" if device.type == "cuda" else "gloo"}.get(config.backend, config.backend)
-    # torchrun keeps one store through its restarts, and the dead workers' addresses with it.
     store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=unused_part(store, rank, size), rank=rank, world_size=size)
     return World(device, rank, size, dist.new_group(backend="gloo"), dist.new_group(backend="gloo"))
 
 
@@ -175,9 +174,8 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
 
     if loss_scale != 1:
         torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], loss_scale)
-    grad_norm = whole(
-        nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf, foreach=True)
-    )
+    limit = config.grad_clip or math.inf
+    grad_norm = whole(nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=world.device.type != "mps"))
 
     # The step's only wait for the device. All ranks read the same numbers, so they decide alike.
     shared = world.sum(torch.stack([loss, torch.full_like(loss, wants_to_stop())]))
@@ -195,7 +193,8 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
 def save(run: Run, name: str, pointers: list[str], keep: bool = False) -> None:
     """Write a checkpoint and, once it is on disk, move `pointers` to it and rotate."""
     config, progress = run.config, run.progress
-    progress.pointers |= dict.fromkeys(pointers, name)
+    moves = dict.fromkeys(pointers, name)
+    progress.pointers |= moves
     progress.learning_rates = [float(group["lr"]) for group in parameter_groups(run.optimizers)]
     progress.callback_states = hooks.callback_states(config.callbacks)
     code_keys = [key for key in CODE_KEYS if getattr(config, key)]
@@ -203,10 +202,8 @@ def save(run: Run, name: str, pointers: list[str], keep: bool = False) -> None:
     header = make_header(config, run.dataset.tokenizer, progress.step, loop)
     run.log.sync()
     optimizer = state_by_name(run.model, run.optimizers)
-    moves = dict.fromkeys(pointers, name)
-    run.saver.save(
-        config.run_dir / name, header, run.model, optimizer, lambda: rotate(config, progress.run_id, moves)
-    )
+    then = partial(rotate, config, progress.run_id, moves)
+    run.saver.save(config.run_dir / name, header, run.model, optimizer, then)
 
 
 def rotate(config: Config, run_id: str, moves: dict[str, str]) -> None:
@@ -268,7 +265,7 @@ def every(interval: int, step: int) -> bool:
 
 def notify(run: Run, event: str) -> None:
     shown = {"step": run.progress.step, "batch": run.batch, "model": run.model, "optimizers": run.optimizers}
-    hooks.notify(run.config.callbacks, event, **shown, metrics=run.progress.metrics)
+    hooks.notify(run.config.callbacks, event, run.progress.metrics, **shown)
 
 
 def record_step(run: Run, totals: dict[str, float], sequences: int, seconds: float) -> None:
@@ -344,6 +341,7 @@ def train(run: Run, wants_to_stop: Callable[[], bool]) -> bool:
 
 
 def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str, float]:
+    """Everything from the user's keys to the last checkpoint. `cleanup` closes what this opens."""
     config, dataset, checkpoint, progress = start_run(given, world, cleanup)
     resuming = checkpoint is not None and config.init_from == "resume"
     if resuming and not config.eval_only:  # a kill may have come between a save and its rotation
@@ -363,10 +361,8 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     checkpoint = None  # an imported model is held in memory
     if config.eval_only:
         metrics = {"step": progress.step, **validate(model, dataset, dtype, world)}
-        if world.rank == 0:
-            print(
-                json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()})
-            )
+        if world.rank == 0:  # JSON has no NaN
+            print(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}))
         return metrics
     for group, rate in zip(parameter_groups(optimizers), progress.learning_rates, strict=False):
         group["lr"] = rate

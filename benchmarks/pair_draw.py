@@ -23,7 +23,9 @@ from nanobst.overrides import key, read_overrides
 
 @dataclass(frozen=True)
 class Settings:
-    text: str = key("", "documents to train config/text_cpu.py on; left out, config/stargraph_cpu.py's graphs")
+    text: str = key(
+        "", "documents to train config/text_cpu.py on; left out, config/stargraph_cpu.py's graphs"
+    )
     seconds: float = key(120.0, "training time of each model", least=1)
     pairs: tuple[int, ...] = key((1, 2, 4, 8, 0), "the values to try; 0 is all pairs", least=0)
 
@@ -49,14 +51,22 @@ def measure(settings: Settings, pairs: int, folder: str) -> dict[str, float]:
     keys = read_overrides(Config, ["config/text_cpu.py" if settings.text else "config/stargraph_cpu.py"])
     keys |= {"dataset": settings.text} if settings.text else {}
     keys |= dict(out_dir=folder, use_bst=True, bst_pairs_per_token=pairs, max_iters=10**9, eval_interval=0)
-    keys |= dict(decay_lr=False, callbacks=[Clock(settings.seconds, keys["learning_rate"])], print_samples=False)
+    keys |= dict(
+        decay_lr=False, callbacks=[Clock(settings.seconds, keys["learning_rate"])], print_samples=False
+    )
     with ExitStack() as cleanup:
         train.launch(keys, train.join_ranks(Config()), cleanup)
     metrics = train.main([f"--out_dir={folder}", "--init_from=resume", "--eval_only"])
     if not settings.text:
         return {name: metrics[name] for name in ("step", "val_accuracy")}
     metrics |= evaluate_fill_in.main([f"--checkpoint={folder}"])
-    wanted = ("step", "val_loss_next_token", "middle_loss_with_goal", "last_tokens_loss_with_goal", "stop_rate")
+    wanted = (
+        "step",
+        "val_loss_next_token",
+        "middle_loss_with_goal",
+        "last_tokens_loss_with_goal",
+        "stop_rate",
+    )
     return {name: metrics[name] for name in wanted}
 
 

@@ -1,21 +1,36 @@
 """What reaches into the loop from outside: callbacks from the config file, and signals."""
 
+import io
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from nanobst.errors import UserError
 
 EVENTS = ("on_train_batch_end", "on_validation_end")
 
 
-def notify(callbacks: Sequence[Any], event: str, **arguments: Any) -> None:
+def notify(callbacks: Sequence[Any], event: str, metrics: dict[str, Any], **arguments: Any) -> None:
     for callback in callbacks:
         if hasattr(callback, event):
-            getattr(callback, event)(**arguments)
+            getattr(callback, event)(metrics=metrics, **arguments)
+    for (
+        name,
+        value,
+    ) in metrics.items():  # a NumPy number would make the checkpoint a file that we refuse to load
+        if type(value) not in (int, float):
+            try:
+                metrics[name] = float(value)
+            except (TypeError, ValueError):
+                raise UserError(
+                    f"a callback set metrics[{name!r}] to {value!r}; it must be one number"
+                ) from None
 
 
 def start_callbacks(callbacks: Sequence[Any], states: Sequence[Any]) -> None:
@@ -28,10 +43,20 @@ def start_callbacks(callbacks: Sequence[Any], states: Sequence[Any]) -> None:
     for callback, state in zip(callbacks, states, strict=False):
         if state is not None and hasattr(callback, "load_state_dict"):
             callback.load_state_dict(state)
+    callback_states(callbacks)
 
 
 def callback_states(callbacks: Sequence[Any]) -> list[Any]:
-    return [callback.state_dict() if hasattr(callback, "state_dict") else None for callback in callbacks]
+    """Copies, made by saving and loading as a checkpoint would: a state that cannot come back is refused now."""
+    states = [callback.state_dict() if hasattr(callback, "state_dict") else None for callback in callbacks]
+    buffer = io.BytesIO()
+    try:
+        torch.save(states, buffer)
+        return torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise UserError(
+            "a callback's state_dict() must hold only tensors and plain Python values; convert the rest"
+        ) from None
 
 
 @contextmanager

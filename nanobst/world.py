@@ -1,6 +1,8 @@
 """This process's place among the ranks, and the few things that ranks tell each other."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,6 +45,24 @@ class World:
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
+
+
+def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """torchrun keeps its store through restarts, dead workers' addresses included. Agree on a new prefix.
+
+    Nodes count restarts differently, so each rank draws a ticket and rank 0 answers it with the prefix.
+    """
+    if rank > 0:
+        prefix = store.get(f"answer/{store.add('tickets', 1)}").decode()
+        store.add(f"{prefix}/joined", 1)
+    else:
+        prefix, answered = uuid.uuid4().hex, 0
+        while store.add(f"{prefix}/joined", 0) < size - 1:
+            while answered < store.add("tickets", 0):
+                answered += 1
+                store.set(f"answer/{answered}", prefix)
+            time.sleep(0.01)
+    return dist.PrefixStore(prefix, store)
 
 
 def choose_parallelism(config: Config, world: World) -> tuple[str, int]:

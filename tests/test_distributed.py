@@ -137,3 +137,21 @@ def test_eight_ranks_with_shard_size(tmp_path, stories, alone):
 def test_bad_input_is_reported_once(tmp_path, stories):
     _, err = finish(start("train.py", *flags(tmp_path, stories, shard_size=3), ranks=2), ok=False)
     assert err.count("error: shard_size=3 does not divide") == 1 and 'train.py", line' not in err
+
+
+def test_compiled_blocks_under_fsdp_match_and_compile_once(tmp_path, stories, alone):
+    (tmp_path / "frozen.py").write_text(
+        """
+import torch
+
+class NoMoreCompiling:
+    def on_train_batch_end(self, **_):
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
+        torch._dynamo.config.error_on_recompile = True
+
+callbacks = [NoMoreCompiling()]
+"""
+    )
+    arguments = flags(tmp_path / "run", stories, **CASES["bst"], compile=True, activation_checkpointing=True)
+    finish(start("train.py", tmp_path / "frozen.py", *arguments, ranks=2))
+    assert_same_curve(tmp_path / "run", alone / "bst")

@@ -1,5 +1,6 @@
 """The loop, in one process."""
 
+import contextlib
 import gc
 import json
 import math
@@ -8,11 +9,14 @@ import pty
 import sys
 import termios
 
+import numpy as np
 import pytest
 import torch
-from runs import At, column, finish, fit, flags, names, start
+from runs import At, column, finish, fit, flags, keys_for, names, start
 
 import train
+from model_bst import build_model
+from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
 from nanobst.metrics_file import read_rows
@@ -276,3 +280,26 @@ def test_wandb_is_optional_and_its_failure_is_a_warning(tmp_path, stories, monke
     assert "wandb" not in capsys.readouterr().err
     assert fit(tmp_path / "on", stories, wandb_log=True)["step"] == 10
     assert capsys.readouterr().err.count("wandb failed") == 1
+
+
+def test_what_callbacks_add_cannot_make_a_checkpoint_unreadable(tmp_path, stories):
+    add = At([10], lambda metrics, **_: metrics.update(a=np.float64(0.5), b=torch.tensor(2.0)))
+    fit(tmp_path / "run", stories, callbacks=[add])
+    assert newest_checkpoint(tmp_path / "run").loop["metrics"].items() >= {"a": 0.5, "b": 2.0}.items()
+    add.state_dict = lambda: {"array": np.zeros(2)}
+    with pytest.raises(UserError, match="plain Python values"):
+        fit(tmp_path / "other", stories, callbacks=[add])
+
+
+@pytest.mark.parametrize("use_bst", [False, True])
+def test_a_pass_never_reads_from_the_device(tmp_path, stories, use_bst, monkeypatch):
+    """Meta tensors have no values, so a pass that needed one, or a shape that depends on one, would fail."""
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # autocast knows no meta device
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    config = Config(**keys_for(tmp_path, stories, use_bst=use_bst, vocab_size=99, eos_id=0))
+    with torch.device("meta"):
+        model = build_model(config)
+    tokens = torch.arange(34).view(2, 17) % 7
+    inputs = model.plan(Batch(tokens, torch.ones(2, 16, dtype=torch.bool)), np.arange(2))
+    model(inputs.to(torch.device("meta")), torch.ones((), device="meta")).backward()
+    assert all(p.grad is not None for p in model.parameters())
