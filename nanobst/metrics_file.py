@@ -3,22 +3,50 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nanobst.atomic import write_text
+from nanobst.errors import UserError
 
 FIRST_COLUMNS = ["step", "epoch", "lr", "train_loss", "grad_norm", "tokens_per_sec", "val_loss"]
 
 
+def read_table(path: Path) -> dict[int, dict[str, str]]:
+    """Line number -> that row's filled cells. A kill may have torn the file, or a spreadsheet saved it again."""
+    raw = path.read_bytes()
+    is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").replace("\0", "")
+    for delimiter in ",;\t":
+        try:
+            lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+            rows = [[cell.strip() for cell in row] for row in lines]
+        except csv.Error:
+            continue
+        top = next((n for n, row in enumerate(rows) if len(row) > 1 and "step" in map(str.lower, row)), None)
+        if top is None:
+            continue
+        header = rows[top] if "step" in rows[top] else [name.lower().replace(" ", "_") for name in rows[top]]
+        if not text.endswith(("\n", "\r")) and len(rows[-1]) < len(header):
+            rows.pop()  # half written
+        if delimiter != ",":
+            rows = [[re.sub(r"(?<=\d),(?=\d)", ".", cell) for cell in row] for row in rows]
+        return {
+            line: {name: cell for name, cell in zip(header, row, strict=False) if name and cell}
+            for line, row in enumerate(rows[top + 1 :], top + 2)
+        }
+    raise UserError(
+        f"{path} has no `step` column, so it is not a run's metrics.csv; restore it or use another"
+    )
+
+
 def read_rows(path: Path) -> list[dict[str, str]]:
-    """The whole rows of a metrics file, without their empty cells."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
-    whole_lines = text[: text.rfind("\n") + 1].replace("\0", "")  # a kill can tear the last line
-    delimiter = next((d for d in ";\t" if text.startswith(f"step{d}")), ",")  # as a spreadsheet saves it
-    rows = csv.DictReader(io.StringIO(whole_lines), delimiter=delimiter)
-    return [{k: v for k, v in row.items() if k and v} for row in rows if (row.get("step") or "").isdecimal()]
+    """The rows that have a step; none if the file is missing or empty."""
+    rows = read_table(path).values() if path.exists() and path.stat().st_size else []
+    steps = [(row, re.fullmatch(r"(\d+)(\.0*)?", row.get("step", ""))) for row in rows]
+    return [row | {"step": step[1]} for row, step in steps if step]
 
 
 class MetricsFile:

@@ -5,8 +5,6 @@
 A RUN is a run folder, its metrics.csv, or a folder of runs.
 """
 
-import csv
-import io
 import math
 import sys
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple
 
 from nanobst.atomic import atomic_file
 from nanobst.errors import UserError, require, run_script, say
+from nanobst.metrics_file import read_table
 from nanobst.operands import read_command
 from nanobst.overrides import key
 
@@ -49,40 +48,24 @@ class Options:
 
 
 def read_metrics(path: Path) -> Curves:
-    """Each column's points. The run may still be writing, and a spreadsheet may have saved the file again."""
+    """Each column's points."""
     if path.stat().st_size > MAX_METRICS_BYTES:
         raise UserError(f"{path} is over 1 GiB, too large to draw; keep every tenth row")
-    raw = path.read_bytes()
-    text = raw.decode(
-        "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors="replace"
-    )
-    for delimiter in ",;\t":
-        try:
-            lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-            rows = [[cell.strip().lower() for cell in row] for row in lines]
-        except csv.Error:
-            continue
-        start = next((i for i, row in enumerate(rows) if "step" in row and len(row) > 1), None)
-        if start is not None:
-            if not text.endswith(("\n", "\r")) and len(rows[-1]) < len(rows[start]):
-                rows.pop()  # half written
-            return _curves(path, rows, start, decimal_comma=delimiter != ",")
-    raise UserError(f"{path} has no `step` column; give a run folder or its metrics.csv")
 
-
-def _curves(path: Path, rows: list[list[str]], start: int, decimal_comma: bool) -> Curves:
     def number(cell: str) -> float | None:
         try:
-            return float(cell.replace(",", ".") if decimal_comma else cell)
+            return float(cell)
         except ValueError:
             return None
 
-    header = [name.replace(" ", "_") for name in rows[start]]
-    table = [dict(zip(header, row, strict=False)) for row in rows[start + 1 :]]
+    table = {
+        line: {name.lower().replace(" ", "_"): cell for name, cell in row.items()}
+        for line, row in read_table(path).items()
+    }
     curves = {}
-    for name in filter(None, header):
-        cells = [(line, row) for line, row in enumerate(table, start + 2) if row.get(name)]
-        if all(number(row[name]) is None for _, row in cells):  # empty, or someone's notes
+    for name in dict.fromkeys(name for row in table.values() for name in row):
+        cells = [(line, row) for line, row in table.items() if name in row]
+        if all(number(row[name]) is None for _, row in cells):  # someone's notes
             continue
         points = {}  # where a step is there twice, the later row holds
         for line, row in cells:

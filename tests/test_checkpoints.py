@@ -227,6 +227,15 @@ def test_a_failed_last_validation_keeps_the_final_weights(tmp_path, stories):
     assert names(tmp_path / "run") == names(tmp_path / "straight")
 
 
+def test_metrics_that_a_spreadsheet_saved_again_survive_a_resume(tmp_path, stories):
+    fit(tmp_path, stories, max_iters=5)
+    before, path = column(tmp_path, "train_loss"), tmp_path / "metrics.csv"
+    text = path.read_text().replace(",", ";").replace(".", ",").replace("step", "Step").replace("\n", "\r\n")
+    path.write_bytes(f"My run\r\n{text.strip()}".encode("utf-16"))
+    fit(tmp_path, stories, init_from="resume")
+    assert len(before) == 5 and column(tmp_path, "train_loss").items() > before.items()
+
+
 def test_a_torn_last_row_of_metrics_is_dropped(tmp_path, stories):
     fit(tmp_path, stories, max_iters=5)
     with open(tmp_path / "metrics.csv", "a") as file:
