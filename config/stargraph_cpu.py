@@ -1,5 +1,11 @@
 # Find the path from the centre of a star graph to a tip. A BST learns it; a GPT (--use_bst=False) guesses.
 # Expect 50% for some hundred steps, then a jump.
+from typing import Any
+
+from nanobst.errors import say
+from nanobst.optimizers import parameter_groups
+from nanobst.world import fill
+
 out_dir = "out-stargraph-cpu"
 dataset = "stargraph"
 stargraph_degree = 2
@@ -8,8 +14,6 @@ stargraph_max_nodes = 12
 
 use_bst = True
 n_layer = 6
-# At half this width, about half the seeds learn the first hop back from the goal in the last layer,
-# have no layer left for the next hop, and stay at 50%.
 n_head = 4
 n_embd = 128
 mlp_width = 64  # attention does the work here
@@ -19,14 +23,12 @@ residual_init_std = 0.02
 
 optimizer = "muon"
 learning_rate = 3e-3
-min_lr = 3e-4
+decay_lr = False
 muon_momentum = 0.9
 weight_decay = 0.03
 batch_size = 40
 gradient_accumulation_steps = 1
-warmup_iters = 0
-max_iters = 1600
-lr_decay_iters = 1600
+max_iters = 3000
 early_stopping_accuracy = 0.99
 compile = False
 
@@ -34,3 +36,24 @@ eval_interval = 100
 eval_iters = 25
 log_interval = 50
 print_samples = True
+
+
+class RetryThenSettle:
+    """From some initial weights, a BST this small learns to list both arms and never to choose between them.
+
+    That shows by step 600, and new weights get out of it sooner than more steps do.
+    """
+
+    def on_validation_end(self, optimizers: Any, metrics: Any, **_: Any) -> None:
+        if metrics["val_accuracy"] > 0.9:
+            for group in parameter_groups(optimizers):
+                group["lr"] = min(group["lr"], 1e-3)
+
+    def on_train_batch_end(self, step: int, model: Any, metrics: Any, **_: Any) -> None:
+        if step % 600 == 0 and metrics["train_loss"] > 0.22:
+            say(f"step {step}: stuck at chance, so trying new weights")
+            for name, parameter in model.named_parameters():
+                fill(parameter, model.initial_weight(f"{step}.{name}", parameter.shape))
+
+
+callbacks = [RetryThenSettle()]
