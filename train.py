@@ -83,8 +83,9 @@ def join_ranks(config: Config) -> World:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
+    if device.type == "cpu":
+        hardware.tune_allocator(for_speed=alone)
     if alone:
-        hardware.reuse_freed_memory()
         return World(device)
     if config.backend == "nccl" and device.type != "cuda":
         raise UserError("backend=nccl needs CUDA GPUs; leave backend at auto")

@@ -25,6 +25,7 @@ def _peak(device: torch.device) -> int:
 
 def _measure_pass(rows: int, keys: dict[str, Any]) -> None:
     config, device = Config(**keys, compile=False), torch.device(keys["device"])
+    train.join_ranks(config)  # for the allocator's settings
     model, batch = make_model(config, device), random_documents(config, rows)
     idle = _peak(device)
     one_pass(model, batch, pick_dtype("auto", device))()

@@ -53,13 +53,17 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if enabled else None, enabled=enabled)
 
 
-def reuse_freed_memory() -> None:
-    """Stop glibc from returning each step's tensors to the system: faulting them back in slows a CPU step."""
+def tune_allocator(for_speed: bool) -> None:
+    """Tell glibc what to do with freed CPU tensors.
+
+    One process keeps them, since faulting them back in slows each step. Ranks that share a machine return
+    them, or the holes that FSDP's gathered blocks leave in the heap would undo what sharding saves.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**28)
+        libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)
+        libc.mallopt(mmap_threshold, 2**28 if for_speed else 2**19)
 
 
 def can_compile(device: torch.device) -> bool:
