@@ -63,11 +63,12 @@ def measure(settings: Settings, pairs: int, folder: str) -> dict[str, float]:
     wanted = (
         "step",
         "val_loss_next_token",
-        "middle_loss_with_goal",
-        "last_tokens_loss_with_goal",
+        "middle_loss",
+        "last_tokens_loss",
         "stop_rate",
+        "generated_tokens",
     )
-    return {name: metrics[name] for name in wanted}
+    return {name: value for name, value in metrics.items() if name.startswith(wanted)}
 
 
 def main(argv: list[str]) -> None:

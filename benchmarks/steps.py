@@ -17,7 +17,7 @@ from nanobst import hardware
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.datasets import load_dataset
-from nanobst.errors import require
+from nanobst.errors import require, say
 from nanobst.world import World
 
 TEXT_MODEL: dict[str, Any] = dict(n_layer=4, n_head=4, n_embd=256, vocab_size=1000, eos_id=0, block_size=256)
@@ -59,6 +59,15 @@ def _add_share_of_peak(
     peak = hardware.matmul_peak(device, dtype, 8192 if device.type == "cuda" else 2048, repeats=8)
     flops = model.flops(model.plan(batch, np.arange(len(batch.tokens))))
     figure.details |= {"share_of_matmul_peak": flops / figure.details[key] / peak, "peak_gflops": peak / 1e9}
+    figure.details["dtype"] = str(dtype).removeprefix("torch.")
+
+
+def _fastest_dtype(setup: Setup) -> torch.dtype:
+    """Emulated bfloat16 would take hours, and time nothing but the emulation."""
+    dtype = hardware.pick_dtype("auto", setup.device)
+    if dtype == torch.float32:
+        say("this device has no fast bfloat16, so both contenders run in float32")
+    return dtype
 
 
 def _against_reference(
@@ -76,7 +85,7 @@ def _against_reference(
             return reference_step(model, batch.tokens.to(setup.device), head, chunk)
 
     heads = {key: head_loss(model, compile=False)}
-    if model.config.compile and dtype != torch.float32:
+    if model.config.compile and dtype == hardware.pick_dtype("auto", setup.device):
         heads[f"{key}_vs_compiled"] = head_loss(model, compile=True)
     for name, head in heads.items():
         torch.testing.assert_close(ours(), baseline(head, chunks[0]), rtol=0.01, atol=0)  # the same work
@@ -90,10 +99,14 @@ def _against_reference(
 def all_pairs(setup: Setup) -> dict[str, Figure]:
     config = Config(**TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
     rows, chunks = (2, [512, 1024, 2048, 4096]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
+    key, dtype = "bst_all_pairs_speedup", _fastest_dtype(setup)
     full, half = random_documents(config, rows), random_documents(config, rows // 2)
+    if dtype == torch.float32:
+        figures = _against_reference(key, config, half, dtype, setup, chunks)
+        return figures | {f"{key}_fp32": figures[key]}
     return {
-        **_against_reference("bst_all_pairs_speedup", config, full, torch.bfloat16, setup, chunks),
-        **_against_reference("bst_all_pairs_speedup_fp32", config, half, torch.float32, setup, chunks[1:3]),
+        **_against_reference(key, config, full, dtype, setup, chunks),
+        **_against_reference(f"{key}_fp32", config, half, torch.float32, setup, chunks[1:3]),
     }
 
 
@@ -107,11 +120,11 @@ def stargraph(setup: Setup) -> dict[str, Figure]:
     config = replace(config, **dataset.defaults, **dataset.required, **vocabulary)
     batch = dataset.train.training_rows(0, np.arange(256))
     # A graph has 15 pairs, so every chunk size is the same to the baseline.
-    return _against_reference("bst_stargraph_speedup", config, batch, torch.bfloat16, setup, [1024])
+    return _against_reference("bst_stargraph_speedup", config, batch, _fastest_dtype(setup), setup, [1024])
 
 
 def step_vs_gpt(setup: Setup) -> dict[str, Figure]:
-    figures, dtype = {}, hardware.pick_dtype("auto", setup.device)
+    figures, dtype = {}, _fastest_dtype(setup)
     for key, length in (("bst_step_vs_gpt", 256), ("bst_step_vs_gpt_long", 2048)):
         torch.compiler.reset()
         config = replace(Config(**TEXT_MODEL), block_size=length)
@@ -125,7 +138,7 @@ def step_vs_gpt(setup: Setup) -> dict[str, Figure]:
 def step_vs_transformers(setup: Setup) -> dict[str, Figure]:
     """Whole steps, with the same fused AdamW. transformers is raced both as it comes and compiled."""
     torch.compiler.reset()
-    transformers, dtype = require("transformers", "dev"), hardware.pick_dtype("auto", setup.device)
+    transformers, dtype = require("transformers", "dev"), _fastest_dtype(setup)
     config = Config(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, block_size=256)
     batch, ours = random_documents(config, 4), make_model(config, setup.device)
     no_dropout = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)

@@ -35,6 +35,8 @@ def pick_device(name: str, local_rank: int | None = None) -> torch.device:
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
+        if name != "float32" and device.type == "cpu" and not has_fast_bfloat16(device):
+            warn(f"this CPU emulates {name}, which can be a hundred times slower; leave dtype at auto")
         return getattr(torch, name)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -11,6 +11,7 @@ from nanobst.batch import Pairs
 from nanobst.config import Config
 from nanobst.randomness import uniform
 
+GAP_SHIFT = 8
 TILE_SIDE = 8
 TILES_FROM_LENGTH = 128  # in shorter rows, too many tiles would be part empty
 
@@ -113,16 +114,16 @@ def _ranges(lowest: np.ndarray, counts: np.ndarray) -> Indices:
 
 
 def _draw_favouring_short_gaps(lowest: np.ndarray, counts: np.ndarray, k: int, seeds: np.ndarray) -> Indices:
-    """k different suffixes for each prefix (all, if it has fewer), their distances log-uniform.
+    """k different suffixes for each prefix (all, if it has fewer), a gap's odds about 1 / (gap + GAP_SHIFT).
 
-    Gaps of 1, of 2-3, of 4-7 and so on are equally likely. A uniform draw would rarely show a goal that
-    is about to be met, and a fill-in would not learn to stop.
+    A uniform draw would rarely show a goal that is about to be met, and a fill-in would not learn to stop.
+    With no shift it would expect its goal at once, and stop after a word or two.
     """
     B, S = counts.shape
     k = min(k, S)
     slot, n = np.arange(k), counts[:, :, None]
     quantile = (slot + uniform(seeds, S * k).reshape(B, S, k)) / k  # one draw from each k-th of the range
-    offset = ((n + 1.0) ** quantile).astype(np.int64) - 1
+    offset = (GAP_SHIFT * (1 + n / GAP_SHIFT) ** quantile).astype(np.int64) - GAP_SHIFT
     offset = np.maximum.accumulate(offset - slot, axis=2)  # move repeats up to the next free suffix
     offset = np.minimum(offset, np.maximum(n - k, 0)) + slot
     kept = offset < n

@@ -146,8 +146,8 @@ import torch
 
 class NoMoreCompiling:
     def on_train_batch_end(self, **_):
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
-        torch._dynamo.config.error_on_recompile = True
+        # The check for a compiler, the loss, and the block with and without a document mask.
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] in (3, 4)
 
 callbacks = [NoMoreCompiling()]
 """

@@ -202,7 +202,7 @@ def test_a_rows_draw_depends_on_its_seed_alone_and_favours_short_gaps():
     alone = Batch(batch.tokens[5:6], batch.scored[5:6])
     assert listed_pairs(alone, config, np.array([5]))[0][0] == rows[5] != listed_pairs(alone, config)[0][0]
     gaps = np.array([j - i for row in rows for i, j, *_ in row if None not in (i, j)])
-    assert 0.1 < (gaps == 1).mean() < 0.25 and (gaps > 64).mean() > 0.05
+    assert 0.03 < (gaps == 1).mean() < 0.1 and (gaps > 64).mean() > 0.15  # uniform: 0.008 and 0.56
 
 
 def test_the_benchmarks_baseline_does_the_same_work():

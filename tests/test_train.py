@@ -16,6 +16,7 @@ from runs import At, column, finish, fit, flags, keys_for, names, start
 
 import train
 from model_bst import build_model
+from nanobst import hardware
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
@@ -303,3 +304,13 @@ def test_a_pass_never_reads_from_the_device(tmp_path, stories, use_bst, monkeypa
     inputs = model.plan(Batch(tokens, torch.ones(2, 16, dtype=torch.bool)), np.arange(2))
     model(inputs.to(torch.device("meta")), torch.ones((), device="meta")).backward()
     assert all(p.grad is not None for p in model.parameters())
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_emulated_half_precision_is_never_chosen_and_warned_of(monkeypatch, capsys, fast):
+    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda device: fast)
+    cpu = torch.device("cpu")
+    assert hardware.pick_dtype("auto", cpu) == (torch.bfloat16 if fast else torch.float32)
+    assert hardware.pick_dtype("float32", cpu) == torch.float32 and not capsys.readouterr().err
+    assert hardware.pick_dtype("bfloat16", cpu) == torch.bfloat16
+    assert ("emulates bfloat16" in capsys.readouterr().err) != fast
