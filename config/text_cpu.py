@@ -16,8 +16,8 @@ min_lr = 2e-4
 batch_size = 16
 gradient_accumulation_steps = 1
 warmup_iters = 20
-max_iters = 700
-lr_decay_iters = 700
+max_iters = 500
+lr_decay_iters = 500
 compile = False
 
 eval_interval = 100

@@ -47,6 +47,9 @@ class Config:
     stargraph_degree: int = key(2, "arms of a star graph", least=1)
     stargraph_path_length: int = key(5, "nodes from the centre to a tip, both included", least=2)
     stargraph_max_nodes: int = key(50, "node labels to draw from", least=2)
+    stargraph_curriculum: int = key(
+        0, "training graphs over which arms and labels grow to full size", least=0
+    )
     batch_size: int = key(12, "most sequences in one forward pass", least=1)
     gradient_accumulation_steps: int = key(40, "a step is this many batches, over all ranks", least=1)
     block_size: int = key(1024, "context length in tokens", least=1)
@@ -85,7 +88,7 @@ class Config:
     # BST pairs
     bst_pair_minimum_gap: int = key(1, "least j - i of a pair", least=1)
     bst_pair_maximum_gap: int = key(-1, "j - i stays below this; <= 0 = no limit")
-    bst_pairs_per_token: int = key(2, "pairs drawn per token besides the edge pairs; 0 = all pairs", least=0)
+    bst_pairs_per_token: int = key(1, "pairs drawn per token besides the edge pairs; 0 = all pairs", least=0)
     bst_pair_subsample_rate: float = key(
         1.0, "below 1: draw this share of all pairs uniformly instead", least=0
     )

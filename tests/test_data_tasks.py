@@ -91,6 +91,23 @@ def test_no_validation_graph_is_trained_on_even_with_few_labels(degree, length, 
     assert torch.equal(other_seed.val.rows(np.arange(500)).tokens, batches[1].tokens)
 
 
+def test_a_curriculum_grows_to_the_full_graphs_and_leaves_validation_alone():
+    plain, data = (load("stargraph", stargraph_degree=5, stargraph_curriculum=n) for n in (0, 900))
+    arms, top_label = [], []
+    for line in lines(data, data.train.training_rows(0, np.arange(1000))):
+        shown = [edge.split(",") for edge in edges(line) if "$" not in edge]
+        start, goal, *path = re.split("[,=]", line.partition("/")[2])
+        arms.append([inner for inner, _ in shown].count(start))
+        top_label.append(max(int(label) for edge in shown for label in edge))
+        assert len({start, *(outer for _, outer in shown)}) == 4 * arms[-1] + 1 and path[-1] == goal
+        assert all([a, b] in shown for a, b in zip(path, path[1:], strict=False))
+    assert arms == sorted(arms) and set(arms) == {2, 3, 4, 5}
+    assert (max(arms[:300]), max(top_label[:300]), max(top_label)) == (2, 11, 49)
+    later = np.arange(900, 950)
+    assert torch.equal(*(d.train.training_rows(0, later).tokens for d in (plain, data)))
+    assert torch.equal(*(d.val.rows(later).tokens for d in (plain, data)))
+
+
 def test_the_file_generator_matches_microsofts(tmp_path):
     write_graphs(["--num_samples=40", "--num_paths=2", "--data_dir=."])
     path = tmp_path / "graph_2_5_sample_40.txt"
