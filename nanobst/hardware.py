@@ -102,7 +102,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         for name, flops in DATA_SHEET_FLOPS.items():
             if name in device_name(device):
                 return flops
-    return matmul_peak(device, dtype, 4096 if device.type == "cuda" else 512, repeats=5)
+    return matmul_peak(device, dtype, 4096 if device.type == "cuda" else 512, repeats=20)
 
 
 def device_name(device: torch.device) -> str:
