@@ -35,6 +35,7 @@ class Settings(ModelKeys, Decoding):
     last_tokens: int = key(4, "the middle's last tokens, whose loss is also given apart", least=1)
     samples: int = key(0, "print the first N fill-ins, unedited", least=0)
     json: bool = key(False, "print one JSON object")
+    sentences: bool = key(False, "take three whole sentences as the start, the middle and the ending")
 
 
 if __name__ == "__main__":
@@ -42,7 +43,7 @@ if __name__ == "__main__":
 
 from nanobst.api import load
 from nanobst.data.datasets import load_dataset
-from nanobst.evaluation.fill_in import held_out_gaps, score_fill_ins
+from nanobst.evaluation.fill_in import gaps_between_sentences, held_out_gaps, score_fill_ins
 from nanobst.sampling.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
 from nanobst.sampling.writing_task import check_request
 
@@ -59,15 +60,19 @@ def main(argv: list[str]) -> dict[str, Any]:
     if settings.dataset:
         config = replace(config, dataset=settings.dataset, val_dataset="", test_dataset="")
     sizes = settings.start_tokens, settings.middle_tokens, settings.ending_tokens
-    gaps = held_out_gaps(
-        load_dataset(config, model.tokenizer).val, model.tokenizer, sizes, settings.documents
-    )
+    split, count, inside = load_dataset(config, model.tokenizer).val, settings.documents, settings.open_goal
+    if settings.sentences:
+        gaps = gaps_between_sentences(split, model.tokenizer, 4 * sum(sizes), count, inside)
+        enough, fix = "three sentences", "drop sentences"
+    else:
+        gaps = held_out_gaps(split, model.tokenizer, sizes, count, inside)
+        enough, fix = f"{sum(sizes)} tokens", "lower start_tokens or middle_tokens"
     if not gaps:
-        raise UserError(f"no held-out document has {sum(sizes)} tokens; lower start_tokens or middle_tokens")
-    if len(gaps) < settings.documents:
-        warn(f"only {len(gaps)} held-out documents have {sum(sizes)} tokens")
-    if sum(sizes) > config.block_size:
-        warn(f"these {sum(sizes)} tokens are more than the model's context of {config.block_size}")
+        raise UserError(f"no held-out document has {enough}; {fix}")
+    if len(gaps) < count:
+        warn(f"only {len(gaps)} held-out documents have {enough}")
+    if (longest := max(sum(map(len, gap)) for gap in gaps)) > config.block_size:
+        warn(f"these {longest} tokens are more than the model's context of {config.block_size}")
 
     means, samples = score_fill_ins(
         (model.network, model.tokenizer),
@@ -83,11 +88,11 @@ def main(argv: list[str]) -> dict[str, Any]:
         return report
     for sample in samples[: settings.samples]:
         show(sample["start"], PROMPT_STYLE)
-        show(f"[{sample['generated']}{']' if sample['stopped'] else '...]'}")
+        show(f"[{sample['generated']}{']' if sample['stopped'] or settings.length else '...]'}")
         show(sample["ending"], GOAL_STYLE)
         show(SEPARATOR)
     for name, value in figures.items():
-        show(f"{name:31} {value:.3f}\n" if isinstance(value, float) else f"{name:31} {value}\n")
+        show(f"{name:40} {value:.3f}\n" if isinstance(value, float) else f"{name:40} {value}\n")
     return report
 
 

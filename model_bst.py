@@ -5,6 +5,9 @@ pair (f[i], b[j]) the head predicts token i + 1 and token j - 1. A lone EOS enco
 or the empty suffix. nanobst/nn/pairs.py chooses the pairs; docs/bst.md explains the loss.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,9 +20,10 @@ from nanobst.config import Config
 from nanobst.models import build_model as build_model
 from nanobst.models import model_from_weights as model_from_weights
 from nanobst.nn import agreement
+from nanobst.nn.attention import LayerCache
 from nanobst.nn.chunked import sum_in_chunks
 from nanobst.nn.fused import pair_cross_entropy, pairs_per_chunk, score_predictions
-from nanobst.nn.pairs import choose_pairs
+from nanobst.nn.pairs import choose_pairs, open_goal_positions
 
 
 class PairHead(nn.Module):
@@ -31,8 +35,9 @@ class PairHead(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         width = 2 * config.n_embd
-        self.up = nn.Linear(width, 2 * swiglu_width(width), bias=config.bias)  # gate rows first
-        self.down = nn.Linear(swiglu_width(width), width, bias=config.bias)
+        hidden = config.bst_head_width or swiglu_width(width)
+        self.up = nn.Linear(width, 2 * hidden, bias=config.bias)  # gate rows first
+        self.down = nn.Linear(hidden, width, bias=config.bias)
         self.norm = make_norm(config, width) if config.bst_head_norm else None
 
     def forward(self, f: Tensor, b: Tensor) -> Tensor:
@@ -48,8 +53,12 @@ class BST(LanguageModel):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.forward_encoder = Encoder(config)
-        self.backward_encoder = Encoder(config) if config.bst_backward_encoder else None
+        shallow = replace(config, n_layer=config.bst_backward_layers or config.n_layer)
+        self.backward_encoder = Encoder(shallow) if config.bst_backward_encoder else None
         self.head = PairHead(config)
+        self.gap_embedding = (
+            nn.Embedding(config.bst_told_gaps, 2 * config.n_embd) if config.bst_told_gaps else None
+        )
         self.reset_parameters()
 
     def _readings(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +71,11 @@ class BST(LanguageModel):
         used_leftward = scored[:, self.config.context_length :].flip(1)
         masked = self.needs_mask(rightward, scored), self.needs_mask(leftward, used_leftward, reverse=True)
         pairs, count, tallies = choose_pairs(batch.tokens.numpy(), scored.numpy(), seeds, self.config)
-        return Inputs(batch.tokens, scored, batch.graded, count, masked, pairs, tallies)
+        inputs = Inputs(batch.tokens, scored, batch.graded, count, masked, pairs, tallies)
+        if share := self.config.bst_open_goal_share:
+            positions = open_goal_positions(self.positions(leftward, True).numpy(), seeds, share)
+            inputs.backward_positions = torch.from_numpy(positions)
+        return inputs
 
     def states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Two (B, S + 1, C), S = T - context_length: f rightward, b leftward, and the empty state last."""
@@ -70,13 +83,41 @@ class BST(LanguageModel):
         for reverse, encoder, tokens in zip(
             (False, True), self.encoders(), self._readings(inputs.tokens), strict=False
         ):
-            x = self.token_embedding(F.pad(tokens, (0, 1), value=self.config.eos_id))
-            positions = F.pad(self.positions(tokens, reverse), (0, 1))
-            states.append(encoder(x, positions, inputs.masked[reverse], lone_last=True))
+            positions, masked = self.positions(tokens, reverse), inputs.masked[reverse]
+            if reverse and self.training and inputs.backward_positions is not None:
+                positions, masked = inputs.backward_positions, True
+            tokens = F.pad(tokens, (0, 1), value=self.config.eos_id)
+            x = encoder(self.token_embedding(tokens), F.pad(positions, (0, 1)), masked, lone_last=True)
+            states.append(self._zero_if_no_goal(x, tokens) if reverse else x)
         f = states[0][:, self.config.context_length :]
         return f, torch.zeros_like(f) if self.backward_encoder is None else states[1]
 
     _states = states  # the name that earlier subclasses call
+
+    def encode(
+        self,
+        tokens: Tensor,
+        reverse: bool = False,
+        positions: Tensor | None = None,
+        cache: Sequence[LayerCache] | None = None,
+    ) -> Tensor:
+        x = super().encode(tokens, reverse, positions, cache)
+        return self._zero_if_no_goal(x, tokens[:, -x.size(1) :]) if reverse else x
+
+    def _zero_if_no_goal(self, b: Tensor, tokens: Tensor) -> Tensor:
+        """With bst_head_only_with_goal, the empty suffix is all zeros, which is how `predict` knows it."""
+        return b * (tokens != self.config.eos_id)[:, :, None] if self.config.bst_head_only_with_goal else b
+
+    def _gap_table(self) -> Tensor | None:
+        """(G + 1, 2C). Row 0 is for a gap that is not told, and adds nothing."""
+        return None if self.gap_embedding is None else F.pad(self.gap_embedding.weight, (0, 0, 1, 0))
+
+    def tell_gap(self, forward: Tensor, backward: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:
+        """Two (..., C) states for `predict`, which now say that j - i is `gaps` (...), or nothing where it is 0."""
+        if (table := self._gap_table()) is None:
+            return forward, backward
+        for_forward, for_backward = F.embedding(gaps.clamp(max=len(table) - 1), table).chunk(2, dim=-1)
+        return forward + for_forward, backward + for_backward
 
     def _matches_fused_loss(self) -> bool:
         is_ours = type(self.head).forward is PairHead.forward  # another may change as training goes on
@@ -85,11 +126,20 @@ class BST(LanguageModel):
         )
 
     def _plain_loss(
-        self, f: Tensor, b: Tensor, prefix: Tensor, suffix: Tensor, targets: Tensor, weights: Tensor
+        self,
+        f: Tensor,
+        b: Tensor,
+        prefix: Tensor,
+        suffix: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        gaps: Tensor | None = None,
     ) -> Tensor:
         """The definition, for some tiles of pairs."""
         f, b = torch.broadcast_tensors(F.embedding(prefix, f)[:, :, None], F.embedding(suffix, b)[:, None])
         f, b = f.flatten(0, 2), b.flatten(0, 2)  # (P, C)
+        if gaps is not None:
+            f, b = self.tell_gap(f, b, gaps)
         if self._predict_is_plain:
             logits = self.lm_head(self.head(f, b))  # (P, 2, V)
         else:
@@ -101,12 +151,14 @@ class BST(LanguageModel):
         assert pairs is not None
         f, b, head, config = f.flatten(0, 1), b.flatten(0, 1), self.head, self.config
         if config.use_fused_kernels and self._fused_loss_is_right:
-            return pair_cross_entropy(f, b, pairs, scale, head.up, head.down, head.norm, self.lm_head, config)
-        pairs = pairs._replace(weights=pairs.weights * scale)
+            layers = head.up, head.down, head.norm, self.lm_head
+            return pair_cross_entropy(f, b, pairs, scale, *layers, config, self._gap_table())
+        rows = [*pairs._replace(weights=pairs.weights * scale)]
+        rows += [] if (gaps := getattr(pairs, "gaps", None)) is None else [gaps]
         if not config.use_fused_kernels:
-            return self._plain_loss(f, b, *pairs)
+            return self._plain_loss(f, b, *rows)
         tiles = max(1, pairs_per_chunk(f, config) // pairs.prefix.size(1) ** 2)
-        return sum_in_chunks(self, self._plain_loss, pairs, tiles, whole=[f, b])
+        return sum_in_chunks(self, self._plain_loss, rows, tiles, whole=[f, b])
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
         return self.pair_loss(*self.states(inputs), inputs.pairs, scale)
@@ -140,7 +192,10 @@ class BST(LanguageModel):
             backward = torch.zeros_like(forward if backward is None else backward)
         elif backward is None:
             backward = self.encode(torch.full((1, 1), self.config.eos_id, device=forward.device), True)[0, 0]
-        return self.lm_head(self.head(*torch.broadcast_tensors(forward, backward))[..., int(reverse), :])
+        x = self.head(*torch.broadcast_tensors(forward, backward))[..., int(reverse), :]
+        if self.config.bst_head_only_with_goal and not reverse:
+            x = torch.where(backward.any(dim=-1, keepdim=True), x, forward)
+        return self.lm_head(x)
 
     def learns_to_write_leftward(self) -> bool:
         return self.config.bst_backward_encoder and self.config.bst_previous_token_loss
@@ -162,5 +217,6 @@ class BST(LanguageModel):
         per_token = matrix_size(self.head.up) if self._fused_loss_is_right else 0  # see pair_cross_entropy
         per_pair = matrix_size(self.head) - per_token + 2 * matrix_size(self.lm_head)
         head = B * S * per_token + inputs.tallies["avg_sampled_pairs"] * per_pair
-        backward = 0 if self.backward_encoder is None else self.encoder_flops(B, S)
+        head -= inputs.tallies.get("avg_half_pairs", 0) * matrix_size(self.lm_head)
+        backward = 0 if self.backward_encoder is None else self.encoder_flops(B, S, reverse=True)
         return self.encoder_flops(B, T) + backward + 6 * head

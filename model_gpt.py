@@ -77,6 +77,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([second, first], dim=-1) * sin
 
 
+def shift_tokens(x: Tensor, positions: Tensor) -> Tensor:
+    """Each position takes half of its channels from the token before, so no layer has to learn to fetch it.
+
+    x is (B, T, C), or (B, T + 1, C) if it starts with a token that a cache has read already.
+    """
+    T, (own, lent) = positions.size(1), x.tensor_split(2, dim=-1)
+    lent = F.pad(lent, (0, 0, 1, 0))[:, -T - 1 : -1] * (positions > 0)[:, :, None]
+    return torch.cat([own[:, -T:], lent], dim=-1)
+
+
 class Layout(NamedTuple):
     """Where the tokens of one forward pass stand. All its blocks share this."""
 
@@ -179,6 +189,8 @@ class Encoder(nn.Module):
         self, x: Tensor, positions: Tensor, masked: bool, lone_last: bool = False
     ) -> tuple[Tensor, Layout]:
         """What the first block reads."""
+        if self.config.token_shift:
+            x = shift_tokens(x, positions)
         layout = self.layout(x, positions, masked, lone_last)
         if self.position_embedding is not None:
             x = x + self.position_embedding(positions)
@@ -333,13 +345,14 @@ class LanguageModel(nn.Module):
         )
 
     @cached_property
-    def _encoder_matrix_size(self) -> int:
-        return matrix_size(self.encoders()[0])
+    def _encoder_matrix_sizes(self) -> list[int]:
+        return [matrix_size(encoder) for encoder in self.encoders()]
 
-    def encoder_flops(self, rows: int, length: int) -> int:
+    def encoder_flops(self, rows: int, length: int, reverse: bool = False) -> int:
         """One encoder's share of `flops`. Attention counts in full, as in the PaLM paper's MFU."""
-        config, weights = self.config, self._encoder_matrix_size
-        return 6 * rows * length * (weights + config.n_layer * 2 * length * config.n_head * config.head_size)
+        config, layers = self.config, len(self.encoders()[reverse].blocks)
+        attending = layers * 2 * length * config.n_head * config.head_size
+        return 6 * rows * length * (self._encoder_matrix_sizes[reverse] + attending)
 
     def crop_block_size(self, block_size: int) -> None:
         """Shorten the context, as when fine-tuning a pretrained model on shorter windows."""
@@ -347,7 +360,7 @@ class LanguageModel(nn.Module):
             raise UserError(f"block_size={block_size} exceeds the model's {self.config.block_size}; lower it")
         self.config = replace(self.config, block_size=block_size)
         for encoder in self.encoders():
-            encoder.config = self.config
+            encoder.config = replace(encoder.config, block_size=block_size)
             if encoder.position_embedding is not None:
                 table = encoder.position_embedding.weight.detach()[:block_size].clone()
                 encoder.position_embedding = nn.Embedding.from_pretrained(table, freeze=False)

@@ -1,6 +1,7 @@
 """Generate, chat, fill in and plan with a trained or imported model.
 
     python sample.py [--out_dir=D | --checkpoint=P | --init_from=gpt2] [--start=TEXT] [--goal=TEXT] [--key=V]
+    python sample.py --out_dir=D --template="Tom ___ the ball. ___ The end." [--length=N]
     python sample.py --out_dir=D --prompts=FILE [--json]
     python sample.py --out_dir=D --chat [--start=QUESTION | --interactive]
 
@@ -45,6 +46,7 @@ class _Prompts(Request):
         "", "makes each of those prompts from its row's fields, as in 'Q: {question} A:'"
     )
     interactive: bool = key(False, "keep the model loaded and read a prompt from each line of stdin")
+    template: str = key("", "a text whose gaps, each marked ___, are to be filled; or FILE:path")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ if __name__ == "__main__":
 
 from nanobst.api import Model, Sample, load
 from nanobst.checkpoint import run_folder
-from nanobst.sampling.printing import print_stream
+from nanobst.sampling.printing import print_filled, print_stream
 from nanobst.sampling.prompt_files import read_prompts
 from nanobst.sampling.prompts import default_texts, read_text_argument
 from nanobst.sampling.writing_task import check_request
@@ -81,8 +83,12 @@ def find_source(settings: Settings) -> str:
     return str(newest)
 
 
+def _decoding_keys(request: Request) -> dict[str, Any]:
+    return {spec.name: getattr(request, spec.name) for spec in fields(Decoding)}
+
+
 def _stream(model: Model, request: Request, start: Any, goal: Any, count: int) -> Iterator[str | Sample]:
-    keys = {spec.name: getattr(request, spec.name) for spec in fields(Decoding)}
+    keys = _decoding_keys(request)
     keys |= {"chat": request.chat, "system": read_text_argument(request.system, request.encoding)}
     return model.stream(start, goal, request.num_samples or count, progress=True, **keys)
 
@@ -104,6 +110,11 @@ def _answer_file(model: Model, settings: Settings, goal: str) -> None:
         if isinstance(sample, Sample):
             shown = sample.prompt + "\n" if settings.chat else sample.prompt
             print_stream([sample.generated, sample], shown, settings.json)
+
+
+def _fill_template(model: Model, settings: Settings, template: str) -> None:
+    for filled in model.fill(template, settings.num_samples or 1, **_decoding_keys(settings)):
+        print_filled(filled, settings.json)
 
 
 def converse(model: Model, request: Request, goal: str, first: str = "") -> None:
@@ -167,6 +178,9 @@ def _split(line: str) -> list[str]:
 def _check_together(settings: Settings) -> None:
     if settings.prompts and (settings.start or settings.interactive):
         raise UserError("prompts answers a whole file; drop start and interactive, or drop prompts")
+    others = [name for name in ("start", "goal", "prompts", "interactive", "chat") if getattr(settings, name)]
+    if settings.template and others:
+        raise UserError(f"a template holds the whole text; drop {' and '.join(others)}, or drop template")
     if settings.prompt_template and not settings.prompts:
         raise UserError("prompt_template is for the rows of a file; name one with --prompts")
     if settings.system and not settings.chat:
@@ -177,9 +191,12 @@ def main(argv: list[str]) -> None:
     given = read_overrides(Settings, argv, __doc__)
     settings = Settings(**given)
     _check_together(settings)
-    start, goal = (read_text_argument(text, settings.encoding) for text in (settings.start, settings.goal))
+    texts = settings.start, settings.goal, settings.template
+    start, goal, template = (read_text_argument(text, settings.encoding) for text in texts)
     model = load(find_source(settings), compile=settings.compile, **settings.loading())
     check_request(model.network, settings.sampling_mode, bool(goal))
+    if settings.template:
+        return _fill_template(model, settings, template)
     if model.tokenizer.conventions.chat_template and "chat" not in given:
         say("this model has a chat template, which --chat would use; --chat=False hides this line")
     if settings.prompts:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from nanobst import _released
 
 if TYPE_CHECKING:
-    from nanobst.api import BeliefStates, Model, Sample, UserError, load
+    from nanobst.api import BeliefStates, Filled, Model, Sample, UserError, load
 
-__all__ = ["BeliefStates", "Model", "Sample", "UserError", "load"]
+__all__ = ["BeliefStates", "Filled", "Model", "Sample", "UserError", "load"]
 
 sys.meta_path.append(_released.OldPaths())
 

@@ -5,7 +5,6 @@ import os
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -17,12 +16,21 @@ from nanobst.errors import UserError, warn
 from nanobst.hardware import can_compile, pick_device, pick_dtype
 from nanobst.interop.opening import open_model
 from nanobst.models import model_from_weights, with_model
-from nanobst.sampling import generation
-from nanobst.sampling.arguments import Texts, as_decoding, as_messages, as_text, for_each, is_list
+from nanobst.sampling import generation, templates
+from nanobst.sampling.arguments import (
+    Texts,
+    as_decoding,
+    as_messages,
+    as_text,
+    check_count,
+    for_each,
+    is_list,
+)
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import Sample
 from nanobst.sampling.kv_cache import check_cache
 from nanobst.sampling.likelihood import likelihoods
+from nanobst.sampling.templates import Filled
 from nanobst.sampling.windows import Network, Passage, checked_layer, read_passages
 from nanobst.sampling.writing_task import WritingTask, check_request, reads_both_ways
 from nanobst.tokenizer.base import shared_start
@@ -66,8 +74,7 @@ class Model:
         **keys: Any,
     ) -> Iterator[str | Sample]:
         """As `generate`, but each Sample comes after the pieces of its text, as they are written."""
-        if not isinstance(num_samples, Integral) or num_samples < 1:
-            raise UserError(f"num_samples={num_samples!r} is too small or no whole number; use 1 or more")
+        check_count(num_samples)
         if system and not chat:
             raise UserError("a system prompt belongs to a chat; set chat too")
         if chat and isinstance(start, list | tuple) and start and isinstance(start[0], Mapping):
@@ -81,6 +88,21 @@ class Model:
             yield event
             if isinstance(event, Sample) and task.overflows(len(event.tokens)):
                 self._warn_of_window(task)
+
+    def fill(self, template: str, num_samples: int = 1, **keys: Any) -> list[Filled]:
+        """Write the gaps of a text such as "Tom ___ the ball. ___ The end.". `keys` hold for each gap."""
+        check_count(num_samples)
+        pieces, decoding = templates.split_template(as_text("template", template)), as_decoding(keys)
+        if decoding.searches and num_samples > 1:
+            self._warn_once("template", "a search fills a template in one way only, so there is one sample")
+            num_samples = 1
+
+        def task(start: str, goal: str, own: Decoding) -> WritingTask:
+            if (made := self._text_task(start, goal, own)[0]).too_long:
+                self._warn_of_window(made)
+            return made
+
+        return [templates.fill(pieces, self.tokenizer, task, decoding, n) for n in range(num_samples)]
 
     @overload
     def score(self, text: str, start: str = "", goal: str = "", reverse: bool = False) -> Tensor: ...
@@ -181,7 +203,14 @@ class Model:
                 "of prompt, and this prompt is shorter",
             )
         goal_ids = tokenizer.encode_continued(goal) if goal else []
-        return WritingTask(self.network, tokenizer, prompt, goal_ids, decoding)
+        task = WritingTask(self.network, tokenizer, prompt, goal_ids, decoding)
+        if decoding.length and task.fills_in and not self.config.bst_told_gaps:
+            self._warn_once(
+                "length",
+                "this model cannot be told a length, so its text is cut there and may not join the goal; "
+                "train a BST with bst_told_gaps, as config/fill_in_cpu.py does",
+            )
+        return task
 
     def _warn_of_window(self, task: WritingTask) -> None:
         hint = "; a larger window_stride is faster" if task.window.stride == 1 else ""

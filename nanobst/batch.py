@@ -1,7 +1,7 @@
 """What a dataset hands to a model, and what the model plans from it before a forward pass."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,13 @@ class Pairs(NamedTuple):
     weights: Tensor  # (n, s, s, 2) float32: a sequence's add up to 1; unknown targets and unused pairs have 0
 
 
+class PlannedPairs(Pairs):
+    """Pairs, and what else their chooser knows. Any changed copy is plain pairs again."""
+
+    gaps: Tensor | None = None  # (n,) int32: the j - i that the head is told, or 0
+    next_only = previous_only = 0  # the list ends with this many pairs that have weight on that half alone
+
+
 @dataclass
 class Inputs:
     """A batch and all that was worked out from it on the host."""
@@ -46,6 +53,7 @@ class Inputs:
     ratios: dict[str, Tensor] = field(
         default_factory=dict
     )  # the whole step's `count` over each of its `counts`
+    backward_positions: Tensor | None = None  # (B, S) if a BST's suffixes also end inside documents
 
     def scale_for(self, name: str, scale: Tensor | float) -> Tensor | float:
         """What turns the sum of `counts[name]` terms into their mean over the step, as `scale` does for `count`."""
@@ -57,9 +65,13 @@ class Inputs:
                 return tensor.pin_memory().to(device, non_blocking=True)
             return tensor.to(device)
 
-        graded = None if self.graded is None else move(self.graded)
-        pairs = None if self.pairs is None else Pairs(*map(move, self.pairs))
-        return replace(self, tokens=move(self.tokens), scored=move(self.scored), graded=graded, pairs=pairs)
+        def moved(holder: object) -> dict[str, Any]:
+            return {name: move(value) for name, value in vars(holder).items() if isinstance(value, Tensor)}
+
+        pairs = None if self.pairs is None else type(self.pairs)(*map(move, self.pairs))
+        if isinstance(self.pairs, PlannedPairs):
+            vars(pairs).update(vars(self.pairs) | moved(self.pairs))
+        return replace(self, pairs=pairs, **moved(self))
 
 
 def token_sums(name: str, inputs: Inputs, losses: Tensor, right: Tensor | None = None) -> dict[str, Tensor]:

@@ -31,8 +31,15 @@ SHAPE_KEYS = (
     "use_bst", "arch", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width", "block_size", "vocab_size",
     "eos_id", "bias", "qk_norm", "tie_embeddings", "rope_base", "norm_eps", "gelu", "document_mask",
     "bst_head_norm", "attention_head_size", "qkv_bias", "qk_norm_gain", "rope_scaling", "pretrained_block_size",
-    "bst_backward_encoder",
+    "bst_backward_encoder", "token_shift", "bst_backward_layers", "bst_head_width", "bst_told_gaps",
+    "bst_head_only_with_goal",
 )  # fmt: skip
+_SHARE_KEYS = (
+    "bst_pair_subsample_rate",
+    "bst_inner_pair_share",
+    "bst_backward_pair_share",
+    "bst_open_goal_share",
+)
 # The keys that hold Python objects. They come from a config file and are never saved.
 CODE_KEYS = ("callbacks", "prepare_batch")
 
@@ -80,7 +87,7 @@ class Config:
     arch: Literal["llama", "gpt2"] = key(
         "llama", "RMSNorm, RoPE, SwiGLU; or LayerNorm, learned positions, GELU"
     )
-    n_layer: int = key(12, "blocks (in each of a BST's two encoders)", least=1)
+    n_layer: int = key(12, "blocks in an encoder", least=1)
     n_head: int = key(12, "attention heads", least=1)
     n_kv_head: int = key(0, "key/value heads, for grouped-query attention; 0 = n_head", least=0)
     attention_head_size: int = key(0, "width of one attention head; 0 = n_embd / n_head", least=0)
@@ -95,6 +102,7 @@ class Config:
     qkv_bias: bool = key(False, "biases on the queries, keys and values alone, as in Qwen2.5")
     qk_norm: bool = key(False, "normalise each head's queries and keys")
     qk_norm_gain: bool = key(False, "give qk_norm learned gains, as in Qwen3")
+    token_shift: bool = key(False, "half of each position's input channels come from the token before it")
     tie_embeddings: bool | None = key(None, "share the embedding with the output layer; None = only for gpt2")
     rope_base: float = key(10000.0, "base of the rotary frequencies", least=1)
     rope_scaling: tuple[float, ...] = key(
@@ -121,7 +129,19 @@ class Config:
     bst_pair_subsample_rate: float = key(
         1.0, "below 1: draw this share of all pairs uniformly instead", least=0
     )
+    bst_inner_pair_share: float = key(1.0, "keep this share of the pairs that have no empty side", least=0)
+    bst_backward_pair_share: float = key(1.0, "keep this share of the pairs with an empty prefix", least=0)
+    bst_whole_edge_pairs: bool = key(True, "False trains only the half of an edge pair that generation reads")
+    bst_told_gaps: int = key(
+        0, "tell the head j - i, up to this, on half of the inner pairs; 0 = never", least=0, below=2**16
+    )
+    bst_open_goal_share: float = key(0.0, "share of rows whose suffixes end after a few words", least=0)
     bst_single_gap_prediction_mode: Literal["eos", "next_token"] = key("eos", "targets when j - i = 1")
+    bst_backward_layers: int = key(0, "blocks in the backward encoder; 0 = n_layer", least=0)
+    bst_head_width: int = key(0, "hidden width of the head's MLP; 0 = about 16/3 n_embd", least=0)
+    bst_head_only_with_goal: bool = key(
+        False, "with no goal, skip the head: a frozen GPT then writes exactly as it did"
+    )
     bst_head_norm: bool = key(True, "normalise the head's output; off when warm-started from a GPT")
     bst_previous_token_loss: bool = key(
         True, "False is the paper's ablation that predicts only the next token"
@@ -252,7 +272,11 @@ class Config:
                 0 < self.bst_pair_maximum_gap <= self.bst_pair_minimum_gap,
                 "bst_pair_maximum_gap is exclusive, so it must exceed bst_pair_minimum_gap (or be -1)",
             ),
-            (self.bst_pair_subsample_rate > 1, "bst_pair_subsample_rate is a share; use a value up to 1"),
+            *((getattr(self, name) > 1, f"{name} is a share; use a value up to 1") for name in _SHARE_KEYS),
+            (
+                self.bst_head_only_with_goal and not self.bst_backward_encoder,
+                "bst_head_only_with_goal needs a backward encoder to read the goal; drop one of the two keys",
+            ),
             (
                 self.use_bst and self.gpt_mode == "fim",
                 "gpt_mode='fim' is for GPTs, and a BST fills in without it; drop it or use_bst",

@@ -1,7 +1,9 @@
 """Measure how well a model writes between the true start and the true ending of held-out documents."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice, pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from nanobst.sampling.writing_task import WritingTask, takes_goal
 from nanobst.tokenizer.kinds import Tokenizer
 
 ROWS_PER_READ = 64
+SENTENCE_END = re.compile(rb"[.!?][\"']?\Z")
 Reading = tuple[Network, Tokenizer]
 
 
@@ -30,25 +33,53 @@ class Gap(NamedTuple):
     ending: list[int]
 
 
-def held_out_gaps(split: Split, tokenizer: Tokenizer, sizes: tuple[int, int, int], count: int) -> list[Gap]:
+def held_out_gaps(
+    split: Split, tokenizer: Tokenizer, sizes: tuple[int, int, int], count: int, inside: bool = False
+) -> list[Gap]:
     """The last tokens of the first `count` documents that are long enough; of one long text, piece by piece.
 
-    The choice does not depend on block_size, so models with the same data and tokenizer get the same gaps.
+    With `inside`, the tokens at each document's centre instead. The choice does not depend on block_size,
+    so models with the same data and tokenizer get the same gaps.
     """
     start, middle, total = sizes[0], sizes[1], sum(sizes)
-    eos, has_documents = tokenizer.eos_id, tokenizer.has_documents
-    gaps, document = list[Gap](), list[int]()
-    for token in _tokens(split):
-        if token != eos:
-            document.append(token)
-        if token == eos or (len(document) == total and not has_documents):
-            if len(document) >= total:
-                tail = document[-total:]
-                gaps.append(Gap(tail[:start], tail[start : start + middle], tail[start + middle :]))
-            document = []
+    gaps = []
+    for document in islice((d for d in _documents(split, tokenizer, total) if len(d) >= total), count):
+        part = document[(len(document) - total) // (2 if inside else 1) :][:total]
+        gaps.append(Gap(part[:start], part[start : start + middle], part[start + middle :]))
+    return gaps
+
+
+def gaps_between_sentences(
+    split: Split, tokenizer: Tokenizer, piece: int, count: int, inside: bool
+) -> list[Gap]:
+    """As `held_out_gaps`, but each of the three parts is one whole sentence."""
+    gaps = []
+    for document in _documents(split, tokenizer, piece):
+        spelled = [tokenizer.token_bytes(token) for token in document]
+        cuts = [
+            n
+            for n in range(1, len(document))
+            if SENTENCE_END.search(b"".join(spelled[max(0, n - 2) : n])) and spelled[n][:1].isspace()
+        ]
+        if tokenizer.has_documents:
+            cuts = [0, *(n for n in cuts if b"".join(spelled[n:]).strip()), len(document)]
+        if len(cuts) >= 4:
+            chosen = cuts[(len(cuts) - 4) // (2 if inside else 1) :][:4]
+            gaps.append(Gap(*(document[a:b] for a, b in pairwise(chosen))))
         if len(gaps) == count:
             break
     return gaps
+
+
+def _documents(split: Split, tokenizer: Tokenizer, piece: int) -> Iterator[list[int]]:
+    """Without their EOS. One long text is cut into pieces of this many tokens."""
+    document: list[int] = []
+    for token in _tokens(split):
+        if token != tokenizer.eos_id:
+            document.append(token)
+        if token == tokenizer.eos_id or (len(document) == piece and not tokenizer.has_documents):
+            yield document
+            document = []
 
 
 def _tokens(split: Split) -> Iterator[int]:
@@ -72,6 +103,7 @@ def score_fill_ins(
         [sample] = generate(WritingTask(model, tokenizer, gap.start, goal, own))
         written = [token for token in sample.tokens if token != tokenizer.eos_id]
         measured |= {"stop_rate": sample.ending == "eos", "generated_tokens": len(written)}
+        measured["empty_rate"] = not sample.generated.strip()
         if judge is not None:
             for name, middle in (("generated", written), ("true", gap.middle)):
                 measured[f"ending_loss_after_{name}"] = _ending_loss(
@@ -86,6 +118,7 @@ def score_fill_ins(
 def _middle_losses(writer: Reading, gap: Gap, other: Gap, last: int, decoding: Decoding) -> dict[str, float]:
     """The true middle's loss, given the text that it is written toward, nothing, or another document's.
 
+    A model that can be told the middle's length is scored with that too.
     In a reverse mode the start is that text, and the middle's last tokens are those written last.
     """
     if decoding.reverse:
@@ -102,12 +135,17 @@ def _middle_losses(writer: Reading, gap: Gap, other: Gap, last: int, decoding: D
             "without": (gap.start, []),
             "wrong": (gap.start, other.ending),
         }
+    untold = replace(decoding, length=())
+    cases = {f"{name}_goal": (*texts, untold) for name, texts in sides.items()}
+    if writer[0].config.bst_told_gaps:
+        told = replace(decoding, length=(len(middle),), min_new_tokens=0)
+        cases |= {"with_length": (*sides["with"], told), "wrong_goal_with_length": (*sides["wrong"], told)}
     losses = {}
-    for name, (prompt, goal) in sides.items():
+    for name, (prompt, goal, reading) in cases.items():
         if takes_goal(writer[0]) or not goal:
-            each = -token_log_probs(WritingTask(*writer, prompt, goal, decoding), middle)
-            losses[f"middle_loss_{name}_goal"] = each.mean().item()
-            losses[f"last_tokens_loss_{name}_goal"] = each[-last:].mean().item()
+            each = -token_log_probs(WritingTask(*writer, prompt, goal, reading), middle)
+            losses[f"middle_loss_{name}"] = each.mean().item()
+            losses[f"last_tokens_loss_{name}"] = each[-last:].mean().item()
     return losses
 
 

@@ -37,6 +37,7 @@ def write_hf(out: Path, checkpoint: Checkpoint) -> None:
     gpt2 = config.arch == "gpt2"
     for broken, reason in [
         (config.use_bst, "a BST's second encoder and pair head"),
+        (config.token_shift, "token_shift=True"),
         (gpt2 and config.qk_norm, "arch='gpt2' with qk_norm=True"),
         (gpt2 and config.kv_heads != config.n_head, "arch='gpt2' with fewer n_kv_head than n_head"),
         (gpt2 and config.head_size * config.n_head != config.n_embd, "arch='gpt2' with attention_head_size"),

@@ -33,6 +33,7 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
         (config.arch != "llama", "arch='gpt2' (LayerNorm, learned positions, GELU)"),
         (config.bias, "bias=True"),
         (config.qkv_bias, "qkv_bias=True"),
+        (config.token_shift, "token_shift=True"),
         (config.qk_norm, "qk_norm=True"),
         (
             config.head_size * config.n_head != config.n_embd,

@@ -117,14 +117,18 @@ def _open_file(path: Path, n_head: int, tokenizer: Tokenizer | None) -> Checkpoi
 def warm_start(gpt: Checkpoint) -> Checkpoint:
     """A BST whose next-token predictions start as the GPT's. Both encoders are copies of the GPT.
 
+    A shallower backward encoder takes the GPT's first blocks.
+
     The head is [f; b] + down(swiglu(up([f; b]))). With `down` at zero and no norm it hands f to the
     output layer unchanged. `up` is left out and so keeps its random start, or no gradient would flow.
     """
     gpt = _with_eos(gpt)
     config = replace(gpt.config, model="bst", bst_head_norm=False, document_mask=True, gpt_mode="next_token")
+    if config.bst_backward_layers > config.n_layer:
+        raise UserError(f"the GPT has only {config.n_layer} blocks to copy; lower bst_backward_layers")
     weights = {}
     for name, shape in weight_shapes(config).items():
-        if name.startswith("head.down."):
+        if name.startswith(("head.down.", "gap_embedding.")):
             weights[name] = torch.zeros(shape)
         elif name.startswith("backward_"):
             weights[name] = gpt.model[name.removeprefix("backward_")].clone()

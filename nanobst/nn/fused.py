@@ -3,14 +3,14 @@ so memory is that of one chunk however many tokens or pairs there are.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nanobst.batch import Pairs
+from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
 from nanobst.hardware import compute_dtype
 from nanobst.nn.chunked import WithGradients
@@ -26,6 +26,12 @@ def _for_device(sizes: dict[str, int], x: Tensor) -> int:
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
+
+
+def _of_any_length(tensors: list[Tensor]) -> None:
+    """One compiled graph then serves every chunk, and none is padded."""
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def rows_per_chunk(x: Tensor, vocab_size: int) -> int:
@@ -101,7 +107,7 @@ class _HeadWeights(NamedTuple):
     down_bias: Tensor | None
     gain: Tensor | None  # (2C,) of the norm; None if there is no norm
     norm_bias: Tensor | None
-    lm_head: Tensor  # (V, C)
+    lm_head: Any  # (V, C); its gradient is None if it is frozen
 
 
 def _pair_chunk(
@@ -109,10 +115,12 @@ def _pair_chunk(
     x: Tensor,  # (P, 2C) the joined states, float32
     targets: Tensor,
     weights: Tensor,
+    half: int | None,  # the only one with any weight, whose logits are then the only ones made
     w: _HeadWeights,
     eps: float,
     centred: bool,  # LayerNorm rather than RMSNorm
     backward: bool,
+    trains_lm_head: bool,
 ) -> tuple[Tensor, tuple[Tensor, Tensor, _HeadWeights] | None]:
     """The rest of PairHead.forward and the loss; then the chain rule back to hidden, x and the weights."""
     dtype = hidden.dtype
@@ -125,12 +133,15 @@ def _pair_chunk(
         inverse_rms = (y.square().mean(dim=1, keepdim=True) + eps).rsqrt()
         y = y * inverse_rms
         z = y * w.gain if w.norm_bias is None else y * w.gain + w.norm_bias
-    halves = z.to(dtype).view(2 * len(z), -1)  # (2P, C): next, previous, next, ...
-    loss, d_logits = _cross_entropy_and_gradient(halves @ w.lm_head.T, targets.flatten(), weights.flatten())
+    wanted = slice(None) if half is None else slice(half, half + 1)
+    halves = z.view(len(z), 2, -1)[:, wanted].flatten(0, 1).to(dtype)  # (2P, C): next, previous, next, ...
+    targets, weights = (t.reshape(-1, 2)[:, wanted].flatten() for t in (targets, weights))
+    loss, d_logits = _cross_entropy_and_gradient(halves @ w.lm_head.T, targets, weights)
     if not backward:
         return loss, None
 
-    d_x = d_z = (d_logits @ w.lm_head).view_as(z).float()
+    d_z, C = (d_logits @ w.lm_head).view(len(z), -1).float(), halves.size(1)
+    d_x = d_z = d_z if half is None else F.pad(d_z, (half * C, C - half * C))
     if w.gain is not None:
         d_y = d_z * w.gain
         d_x = (d_y - y * (d_y * y).mean(dim=1, keepdim=True)) * inverse_rms
@@ -143,18 +154,23 @@ def _pair_chunk(
         down_bias=None if w.down_bias is None else d_x.sum(dim=0),
         gain=None if w.gain is None else (d_z * y).sum(dim=0),
         norm_bias=None if w.norm_bias is None else d_z.sum(dim=0),
-        lm_head=d_logits.T @ halves,
+        lm_head=d_logits.T @ halves if trains_lm_head else None,
     )
     return loss, (d_hidden, d_x, d_w)
 
 
-def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, *rest: Any) -> Any:
+def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tensor | None, *rest: Any) -> Any:
     """Spread per-token rows over n tiles of pairs, run the head, and sum the gradients back to those rows."""
     n, side = prefix.shape
     up_f, f = (F.embedding(prefix, table)[:, :, None] for table in tables[:2])  # (n, side, 1, width)
-    up_b, b = (F.embedding(suffix, table)[:, None] for table in tables[2:])  # (n, 1, side, width)
-    x = torch.cat(torch.broadcast_tensors(f, b), dim=-1).float()
-    loss, gradients = _pair_chunk((up_f + up_b).flatten(0, 2), x.flatten(0, 2), *rest)
+    up_b, b = (F.embedding(suffix, table)[:, None] for table in tables[2:4])  # (n, 1, side, width)
+    hidden, x = (
+        (up_f + up_b).flatten(0, 2),
+        torch.cat(torch.broadcast_tensors(f, b), dim=-1).float().flatten(0, 2),
+    )
+    if gaps is not None:
+        hidden, x = hidden + F.embedding(gaps, tables[4]), x + F.embedding(gaps, tables[5])
+    loss, gradients = _pair_chunk(hidden, x, *rest)
     if gradients is None:
         return loss, []
     d_hidden, d_x, d_w = gradients
@@ -166,7 +182,19 @@ def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, *rest: Any
             d.view(n, side, side, -1).sum(over).flatten(0, 1)
             for d, over in zip(d_rows, (2, 2, 1, 1), strict=True)
         ]
-    return loss, [*d_rows, *(d for d in d_w if d is not None)]
+    d_gaps = [] if gaps is None else [d_hidden, d_x]
+    return loss, [*d_rows, *d_gaps, *(d for d in d_w if d is not None)]
+
+
+def _chunks(pairs: Pairs, most_tiles: int) -> Iterator[tuple[slice, int | None]]:
+    """Runs of tiles of about equal length, each with the one half that it trains, if it is only one."""
+    singles = (pairs.next_only, pairs.previous_only) if isinstance(pairs, PlannedPairs) else (0, 0)
+    start = 0
+    for count, half in zip((len(pairs.prefix) - sum(singles), *singles), (None, 0, 1), strict=True):
+        chunks = -(-count // most_tiles)
+        for n in range(chunks):
+            yield slice(start + n * count // chunks, start + (n + 1) * count // chunks), half
+        start += count
 
 
 def pair_cross_entropy(
@@ -179,13 +207,18 @@ def pair_cross_entropy(
     norm: nn.LayerNorm | nn.RMSNorm | None,
     lm_head: nn.Linear,
     config: Config,
+    gap_table: Tensor | None = None,  # (G + 1, 2C): row g is added to [f; b] where `pairs.gaps` is g
 ) -> Tensor:
     """The weighted loss of the BST's head over `pairs`."""
     # The first layer is linear in [f; b]: two products per token here, and only an addition per pair.
     C = f.size(1)
     tables = [F.linear(f, up.weight[:, :C], up.bias), f, F.linear(b, up.weight[:, C:]), b]
+    gaps = None if gap_table is None else getattr(pairs, "gaps", None)
+    if gap_table is not None and gaps is not None:
+        tables += [F.linear(gap_table, up.weight), gap_table]
     gain, norm_bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
-    parameters = _HeadWeights(down.weight, down.bias, gain, norm_bias, lm_head.weight)
+    trained_lm_head = lm_head.weight if lm_head.weight.requires_grad else None
+    parameters = _HeadWeights(down.weight, down.bias, gain, norm_bias, trained_lm_head)
     inputs = [*tables, *(p for p in parameters if p is not None)]
     backward, dtype = torch.is_grad_enabled(), tables[0].dtype
 
@@ -197,20 +230,19 @@ def pair_cross_entropy(
             down_bias=None if down.bias is None else down.bias.to(dtype),
             lm_head=lm_head.weight.to(dtype),
         )
-        options = config.norm_eps, isinstance(norm, nn.LayerNorm), backward
+        options = config.norm_eps, isinstance(norm, nn.LayerNorm), backward, trained_lm_head is not None
         loss = torch.zeros((), device=f.device)
         gradients = [torch.zeros_like(t, dtype=torch.float32) for t in inputs] if backward else []
-        for start in range(0, len(pairs.prefix), tiles):
-            chunk = [t[start : start + tiles] for t in pairs]
-            if config.compile:  # one shape, so one graph: fill the last chunk with pairs of weight 0
-                chunk = [torch.cat([t, t.new_zeros(tiles - len(t), *t.shape[1:])]) for t in chunk]
-            prefix, suffix, targets, weights = chunk
-            part, parts = step(tables, prefix, suffix, targets, weights * scale, w, *options)
+        for chunk, half in _chunks(pairs, tiles):
+            prefix, suffix, targets, weights = (t[chunk] for t in pairs)
+            told, weights = None if gaps is None else gaps[chunk], weights * scale
+            rows = [prefix, prefix, suffix, suffix, *([] if told is None else [told, told])]  # of each table
+            if config.compile:
+                _of_any_length([*rows, targets, weights])
+            part, parts = step(tables, prefix, suffix, told, targets, weights, half, w, *options)
             loss += part
-            for total, gradient, rows in zip(
-                gradients, parts, (prefix, prefix, suffix, suffix), strict=False
-            ):
-                total.index_add_(0, rows.flatten().long(), gradient)
-            for total, gradient in zip(gradients[4:], parts[4:], strict=True):
+            for total, gradient, index in zip(gradients, parts, rows, strict=False):
+                total.index_add_(0, index.flatten().long(), gradient)
+            for total, gradient in zip(gradients[len(rows) :], parts[len(rows) :], strict=True):
                 total += gradient
     return WithGradients.apply(loss, gradients, *inputs) if backward else loss

@@ -7,11 +7,12 @@ S = T - context_length, and only the chosen pairs are ever listed.
 import numpy as np
 import torch
 
-from nanobst.batch import Pairs
+from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
-from nanobst.randomness import uniform
+from nanobst.randomness import mix, uniform
 
 GAP_SHIFT = 8
+OPEN_GOAL_TOKENS = 24  # the mean distance between the cuts that end open goals
 TILE_SIDE = 8
 TILES_FROM_LENGTH = 128  # in shorter rows, too many tiles would be part empty
 
@@ -64,25 +65,60 @@ def choose_pairs(
     weights = np.ones((len(at), 2), dtype=np.float32)
     weights[next_only, 1] = weights[previous_only, 0] = 0
     weights[:, 1] *= config.bst_previous_token_loss
-    terms = np.bincount(row, weights.sum(axis=1), minlength=B)
-    weights /= terms.astype(np.float32)[row, None]
-
     suffix = S - j  # the backward states are in the order in which they were read
+    no_prefix, no_suffix = is_eos[row, i], is_eos[row, j]
+    no_prefix[whole:], no_suffix[whole:] = False, False
+    no_suffix[next_only] = no_prefix[previous_only] = True
     suffix[next_only] = i[previous_only] = S
+    if not config.bst_whole_edge_pairs:
+        weights[no_prefix & ~no_suffix, 0] = weights[no_suffix & ~no_prefix, 1] = 0
+    if config.bst_head_only_with_goal:  # without a goal, the next token is the forward encoder's business
+        weights[no_suffix, 0] = 0
+
+    gaps, is_thinned = None, min(config.bst_inner_pair_share, config.bst_backward_pair_share) < 1
+    if is_thinned or config.bst_told_gaps:
+        keeping, telling = uniform(mix(seeds)[row] ^ mix(i.astype(np.int64) * (S + 1) + suffix), 2).T
+        share = np.where(no_prefix, config.bst_backward_pair_share, config.bst_inner_pair_share)
+        weights[~no_suffix & (keeping >= share)] = 0
+    if config.bst_told_gaps:
+        gaps = np.minimum(j - i, config.bst_told_gaps) * (~no_prefix & ~no_suffix & (telling < 0.5))
+    terms = np.bincount(row, weights.sum(axis=1), minlength=B)
+    weights /= np.maximum(terms, 1).astype(np.float32)[row, None]
+
     # Decided from the config alone, so that the shapes stay the same from batch to batch.
-    dense = (
-        config.bst_pairs_per_token == 0
-        and config.bst_pair_subsample_rate == 1
-        and config.bst_pair_maximum_gap <= 0
-    )
-    if dense and S >= TILES_FROM_LENGTH:
-        arrays = _in_tiles(row, i, suffix, targets, weights, B, S + 1)
-    else:
-        first = (row * (S + 1))[:, None]
-        arrays = first + i[:, None], first + suffix[:, None], targets[:, None, None], weights[:, None, None]
-    pairs = Pairs(*map(torch.from_numpy, arrays))
+    dense = config.bst_pairs_per_token == 0 and config.bst_pair_subsample_rate == 1 and not is_thinned
     tallies = {"avg_valid_pairs": int(valid.sum()) + len(at) - whole, "avg_sampled_pairs": len(at)}
+    if dense and config.bst_pair_maximum_gap <= 0 and gaps is None and S >= TILES_FROM_LENGTH:
+        pairs = PlannedPairs(*map(torch.from_numpy, _in_tiles(row, i, suffix, targets, weights, B, S + 1)))
+    else:
+        pairs = _listed(row * (S + 1) + i, row * (S + 1) + suffix, targets, weights, gaps)
+        tallies["avg_sampled_pairs"] = len(pairs.prefix)
+    if not config.bst_whole_edge_pairs:
+        tallies["avg_half_pairs"] = pairs.next_only + pairs.previous_only
     return pairs, int(np.count_nonzero(terms)), tallies
+
+
+def open_goal_positions(positions: np.ndarray, seeds: np.ndarray, share: float) -> np.ndarray:
+    """The backward encoder's (B, S) positions, started afresh at random places in a share of the rows."""
+    index, draws = np.arange(positions.shape[1]), uniform(mix(~mix(seeds)), positions.shape[1] + 1)
+    is_cut = (draws[:, :1] < share) & (draws[:, 1:] < 1 / OPEN_GOAL_TOKENS)
+    return index - np.maximum.accumulate(np.where(is_cut | (positions == 0), index, 0), axis=1)
+
+
+def _listed(
+    prefix: np.ndarray, suffix: np.ndarray, targets: np.ndarray, weights: np.ndarray, gaps: np.ndarray | None
+) -> PlannedPairs:
+    """Tiles of one pair: those with two targets, with only the next, and with only the previous. The rest go."""
+    has_next, has_previous = weights.T > 0
+    groups = [
+        np.flatnonzero(g) for g in (has_next & has_previous, has_next > has_previous, has_next < has_previous)
+    ]
+    order = np.concatenate(groups)
+    arrays = prefix[order, None], suffix[order, None], targets[order, None, None], weights[order, None, None]
+    pairs = PlannedPairs(*map(torch.from_numpy, arrays))
+    pairs.next_only, pairs.previous_only = len(groups[1]), len(groups[2])
+    pairs.gaps = None if gaps is None else torch.from_numpy(gaps[order].astype(np.int32))
+    return pairs
 
 
 def _in_tiles(

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any, TypeVar
 
 from nanobst.errors import UserError
@@ -20,6 +21,11 @@ def as_text(name: str, value: Any) -> str:
     if isinstance(value, int) or hasattr(value, "ndim"):
         fix += " (model.tokenizer.decode turns ids into text)"
     raise UserError(f"{name} must be text, not the {type(value).__name__} {reprlib.repr(value)}; {fix}")
+
+
+def check_count(num_samples: Any) -> None:
+    if not isinstance(num_samples, Integral) or num_samples < 1:
+        raise UserError(f"num_samples={num_samples!r} is too small or no whole number; use 1 or more")
 
 
 def as_messages(value: Any) -> list[dict[str, Any]]:

@@ -27,11 +27,27 @@ class Decoding:
     draft_tokens: int = key(
         0, "NextLat or MTP: draft up to this many tokens for each pass to check; 0 = off", least=0, below=257
     )
+    length: tuple[int, ...] = key(
+        (), "write exactly N tokens, or MIN,MAX; this takes the place of max_new_tokens", least=0, below=2**24
+    )
+    length_penalty: float = key(
+        1.0,
+        "beam ranks fill-ins by log-probability / length ** this; 0 = the most probable",
+        least=0,
+        below=9,
+    )
+    open_goal: bool = key(False, "the goal is only the next few words, and not the end of the text")
 
     def __post_init__(self) -> None:
         check_fields(self)
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p={self.top_p} is a probability; use a value above 0 and up to 1")
+        if len(self.length) > 2 or list(self.length) != sorted(self.length):
+            raise UserError(
+                f"length={list(self.length)} is not valid; give N, or MIN,MAX with the smaller first"
+            )
+        if self.length and self.min_new_tokens > self.length[-1]:
+            raise UserError(f"min_new_tokens is more than the length of {self.length[-1]}; drop one of them")
         if self.draft_tokens and self.sampling_mode != "AR":
             raise UserError(f"draft_tokens speeds up AR, not {self.sampling_mode}; drop one of them")
 

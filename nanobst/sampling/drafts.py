@@ -55,8 +55,9 @@ def steps(
             return
         unfinished = drafts[:active]
         near = reader.read([tasks[row].near + drafts[row].tokens for row in range(active)])[:, 0]
-        log_probs = check_finite(task.log_probs(near, None if far is None else far[:active]))
-        yield unfinished, task.allowed(log_probs, [len(draft.tokens) for draft in unfinished])
+        gaps = [own.gap(draft.tokens) for own, draft in zip(tasks, unfinished, strict=False)]
+        log_probs = check_finite(task.log_probs(near, None if far is None else far[:active], gaps=gaps))
+        yield unfinished, task.allowed(log_probs, [len(draft.tokens) for draft in unfinished], tasks)
 
 
 def check_finite(log_probs: Tensor) -> Tensor:

@@ -125,7 +125,8 @@ class CachedReader:
 
         device, lengths = self.memory.device, [len(w) for w in windows]
         B, used = len(windows), max(lengths)
-        tokens = torch.tensor([w[-run:] for w in windows], device=device)
+        shown = run + self.model.config.token_shift  # a shifted token is half the one before it
+        tokens = torch.tensor([[0, *w[-shown:]][-shown:] for w in windows], device=device)
         slots = torch.tensor(lengths, device=device)[:, None] + torch.arange(-run, 0, device=device)
         rows, mask = torch.arange(B, device=device)[:, None], None
         if run > 1 or min(lengths) < used:

@@ -54,10 +54,11 @@ def _round(tasks: list[WritingTask], texts: list[list[int]]) -> list[Likelihood]
     if far is not None:
         far = far.repeat_interleave(torch.tensor(lengths, device=first.device), dim=0)
     targets = torch.tensor([token for text in texts for token in text], device=first.device)
+    gaps = [task.gap(text, n) for task, text in zip(tasks, texts, strict=True) for n in range(len(text))]
     log_probs, is_greedy = torch.zeros(len(targets)), torch.zeros(len(targets), dtype=torch.bool)
     for start in range(0, len(targets), LOGITS_PER_PASS):
         rows = slice(start, start + LOGITS_PER_PASS)
-        every = first.log_probs(near[rows], None if far is None else far[rows])
+        every = first.log_probs(near[rows], None if far is None else far[rows], gaps=gaps[rows])
         log_probs[rows] = every.gather(1, targets[rows, None])[:, 0]
         is_greedy[rows] = every.argmax(dim=1) == targets[rows]
     return list(map(Likelihood, log_probs.split(lengths), is_greedy.split(lengths)))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 
 from nanobst.sampling.generation import Sample
+from nanobst.sampling.templates import Filled
 
 SEPARATOR = "\n" + "-" * 15 + "\n"  # nanoGPT's
 JSON_FIELDS = ("prompt", "goal", "tokens", "generated", "score")
@@ -46,3 +47,11 @@ def print_stream(events: Iterable[str | Sample], prompt: str, as_json: bool) -> 
             show(event)
             begun = True
     return samples
+
+
+def print_filled(filled: Filled, as_json: bool) -> None:
+    if as_json:
+        return show(json.dumps({"text": filled.text, "gaps": filled.gaps}) + "\n")
+    for piece, gap in zip(filled.pieces, [*filled.gaps, SEPARATOR], strict=True):
+        show(piece, PROMPT_STYLE)
+        show(gap)

@@ -27,6 +27,13 @@ class Branch(NamedTuple):
 def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> list[Draft]:
     """The `keep` best rollouts, best first. `advance` hears how many more are done."""
     decoding, plans = task.decoding, task.decoding.sampling_mode.endswith("plan")
+    penalty = decoding.length_penalty if task.fills_in and not plans and task.least < task.limit else 0
+
+    def rank(draft: Draft) -> tuple[bool, float, int]:
+        # By the token, an endless repetition is very probable, so a fill-in that was cut off comes last.
+        is_cut_off = bool(penalty) and draft.ending == "length" and not decoding.length
+        return is_cut_off, -draft.score / max(1, len(draft.tokens)) ** penalty, draft.number
+
     rows = min(decoding.rollout_batch_size, max(1, decoding.rollout_count - 1))
     reader = task.reader(rows, task.limit + len(task.far))
     queue: list[Branch] = []
@@ -40,8 +47,8 @@ def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> li
         snapshots = _snapshots(task, reader, drafts, queue, snapshots)
         if plans:
             _score_plans(task, reader, drafts)
-        best = sorted(best + drafts, key=lambda draft: (-draft.score, draft.number))[:keep]
-        if not plans and queue and len(best) == keep and queue[0].log_prob <= best[-1].score:
+        best = sorted(best + drafts, key=rank)[:keep]
+        if not (plans or penalty) and queue and len(best) == keep and queue[0].log_prob <= best[-1].score:
             break  # a text only gets less probable as it grows, so nothing queued can win
 
         taken, queue, drafts = queue[:rows], queue[rows:], []

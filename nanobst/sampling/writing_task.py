@@ -22,6 +22,7 @@ from nanobst.sampling.windows import Network, Window
 from nanobst.tokenizer.kinds import Tokenizer
 
 Ending = Literal["", "eos", "stop", "length"]  # "" while a text is still being written
+STEERED_TOKENS = 12  # in a range of lengths, a text that comes this near to the longest is steered to it
 
 
 def reads_both_ways(model: Network) -> bool:
@@ -60,16 +61,24 @@ class WritingTask:
         self.model, self.tokenizer, self.decoding, self.reverse = model, tokenizer, decoding, decoding.reverse
         config, eos = model.config, model.config.eos_id
         self.prompt, self.goal, self.limit = prompt, goal, decoding.max_new_tokens
-        if not model.learns_to_stop() and (length := self._answer_length()) is not None:
+        if decoding.length:
+            self.limit = decoding.length[-1]
+        elif not model.learns_to_stop() and (length := self._answer_length()) is not None:
             self.limit = min(self.limit, max(0, length - len(goal)))
         self.stops = [decoding.stop] if decoding.stop else []  # texts that end a sample
         self.spaces_given = 0  # spaces that the prompt's text ends in, but that the model is left to write
 
         # What each encoder reads before the text. A goal ends a document, if training had documents.
         self.opening, self.closing = tokenizer.prompt_prefix, [eos] if tokenizer.goal_suffix else []
+        if decoding.open_goal and goal:
+            self.closing = []
         sides, T, pinned = [prompt, self.closing + goal[::-1]], config.context_size, 0
         self.too_long = False
         if tokenizer.fim_id is not None and config.gpt_mode == "fim":
+            if decoding.open_goal and goal and tokenizer.has_documents:
+                raise UserError(
+                    "a gpt_mode=fim model learned only goals that end a text; use a BST for others"
+                )
             goal, room = first_document(goal, eos), max(0, 3 * T // 4 - 2)  # the text keeps a quarter
             self.opening, self.too_long = [eos, *goal[:room], tokenizer.fim_id], len(goal) > room
             sides, pinned = [self.opening + last_document(prompt, eos), []], min(len(self.opening), T - 1)
@@ -84,6 +93,13 @@ class WritingTask:
         self.far = far_exact.of(far) if reads_both_ways(model) else []
         stride = decoding.window_stride or (max(1, T // 4) if decoding.searches else 1)
         self.window, self.far_window = replace(exact, stride=stride), replace(far_exact, stride=stride)
+
+        # Whether there is text to write toward. Two whole sentences often join best with nothing between them,
+        # which is never what was asked for.
+        self.fills_in = self.far[-1] != eos if self.far else bool(goal)
+        self.least = max(
+            decoding.min_new_tokens, decoding.length[0] if decoding.length else int(self.fills_in)
+        )
 
     def _answer_length(self) -> int | None:
         """How many tokens follow the prompt, if the data says."""
@@ -121,19 +137,32 @@ class WritingTask:
     def far_states(self) -> Tensor | None:
         return self.encode_far(self.far) if self.far else None
 
-    def log_probs(self, near: Tensor, far: Tensor | None = None, other_head: bool = False) -> Tensor:
+    def gap(self, written: list[int], count: int | None = None) -> int:
+        """The j - i to tell the head after the first `count` written tokens, or 0 to tell it nothing."""
+        count = len(written) if count is None else count
+        last = written[count - 1] if count else self.near[-1] if self.near else self.model.config.eos_id
+        if not (self.decoding.length and self.fills_in) or last == self.model.config.eos_id:
+            return 0  # training tells no gap beside an empty side
+        may_end_freely = self.least <= count < self.limit - STEERED_TOKENS
+        return 0 if may_end_freely else max(0, self.limit - count + 1)
+
+    def log_probs(
+        self, near: Tensor, far: Tensor | None = None, other_head: bool = False, gaps: Sequence[int] = ()
+    ) -> Tensor:
         """(..., V) for the token beside `near` or, with `other_head`, the one beside `far`."""
         if far is None and self.far_states is not None:
             far = self.far_states[-1]
         if self.reverse:
             assert far is not None
             near, far = far, near
+        if far is not None and self.model.config.bst_told_gaps and any(gaps):
+            near, far = self.model.tell_gap(near, far, torch.tensor(gaps, device=self.device))  # type: ignore[attr-defined]
         return self.model.predict(near, far, self.reverse != other_head).float().log_softmax(dim=-1)
 
-    def allowed(self, log_probs: Tensor, lengths: list[int]) -> Tensor:
-        """(B, V) with -inf for what texts of these lengths may not write next."""
+    def allowed(self, log_probs: Tensor, lengths: list[int], tasks: Sequence["WritingTask"] = ()) -> Tensor:
+        """(B, V) with -inf for what texts of these lengths may not write next. Each may have its own task."""
         log_probs = log_probs.masked_fill(self.banned, -torch.inf)
-        short = [row for row, length in enumerate(lengths) if length < self.decoding.min_new_tokens]
+        short = [row for row, length in enumerate(lengths) if length < (tasks[row] if tasks else self).least]
         for token in self.end_ids if short else []:
             log_probs[short, token] = -torch.inf
         return log_probs

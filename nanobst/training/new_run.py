@@ -14,6 +14,7 @@ from nanobst.training.settling import fit_to_data, with_file_keys
 from nanobst.user_files import SAVED
 
 MODEL_KEYS = ("model", "use_bst", "file_keys")
+_KEYS_OF_NEW_PARTS = ("bst_backward_layers", "bst_head_width", "bst_told_gaps", "bst_head_only_with_goal")
 
 
 def begin(given: dict[str, Any]) -> tuple[Config, Dataset, Checkpoint | None]:
@@ -33,7 +34,7 @@ def begin(given: dict[str, Any]) -> tuple[Config, Dataset, Checkpoint | None]:
         } | file_keys
     elif not source.config.model.startswith(SAVED):  # the user's own file is not at hand to check against
         models.check_tensors(source.shapes(), models.tensor_shapes(source.config), name, source.config)
-    start = source if is_same_kind else _with_encoders_of(chosen, source)
+    start = source if is_same_kind else _with_encoders_of(chosen, source, given)
 
     keys = given | _shape_keys(given, start) | {"model": chosen.model, "file_keys": file_keys or None}
     config, dataset = _with_data(keys, start)
@@ -66,12 +67,13 @@ def _shape_keys(given: dict[str, Any], start: Checkpoint) -> dict[str, Any]:
     return shape | {"gpt_mode": given.get("gpt_mode", start.config.gpt_mode)}
 
 
-def _with_encoders_of(wanted: Config, source: Checkpoint) -> Checkpoint:
+def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any]) -> Checkpoint:
     """One encoder becomes two copies of itself; of two, the forward one stays."""
     if wanted.use_bst == source.config.use_bst:
         return source
     plain = replace(source.config, model="", file_keys=None)
     if wanted.use_bst:
+        plain = replace(plain, **{name: given[name] for name in _KEYS_OF_NEW_PARTS if name in given})
         return warm_start(Checkpoint(plain, source.tokenizer, source.model))
     weights = {name.removeprefix("forward_"): tensor for name, tensor in source.model.items()}
     return Checkpoint(replace(plain, use_bst=False), source.tokenizer, weights)

@@ -6,6 +6,7 @@ import plain_models
 import pytest
 import torch
 import torch.nn.functional as F
+from small_models import SMALL, loss_and_gradients, make, our_loss, random_batch
 
 from benchmarks.reference import head_loss, reference_step
 from model_bst import build_model
@@ -14,42 +15,12 @@ from nanobst.config import Config
 from nanobst.nn import attention, fused, pairs
 from nanobst.training.optimizers import build_optimizers
 
-SMALL = Config(
-    vocab_size=11, eos_id=0, n_layer=2, n_head=4, n_embd=16, block_size=10, init_std=0.3, compile=False
-)
 FLAVOURS = [
     {},
-    {"bias": True, "n_kv_head": 2, "qk_norm": True},
+    {"bias": True, "n_kv_head": 2, "qk_norm": True, "token_shift": True},
     {"arch": "gpt2", "bias": True},
     {"arch": "gpt2", "n_kv_head": 1, "context_length": 3, "bst_head_norm": False},
 ]
-
-
-def random_batch(seed, rows=4, length=10, eos_rate=0.15):
-    """Whole, cut and padded documents, and a row with a prompt."""
-    draw = np.random.default_rng(seed)
-    tokens = draw.integers(1, 11, (rows, length + 1)) * (draw.random((rows, length + 1)) >= eos_rate)
-    scored = np.ones((rows, length), bool)
-    if eos_rate:
-        scored[0, :2] = scored[0, -2:] = tokens[0, -3:] = 0
-    return Batch(torch.from_numpy(tokens), torch.from_numpy(scored))
-
-
-def make(**keys):
-    model = build_model(replace(SMALL, **keys))
-    generator = torch.Generator().manual_seed(0)
-    for p in model.parameters():  # so that gains and biases matter
-        p.data += 0.1 * torch.randn(p.shape, generator=generator)
-    return model
-
-
-def loss_and_gradients(model, loss):
-    return loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
-
-
-def our_loss(model, batch):
-    inputs = model.plan(batch, np.arange(len(batch.tokens)))
-    return model(inputs, 1 / inputs.count)
 
 
 @pytest.mark.parametrize("eos_rate", [0, 0.15])

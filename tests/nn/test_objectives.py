@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from runs import assert_same_run, column, finish, fit, keys_for, start
-from test_models import FLAVOURS, loss_and_gradients, make, our_loss, random_batch
+from small_models import loss_and_gradients, make, our_loss, random_batch
+from test_models import FLAVOURS
 from torch.utils.flop_counter import FlopCounterMode
 
 import convert

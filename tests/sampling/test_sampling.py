@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from plain_sampling import Plain, toy
+from plain_sampling import MODES, Plain, assert_as_plain, toy
 
 from nanobst.api import Model, Sample
 from nanobst.batch import Batch
@@ -27,31 +27,13 @@ from nanobst.sampling.windows import Window
 from nanobst.tokenizer.kinds import ids_tokenizer, load_tokenizer, stargraph_tokenizer
 from nanobst.training.previews import preview
 
-MODES = ["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]
-FLAVOURS = [{}, {"arch": "gpt2", "bias": True}, {"n_kv_head": 2, "qk_norm": True}]
+FLAVOURS = [{}, {"arch": "gpt2", "bias": True}, {"n_kv_head": 2, "qk_norm": True, "token_shift": True}]
 
 
 def with_tokenizer(tokenizer, **keys):
     shape = dict(n_layer=1, n_head=2, n_embd=16, block_size=32, init_std=0.3)
     config = Config(**shape | keys, vocab_size=tokenizer.vocab_size, eos_id=tokenizer.eos_id)
     return Model(build_model(config).eval(), tokenizer)
-
-
-def assert_as_plain(network, tokenizer, mode, start, goal, limit=6, rollouts=7, at_once=3, stride=1):
-    ids = tokenizer.encode(start), tokenizer.encode(goal)
-    plain = Plain(network, tokenizer, *ids, reverse=mode.startswith("reverse"), stride=stride)
-    if mode.endswith("AR"):
-        expected = [plain.greedy(limit)[::-1]] * 2
-    else:
-        expected = plain.search(limit, rollouts, mode.endswith("plan"), at_once)
-        expected = expected if mode.endswith("plan") else expected[:2]  # a beam search may end early
-    samples = Model(network, tokenizer).generate(
-        start, goal, len(expected), sampling_mode=mode, temperature=0, max_new_tokens=limit,
-        rollout_count=rollouts, rollout_batch_size=at_once, window_stride=stride,
-    )  # fmt: skip
-    assert [s.score for s in samples] == pytest.approx([score for score, _ in expected], abs=2e-4)
-    assert sorted(s.tokens for s in samples) == sorted(tokens for _, tokens in expected)
-    return samples
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
@@ -110,7 +92,7 @@ def test_enough_rollouts_find_what_enumeration_finds(mode):
         texts = list(plain.everything(3))
         if mode.endswith("plan"):
             texts = [(plain.plan_score(middle, log_prob), middle) for log_prob, middle in texts]
-        score, best = max(texts)
+        score, best = max(texts, key=lambda item: item[0] if mode.endswith("plan") else plain.rank(*item))
         [found] = Model(network, tokenizer).generate("ab", "ca", sampling_mode=mode, max_new_tokens=3)
         assert (found.tokens, found.score) == (best, pytest.approx(score, abs=1e-4))
         beats_greedy += best != plain.greedy(3)[0]

@@ -1,0 +1,121 @@
+"""The told gap, open goals, and the keys that make a BST cheaper."""
+
+from dataclasses import replace
+
+import numpy as np
+import plain_models
+import pytest
+import torch
+import torch.nn.functional as F
+from small_models import SMALL, loss_and_gradients, make, our_loss, random_batch
+from torch.utils.flop_counter import FlopCounterMode
+
+from nanobst.nn.pairs import choose_pairs
+
+LEAN = dict(
+    use_bst=True, bst_told_gaps=3, bst_backward_layers=1, bst_head_width=12, bst_whole_edge_pairs=False,
+    bst_inner_pair_share=0.6, bst_backward_pair_share=0.5, bst_open_goal_share=0.7, bst_pairs_per_token=2,
+)  # fmt: skip
+
+
+def described(batch, pairs):
+    """(row, i, j, told gap, weights, targets) of each pair. None is an empty side."""
+    T, tokens = batch.scored.size(1), batch.tokens.tolist()
+    gaps = [0] * len(pairs.prefix) if pairs.gaps is None else pairs.gaps.tolist()
+    for prefix, suffix, targets, weights, gap in zip(
+        *(t.flatten(1).tolist() for t in pairs), gaps, strict=True
+    ):
+        (row, i), j = divmod(prefix[0], T + 1), T - suffix[0] % (T + 1)
+        yield (
+            row,
+            None if i == T or not tokens[row][i] else i,
+            None if not j or not tokens[row][j] else j,
+            gap,
+            weights,
+            targets,
+        )
+
+
+def plain_loss(model, batch):
+    """One pair at a time, each side encoded on its own."""
+    inputs, terms, T = model.plan(batch, np.arange(len(batch.tokens))), [], batch.scored.size(1)
+    for row, i, j, gap, weights, targets in described(batch, inputs.pairs):
+        tokens = batch.tokens[row].tolist()
+        f = plain_models.forward_state(model, *(([0], 0) if i is None else (tokens, i)))
+        suffix = [0] if j is None else tokens[j : j + 1 + inputs.backward_positions[row, T - j]]
+        x = torch.cat([f, plain_models.backward_state(model, suffix, 0)])
+        f, b = (x + model.gap_embedding.weight[gap - 1] if gap else x).chunk(2)
+        for reverse in (False, True):
+            loss = F.cross_entropy(model.predict(f, b, reverse), torch.tensor(targets[reverse]))
+            terms.append(weights[reverse] * loss)
+    return sum(terms) / inputs.count
+
+
+@pytest.mark.parametrize("keys", [{}, {"bias": True, "token_shift": True, "bst_head_only_with_goal": True}])
+def test_loss_and_gradients_equal_the_definition(keys, monkeypatch):
+    monkeypatch.setattr("nanobst.nn.pairs.OPEN_GOAL_TOKENS", 3)
+    batch, model = random_batch(1, eos_rate=0.1), make(**LEAN | keys)
+    expected = loss_and_gradients(model, plain_loss(model, batch))
+    assert model._fused_loss_is_right
+    for variant in ({"pair_batch_size": 7}, {"use_fused_kernels": False}, {"changed": True}):
+        model = make(**LEAN | keys | ({} if "changed" in variant else variant))
+        model._fused_loss_is_right = "changed" not in variant
+        torch.testing.assert_close(
+            loss_and_gradients(model, our_loss(model, batch)), expected, atol=2e-5, rtol=1e-4
+        )
+
+
+def test_a_frozen_output_layer_changes_no_other_gradient():
+    batch, model, frozen = random_batch(2), make(**LEAN), make(**LEAN)
+    frozen.lm_head.requires_grad_(False)
+    for each in (model, frozen):
+        our_loss(each, batch).backward()
+    for ours, theirs in zip(frozen.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad if ours.requires_grad else None)
+
+
+@pytest.mark.parametrize("eos_rate", [0, 0.02])
+def test_which_pairs_are_kept_and_told(eos_rate):
+    batch, config = random_batch(0, 24, 64, eos_rate), replace(SMALL, block_size=64, **LEAN)
+
+    def chosen(**keys):
+        pairs = choose_pairs(
+            batch.tokens.numpy(), batch.scored.numpy(), np.arange(24), replace(config, **keys)
+        )[0]
+        return list(described(batch, pairs))
+
+    def count(pairs, *has_sides):
+        return sum((i is not None, j is not None) == has_sides for _, i, j, *_ in pairs)
+
+    lean, full = (
+        chosen(),
+        chosen(bst_inner_pair_share=1, bst_backward_pair_share=1, bst_whole_edge_pairs=True),
+    )
+    assert {(*pair[:3], *pair[5]) for pair in lean} <= {(*pair[:3], *pair[5]) for pair in full}
+    assert count(lean, True, False) == count(full, True, False)
+    assert count(lean, True, True) / count(full, True, True) == pytest.approx(0.6, abs=0.04)
+    assert count(lean, False, True) / count(full, False, True) == pytest.approx(0.5, abs=0.04)
+    assert sum(pair[3] > 0 for pair in lean) / count(lean, True, True) == pytest.approx(0.5, abs=0.04)
+    for _, i, j, gap, weights, _ in lean:
+        assert gap in ((0,) if None in (i, j) else (0, min(j - i, 3)))
+        assert i is j is None or [weight > 0 for weight in weights] == [i is not None, j is not None]
+    assert sum(sum(pair[4]) for pair in lean) == pytest.approx(24)
+
+
+def test_validation_reads_whole_suffixes():
+    cut, whole = (make(**LEAN | {"bst_open_goal_share": share}) for share in (1, 0))
+    batch = random_batch(3, rows=16, eos_rate=0)
+    assert our_loss(cut, batch) != our_loss(whole, batch)
+    assert our_loss(cut.eval(), batch) == our_loss(whole.eval(), batch)
+
+
+def test_logits_with_no_weight_are_not_made_and_flops_says_so():
+    model, batch = make(**LEAN, vocab_size=20000), random_batch(0, eos_rate=0)
+    inputs = model.plan(batch, np.arange(4))
+    assert model._fused_loss_is_right
+    with FlopCounterMode(display=False) as counter:
+        model(inputs).backward()
+    with_weight = int((inputs.pairs.weights > 0).sum())
+    assert with_weight < 1.5 * len(inputs.pairs.prefix)
+    assert counter.get_total_flops() == pytest.approx(6 * with_weight * 16 * 20000, rel=0.05)
+    assert counter.get_total_flops() == pytest.approx(model.flops(inputs), rel=0.01)
