@@ -7,7 +7,7 @@ With no name, every benchmark runs. docs/performance.md explains each figure. Th
 
     all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
     preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
-    nextlat_step  speculative
+    nextlat_step  lean_bst_step  speculative
 """
 
 import json
@@ -46,6 +46,7 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     steps.all_pairs,
     steps.stargraph,
     steps.step_vs_gpt,
+    steps.lean_bst_step,
     steps.nextlat_step,
     steps.step_vs_transformers,
     sampling.cached_generation,

@@ -18,6 +18,8 @@ from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import require, say
+from nanobst.overrides import read_overrides
+from nanobst.paths import checkout_root
 from nanobst.training.counting import named_terms
 from nanobst.training.optimizers import build_optimizers
 from nanobst.world import World
@@ -152,6 +154,21 @@ def nextlat_step(setup: Setup) -> dict[str, Figure]:
         whole_step(replace(config, model=name), batch, setup, dtype) for name in ("nextlat", "gpt")
     )
     return {"nextlat_step_vs_gpt": race(nextlat, gpt, rounds=9, warmup=2)}
+
+
+def lean_bst_step(setup: Setup) -> dict[str, Figure]:
+    """The BST keys of config/fill_in_cpu.py, with its head scaled to this model's width."""
+    shipped = read_overrides(Config, [str(checkout_root() / "config/fill_in_cpu.py")])
+    lean = {name: value for name, value in shipped.items() if name.startswith("bst_")}
+    lean["bst_head_width"] = shipped["bst_head_width"] * TEXT_MODEL["n_embd"] // shipped["n_embd"]
+    figures, dtype = {}, _fastest_dtype(setup)
+    for key, vocab_size in (("lean_bst_step_vs_gpt", 1000), ("lean_bst_step_vs_gpt_large_vocab", 50257)):
+        torch.compiler.reset()
+        config = Config(**TEXT_MODEL | {"vocab_size": vocab_size})
+        batch = random_documents(config, 8 if setup.device.type == "cpu" else 256)
+        bst, gpt = (whole_step(c, batch, setup, dtype) for c in (replace(config, use_bst=True, **lean), config))
+        figures[key] = race(bst, gpt, rounds=7, warmup=2)
+    return figures
 
 
 def step_vs_transformers(setup: Setup) -> dict[str, Figure]:

@@ -1,6 +1,6 @@
-# Find the path from the centre of a star graph to a tip, in a minute or two on a laptop.
-# On most seeds a BST learns it, as do --model=nextlat and --model=mtp. With --model=gpt, the first step stays a guess.
-# Expect 50% for some hundred steps, and then a jump.
+# Find the path from the centre of a star graph to a tip, in under a minute on a laptop.
+# A BST learns it, as do --model=nextlat and --model=mtp. With --model=gpt, the first step stays a guess.
+# Expect 50% for a hundred steps or two, and then a jump.
 from typing import Any
 
 from nanobst.errors import say
@@ -12,27 +12,28 @@ stargraph_path_length = 4
 stargraph_max_nodes = 10
 
 model = "bst"
+bst_backward_layers = 1  # it reads only the path
+bst_head_width = 128
 nextlat_horizon = 2
 mtp_horizon = 2
 n_layer = 4
-n_head = 4
+n_head = 2
 n_embd = 64
 mlp_width = 64  # attention does the work here
 qk_norm = True
-qk_norm_gain = True  # without gains, a head of 16 channels cannot score any key above 4
-qkv_bias = True  # lets a head attend by position alone, as to the token before
-rope_base = 1e5
+token_shift = True  # the second node of an edge arrives with the first
+rope_base = 1e20  # most channels hardly turn, so a node is found at any distance
 residual_init_std = 0.02
 
 optimizer = "muon"
-learning_rate = 6e-3
-min_lr = 3e-4
-warmup_iters = 0
+learning_rate = 1e-2
+muon_learning_rate = 3e-3
 muon_momentum = 0.9
-weight_decay = 0.1
+lr_schedule = "wsd"
+warmup_iters = 0
 batch_size = 64
 gradient_accumulation_steps = 1
-max_iters = 1200
+max_iters = 800
 early_stopping_accuracy = 0.99
 compile = False
 

@@ -70,6 +70,9 @@ class Config:
     stargraph_curriculum: int = key(
         0, "training graphs over which arms and labels grow to full size", least=0
     )
+    stargraph_path_curriculum: int = key(
+        0, "training graphs over which the goal moves out from two edges to the tip", least=0
+    )
     stargraph_fixed_graphs: int = key(
         0, "train on this many graphs, over and over; 0 = always new ones", least=0
     )

@@ -83,13 +83,13 @@ class StarGraphs(Split):
         self.name, self.size, self.endless = name, fixed or FIXED_GRAPHS, name == "train" and not fixed
         self.degree, self.length = config.stargraph_degree, config.stargraph_path_length
         self.labels, self.curriculum = config.stargraph_max_nodes, config.stargraph_curriculum
+        self.path_curriculum = config.stargraph_path_curriculum
         self.edges = self.degree * (self.length - 1)
         self.context_length = 3 * self.edges + 2  # where the `=` is
         self.first_answer, self.width = self.context_length + 1, self.context_length + self.length + 2
-        if fixed and self.curriculum:
-            raise UserError(
-                "stargraph_curriculum changes the graphs that stargraph_fixed_graphs fixes; drop one"
-            )
+        if fixed and (self.curriculum or self.path_curriculum):
+            name = "stargraph_curriculum" if self.curriculum else "stargraph_path_curriculum"
+            raise UserError(f"{name} changes the graphs that stargraph_fixed_graphs fixes; drop one")
         if self.labels <= self.edges:
             raise UserError(
                 f"a star graph G({self.degree},{self.length}) has {self.edges + 1} nodes, more than "
@@ -123,7 +123,18 @@ class StarGraphs(Split):
             return super().training_rows(seed, numbers)
         seeds = row_seeds(derive_seed(seed, "stargraph"), np.asarray(numbers))
         edges, labels = self._sizes(np.asarray(numbers)[:, None])
-        return self._batch(self._own_nodes(seeds, labels), seeds, edges)
+        batch = self._batch(self._own_nodes(seeds, labels), seeds, edges)
+        return self._with_nearer_goals(batch, np.asarray(numbers), seeds) if self.path_curriculum else batch
+
+    def _with_nearer_goals(self, batch: Batch, numbers: np.ndarray, seeds: np.ndarray) -> Batch:
+        """Each graph stays whole, and its path ends early. Two neighbouring lengths are mixed at any time."""
+        grown = numbers / self.path_curriculum * (self.length - 3) + uniform(mix(~seeds), 1)[:, 0]
+        goal_at = self.first_answer + np.minimum(2 + grown, self.length - 1).astype(int)
+        tokens, beyond = batch.tokens.numpy(), np.arange(self.width) - goal_at[:, None]
+        tokens[:, self.context_length - 1] = tokens[np.arange(len(tokens)), goal_at]
+        tokens[beyond > 0] = self.labels + 4  # EOS
+        scored = batch.scored.numpy() & (beyond[:, :-1] <= 0)
+        return as_batch(tokens, scored, scored & (beyond[:, :-1] < 0))
 
     def _sizes(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Edges shown and labels used. A curriculum spends a third on two arms and few labels, then grows."""
