@@ -166,7 +166,9 @@ def lean_bst_step(setup: Setup) -> dict[str, Figure]:
         torch.compiler.reset()
         config = Config(**TEXT_MODEL | {"vocab_size": vocab_size})
         batch = random_documents(config, 8 if setup.device.type == "cpu" else 256)
-        bst, gpt = (whole_step(c, batch, setup, dtype) for c in (replace(config, use_bst=True, **lean), config))
+        bst, gpt = (
+            whole_step(c, batch, setup, dtype) for c in (replace(config, use_bst=True, **lean), config)
+        )
         figures[key] = race(bst, gpt, rounds=7, warmup=2)
     return figures
 

@@ -1,4 +1,5 @@
-# The paper's story model. For a GPU; run `python data/tinystories/prepare.py` first.
+# A lean BST that fills in stories. For a GPU; run `python data/tinystories/prepare.py` first.
+# Its forward encoder is that of the paper's model, which is config/tinystories_paper.py.
 out_dir = "out-tinystories-bst"
 dataset = "tinystories"
 vocab_size = 1000
@@ -6,6 +7,14 @@ wandb_project = "tinystories"
 wandb_run_name = "bst"
 
 use_bst = True
+bst_told_gaps = 128
+bst_open_goal_share = 0.5
+bst_backward_layers = 2
+bst_head_width = 768
+bst_whole_edge_pairs = False
+bst_inner_pair_share = 0.5
+bst_backward_pair_share = 0.25
+
 n_layer = 8
 n_head = 8
 n_embd = 768

@@ -12,6 +12,10 @@ from nanobst.config import Config
 SMALL = Config(
     vocab_size=11, eos_id=0, n_layer=2, n_head=4, n_embd=16, block_size=10, init_std=0.3, compile=False
 )
+LEAN = dict(
+    use_bst=True, bst_told_gaps=3, bst_backward_layers=1, bst_head_width=12, bst_whole_edge_pairs=False,
+    bst_inner_pair_share=0.6, bst_backward_pair_share=0.5, bst_open_goal_share=0.7, bst_pairs_per_token=2,
+)  # fmt: skip
 
 
 def random_batch(seed, rows=4, length=10, eos_rate=0.15):

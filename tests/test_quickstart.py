@@ -4,12 +4,23 @@ import pytest
 
 import train
 
+ON_CPU = ["config/quickstart.py", "--device=cpu", "--dtype=float32"]
+
+
+def test_the_bst_finds_the_path(tmp_path):
+    assert train.main([*ON_CPU, f"--out_dir={tmp_path}"])["val_accuracy"] >= 0.99
+
+
+def test_a_gpt_follows_edges_and_guesses_the_arm(tmp_path):
+    metrics = train.main([*ON_CPU, f"--out_dir={tmp_path}", "--model=gpt", "--eval_interval=0"])
+    assert 0.4 <= metrics["val_accuracy"] <= 0.6
+
 
 @pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp"])
-def test_every_model_trains_and_ends_with_paths_and_a_sentence(tmp_path, capsys, model):
-    """Only the first steps: which seeds go on to solve the task depends on a machine's rounding."""
-    brief = ["--max_iters=3", "--eval_iters=1", "--device=cpu", "--dtype=float32"]
-    metrics = train.main(["config/quickstart.py", f"--out_dir={tmp_path}", f"--model={model}", *brief])
+def test_every_model_ends_with_paths_and_a_sentence(tmp_path, capsys, model):
+    metrics = train.main(
+        [*ON_CPU, f"--out_dir={tmp_path}", f"--model={model}", "--max_iters=3", "--eval_iters=1"]
+    )
     out, err = capsys.readouterr()
     assert "=[" in out.splitlines()[-1] and "warning" not in err
     assert err.splitlines()[-1].startswith(

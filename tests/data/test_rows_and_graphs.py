@@ -108,6 +108,20 @@ def test_a_curriculum_grows_to_the_full_graphs_and_leaves_validation_alone():
     assert torch.equal(*(d.val.rows(later).tokens for d in (plain, data)))
 
 
+def test_a_path_curriculum_moves_the_goal_out_along_its_arm():
+    plain, data = (load("stargraph", stargraph_path_length=6, stargraph_path_curriculum=n) for n in (0, 300))
+    whole, early = (each.train.training_rows(0, np.arange(400)) for each in (plain, data))
+    lengths = []
+    for full, line in zip(lines(plain, whole), lines(data, early), strict=True):
+        start, goal, *path = re.split("[,=]", line.partition("/")[2].replace(EOS, ""))
+        lengths.append(len(path))
+        assert edges(line) == edges(full) and [start, goal] == [path[0], path[-1]]
+        assert path == full.partition("=")[2].split(",")[: len(path)]
+    assert early.graded.sum(dim=1).tolist() == lengths == (early.scored.sum(dim=1) - 1).tolist()
+    assert [set(lengths[n : n + 100]) for n in (0, 100, 200, 300)] == [{3, 4}, {4, 5}, {5, 6}, {6}]
+    assert "drop one" in refusal("stargraph", stargraph_path_curriculum=9, stargraph_fixed_graphs=9)
+
+
 def test_the_file_generator_matches_microsofts(tmp_path):
     write_graphs(["--num_samples=40", "--num_paths=2", "--data_dir=."])
     path = tmp_path / "graph_2_5_sample_40.txt"

@@ -7,15 +7,10 @@ import plain_models
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import SMALL, loss_and_gradients, make, our_loss, random_batch
+from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 from torch.utils.flop_counter import FlopCounterMode
 
 from nanobst.nn.pairs import choose_pairs
-
-LEAN = dict(
-    use_bst=True, bst_told_gaps=3, bst_backward_layers=1, bst_head_width=12, bst_whole_edge_pairs=False,
-    bst_inner_pair_share=0.6, bst_backward_pair_share=0.5, bst_open_goal_share=0.7, bst_pairs_per_token=2,
-)  # fmt: skip
 
 
 def described(batch, pairs):

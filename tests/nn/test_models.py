@@ -6,7 +6,7 @@ import plain_models
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import SMALL, loss_and_gradients, make, our_loss, random_batch
+from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 
 from benchmarks.reference import head_loss, reference_step
 from model_bst import build_model
@@ -58,7 +58,7 @@ def test_half_precision_stays_close(use_bst, dtype):
 def test_compiled_head_equals_eager():
     batch, results = random_batch(3), []
     for compile in (False, True):
-        model = make(use_bst=True, compile=compile, pair_batch_size=64)
+        model = make(**LEAN, compile=compile, pair_batch_size=16)
         results.append(loss_and_gradients(model, our_loss(model, batch)))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 

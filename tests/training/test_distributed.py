@@ -7,12 +7,14 @@ import socket
 import pytest
 from many_runs import with_hooks
 from runs import assert_same_run, column, finish, fit, flags, keys_for, start
+from small_models import LEAN
 
 # Five sequences a step divide by no number of ranks here, and one validation batch leaves ranks idle.
 CASES = {
     "gpt": dict(batch_size=1, gradient_accumulation_steps=5, eval_iters=1, arch="gpt2", bias=True),
     "bst": dict(batch_size=5, use_bst=True, n_kv_head=1, print_samples=True, sampling_mode="goal_cond_plan"),
     "sparse_bst": dict(batch_size=3, use_bst=True, sparse=True, eval_iters=4, activation_checkpointing=True),
+    "lean_bst": dict(batch_size=5, **LEAN, token_shift=True),
     "muon": dict(batch_size=4, use_bst=True, optimizer="muon"),
     "bfloat16": dict(batch_size=4, use_bst=True, dtype="bfloat16"),
     "float16": dict(batch_size=4, dtype="float16", test_fraction=0.1),
