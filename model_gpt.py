@@ -24,7 +24,7 @@ from nanobst.batch import Batch, Inputs, Loss, token_sums
 from nanobst.config import Config
 from nanobst.errors import UserError, say
 from nanobst.hardware import compute_dtype
-from nanobst.nn import agreement, attention
+from nanobst.nn import agreement, attention, norms
 from nanobst.nn.attention import LayerCache, Mask
 from nanobst.nn.chunked import sum_in_chunks
 from nanobst.nn.fused import linear_cross_entropy, rows_per_chunk, score_predictions
@@ -33,8 +33,8 @@ from nanobst.randomness import derive_seed
 
 def make_norm(config: Config, width: int) -> nn.LayerNorm | nn.RMSNorm:
     if config.arch == "gpt2" or config.bias:
-        return nn.LayerNorm(width, eps=config.norm_eps, bias=config.bias)
-    return nn.RMSNorm(width, eps=config.norm_eps)
+        return norms.LayerNorm(width, eps=config.norm_eps, bias=config.bias)
+    return norms.RMSNorm(width, eps=config.norm_eps)
 
 
 def swiglu_width(width: int) -> int:

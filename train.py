@@ -23,6 +23,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -45,9 +46,11 @@ from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
 from nanobst.overrides import read_overrides
 from nanobst.randomness import reseed
-from nanobst.training import counting, hooks, schedule, signals, startup, validation
+from nanobst.training import counting, hooks, layouts, schedule, signals, startup, validation
+from nanobst.training.dry_run import dry_run
 from nanobst.training.log import Log
 from nanobst.training.optimizers import build_optimizers, freeze, parameter_groups, state_by_name
+from nanobst.training.profiling import profiled
 from nanobst.training.progress import Progress
 from nanobst.world import World, backend_for, choose_parallelism, fill, is_one_of_several, rendezvous, whole
 
@@ -74,6 +77,7 @@ class Run:
     peak_flops: float  # of all ranks together, for MFU
     batch: Batch | None = None  # of this rank's latest forward pass, for callbacks
     kept: set[str] = field(default_factory=set)  # checkpoints that rotation need not look at again
+    after_step: Callable[[], None] = lambda: None  # moves the profiler on
 
 
 # ---- The run, from start to end
@@ -82,6 +86,8 @@ class Run:
 def main(argv: list[str]) -> dict[str, float]:
     """Train, and return the metrics of the last step."""
     given = read_overrides(Config, argv, __doc__, ALIASES)
+    if given.get("dry_run"):
+        return dry_run(given)
     world = join_ranks(startup.launch_config(given))
     with ExitStack() as cleanup:
         metrics = launch(given, world, cleanup)
@@ -103,6 +109,9 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
             return progress.metrics
 
     dtype = hardware.pick_dtype(config.dtype, world.device)
+    config = layouts.settle(
+        config, dataset.train, world, dtype
+    )  # what `parallel=auto` means, and whether it fits
     if config.compile and (config.eval_only or not hardware.can_compile(world.device)):
         config = replace(config, compile=False)
     model, wrapped = build(config, world, dtype)
@@ -132,6 +141,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
         save_recovery(run)
         saver.wait()
         world.from_rank_0(lambda: run_folder.remove_checkpoints(folder, but=RECOVERY))
+    run.after_step = cleanup.enter_context(profiled(config, world))
     if config.garbage_collect > 0:  # all ranks then pause at the same step, not each at its own
         gc.disable()
         cleanup.callback(gc.enable)
@@ -165,6 +175,7 @@ def train(run: Run, wants_to_stop: Callable[[], bool]) -> bool:
         record_step(run, totals, sequences, time.perf_counter() - started)
         notify(run, "on_train_batch_end")  # callbacks still see the gradients
         run.model.zero_grad()
+        run.after_step()
         run.log.advance(progress.metrics, schedule.expected_last_step(config, run.dataset, progress))
         if every(config.garbage_collect, progress.step):
             gc.collect()
@@ -240,7 +251,7 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
 
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
     for inputs in passes:
-        sync_gradients(run.wrapped, on=inputs is passes[-1])
+        sync_gradients(run.wrapped, on=inputs is passes[-1], reshard=bool(config.reshard))
         with hardware.autocast(world.device, run.dtype):
             terms = counting.named_terms(run.wrapped(replace(inputs, ratios=ratios).to(world.device), scale))
         terms["loss"].backward()
@@ -280,9 +291,12 @@ def learning_rate_at(step: int, config: Config) -> float:
     return config.min_lr + (config.learning_rate - config.min_lr) * left
 
 
-def sync_gradients(wrapped: nn.Module, on: bool) -> None:
+def sync_gradients(wrapped: nn.Module, on: bool, reshard: bool = False) -> None:
+    """Between the passes of a step, ranks exchange nothing, unless they lack the memory to wait."""
     if isinstance(wrapped, FSDPModule):
-        wrapped.set_requires_gradient_sync(on)
+        wrapped.set_requires_gradient_sync(on or reshard)
+        wrapped.set_requires_all_reduce(on)  # HSDP's sum over replicas can always wait
+        wrapped.set_reshard_after_backward(on or reshard)
     elif isinstance(wrapped, DistributedDataParallel):
         wrapped.require_backward_grad_sync = on
 
@@ -314,8 +328,11 @@ def join_ranks(config: Config) -> World:
     device = hardware.claim_device(config.device)
     if not is_one_of_several():
         return World(device)
-    dist.init_process_group(backend_for(config.backend, device), **rendezvous())
-    return World.of_process_group(device)
+    timeout, gpu = timedelta(seconds=config.rank_timeout), device if device.type == "cuda" else None
+    dist.init_process_group(
+        backend_for(config.backend, device), timeout=timeout, device_id=gpu, **rendezvous()
+    )
+    return World.of_process_group(device, timeout)
 
 
 def leave_ranks(world: World) -> None:
@@ -337,9 +354,13 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
         mesh = init_device_mesh(world.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in model.blocks():
-            fully_shard(block, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+            fully_shard(
+                block, mesh=mesh, mp_policy=precision, reshard_after_forward=config.reshard is not False
+            )
         # The root keeps the embedding and the head, which the backward pass needs first.
-        fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+        # They stay in float32, so the residual stream does too, as it does without FSDP.
+        root_precision = replace(precision, param_dtype=None)
+        fully_shard(model, mesh=mesh, mp_policy=root_precision, reshard_after_forward=False)
         register_fsdp_forward_method(model, "measure")
     else:
         model.to(world.device)

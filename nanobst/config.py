@@ -90,7 +90,7 @@ class Config:
     arch: Literal["llama", "gpt2"] = key(
         "llama", "RMSNorm, RoPE, SwiGLU; or LayerNorm, learned positions, GELU"
     )
-    n_layer: int = key(12, "blocks in an encoder", least=1)
+    n_layer: int = key(12, "blocks in an encoder", least=1, below=2049)
     n_head: int = key(12, "attention heads", least=1)
     n_kv_head: int = key(0, "key/value heads, for grouped-query attention; 0 = n_head", least=0)
     attention_head_size: int = key(0, "width of one attention head; 0 = n_embd / n_head", least=0)
@@ -140,7 +140,7 @@ class Config:
     )
     bst_open_goal_share: float = key(0.0, "share of rows whose suffixes end after a few words", least=0)
     bst_single_gap_prediction_mode: Literal["eos", "next_token"] = key("eos", "targets when j - i = 1")
-    bst_backward_layers: int = key(0, "blocks in the backward encoder; 0 = n_layer", least=0)
+    bst_backward_layers: int = key(0, "blocks in the backward encoder; 0 = n_layer", least=0, below=2049)
     bst_head_width: int = key(0, "hidden width of the head's MLP; 0 = about 16/3 n_embd", least=0)
     bst_head_only_with_goal: bool = key(
         False, "with no goal, skip the head: a frozen GPT then writes exactly as it did"
@@ -194,8 +194,14 @@ class Config:
     device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
     dtype: Precision = key("auto", "precision of the matrix products; auto = the fastest safe one")
     backend: Literal["auto", "nccl", "gloo"] = key("auto", "auto = NCCL on CUDA, else gloo")
-    parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = key("auto", "auto = fsdp on one node, hsdp on several")
+    parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = key("auto", "auto = the fastest that fits in memory")
     shard_size: int = key(0, "hsdp: ranks that share one copy of the model; 0 = those of a node", least=0)
+    reshard: bool | None = key(
+        None,
+        "fsdp, hsdp: keep only this rank's shards between uses, which is slower; None = if memory needs it",
+    )
+    memory_limit: float = key(0.0, "GB that a rank may plan to use; 0 = its device's", least=0)
+    rank_timeout: float = key(3600.0, "seconds to wait for another rank before giving up", least=1, below=1e8)
     compile: bool = key(True, "torch.compile each block and the fused loss")
     activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
     use_fused_kernels: bool = key(
@@ -242,6 +248,20 @@ class Config:
     wandb_log: bool = key(False, "log to Weights & Biases")
     wandb_project: str = key("owt", "wandb project")
     wandb_run_name: str = key("gpt2", "wandb run name")
+    profile_steps: int = key(
+        0, "write a torch.profiler trace of this many steps, after three to warm up", least=0
+    )
+
+    dry_run: bool = key(
+        False, "say what the run would cost, without data, a GPU or any writes", heading="Dry run"
+    )
+    dry_run_ranks: int = key(0, "ranks to plan for; 0 = those of this launch", least=0, below=2**20)
+    dry_run_gpu: str = key(
+        "", "A100, H100, H200 or a variant such as 'H100 PCIe'; left out, this machine's device"
+    )
+    dry_run_mfu: float = key(
+        0.4, "the share of the device's peak that the hours assume", least=0.0001, below=1
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "std::bad_alloc")
 _PEER_IS_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+_PEER_IS_SILENT = ("Timed out waiting", "collective operation timeout")
 USER_FILES: set[str] = set()  # the configs, models and tasks that have been run
 
 
@@ -90,6 +91,8 @@ def _explain(error: Exception, memory_keys: str) -> str:
     if isinstance(error, OSError) and error.strerror:
         where = f"{error.filename}: " if error.filename else ""
         return f"{where}{error.strerror}; check the path, its permissions and the free space"
+    if "RANK" in os.environ and any(sign in text for sign in _PEER_IS_SILENT):
+        return "another rank stopped answering; check its machine, or raise rank_timeout if it was only slow"
     if "RANK" in os.environ and any(sign in text for sign in _PEER_IS_GONE):
         return "another rank stopped; its own message has the cause"
     return ""

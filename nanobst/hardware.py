@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import time
 from pathlib import Path
 
@@ -11,7 +12,13 @@ import torch
 from nanobst.errors import UserError, first_line, warn
 
 # Dense 16-bit FLOP/s from the makers' data sheets, so that MFU means what it does in papers.
-DATA_SHEET_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+DATA_SHEET_FLOPS = {
+    "H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200 NVL": 835e12, "H200": 989e12, "A100": 312e12,
+}  # fmt: skip
+# The memory that each has for tensors, in bytes. The A100 is the larger of its two kinds.
+DATA_SHEET_MEMORY = {
+    "H100 PCIe": 80e9, "H100 NVL": 94e9, "H100": 80e9, "H200 NVL": 141e9, "H200": 141e9, "A100": 80e9,
+}  # fmt: skip
 
 
 def pick_device(name: str, local_rank: int | None = None) -> torch.device:
@@ -51,16 +58,16 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         if name != "float32" and device.type == "cpu" and not has_fast_bfloat16(device):
             warn(f"this CPU emulates {name}, which can be many times slower; leave dtype at auto")
         return getattr(torch, name)
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+    if has_fast_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """On a CPU without these instructions, bfloat16 is emulated and far slower than float32."""
+    """Without these instructions, as on most CPUs and on a T4, bfloat16 is emulated and far slower than float32."""
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return device.type == "cuda"
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -82,8 +89,9 @@ def tune_allocator(for_speed: bool) -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)
-        libc.mallopt(mmap_threshold, 2**28 if for_speed else 2**19)
+        # glibc 2.34 and older refuse over 32 MiB, and a trim threshold with no mmap threshold is slower than neither.
+        if any(libc.mallopt(mmap_threshold, size) for size in ((2**28, 2**25) if for_speed else (2**19,))):
+            libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)
 
 
 def can_compile(device: torch.device) -> bool:
@@ -116,13 +124,31 @@ def matmul_peak(device: torch.device, dtype: torch.dtype, size: int, repeats: in
     return 2 * size**3 / best
 
 
+def data_sheet_name(name: str) -> str:
+    """Which of the known GPUs this is, or "". An RTX A1000 is no A100, and neither is a MIG slice of one."""
+    words = set(re.split(r"[ -]", name.upper()))
+    known = (known for known in DATA_SHEET_FLOPS if set(known.upper().split()) <= words)
+    return "" if "MIG" in words else next(known, "")
+
+
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the data sheet's figure for a GPU that we know, else a quick measurement."""
-    if device.type == "cuda" and dtype != torch.float32:
-        for name, flops in DATA_SHEET_FLOPS.items():
-            if name in device_name(device):
-                return flops
+    if device.type == "cuda" and dtype != torch.float32 and (known := data_sheet_name(device_name(device))):
+        return DATA_SHEET_FLOPS[known]
     return matmul_peak(device, dtype, 4096 if device.type == "cuda" else 512, repeats=20)
+
+
+def total_memory(device: torch.device) -> float:
+    """The bytes that one rank may fill: its GPU's, or its share of the machine's. Infinite if that is unknown."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):
+        return float("inf")
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdecimal():
+        sizes.append(int(limit))
+    return min(sizes) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_memory(device: torch.device) -> int:

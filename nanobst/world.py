@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -27,10 +28,10 @@ class World:
     saving_group: dist.ProcessGroup | None = None  # a background save must not share a group with training
 
     @staticmethod
-    def of_process_group(device: torch.device) -> "World":
+    def of_process_group(device: torch.device, timeout: timedelta | None = None) -> "World":
         """Call it once `dist.init_process_group` has run."""
-        groups = dist.new_group(backend="gloo"), dist.new_group(backend="gloo")
-        return World(device, dist.get_rank(), dist.get_world_size(), *groups)
+        groups = [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)]
+        return World(device, dist.get_rank(), dist.get_world_size(), groups[0], groups[1])
 
     def leave(self) -> None:
         if self.size > 1:
@@ -100,13 +101,13 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
-def choose_parallelism(config: Config, world: World) -> tuple[str, int]:
-    """ddp, fsdp, hsdp or single, and how many ranks share one copy of the model."""
+def choose_parallelism(config: Config, world: World, node_size: int = 0) -> tuple[str, int]:
+    """ddp, fsdp, hsdp or single, and how many ranks share one copy of the model. An unsettled auto shards."""
     if world.size == 1:
         return "single", 1
     if config.parallel in ("ddp", "fsdp"):
         return config.parallel, 1 if config.parallel == "ddp" else world.size
-    shard_size = config.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    shard_size = config.shard_size or node_size or int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
     if world.size % shard_size:
         raise UserError(
             f"shard_size={shard_size} does not divide the {world.size} ranks; choose one that does"

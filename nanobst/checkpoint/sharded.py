@@ -58,8 +58,10 @@ def start_saving(
 ) -> Callable[[], None]:
     """Snapshot this rank's shards and write them in the background. The result waits for all ranks' writes."""
     with _library() as dcp:
+        # Copying ahead would happen on a new thread, where every rank's device is GPU 0.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         future = dcp.async_save(
-            flatten(tensors), checkpoint_id=folder, process_group=group, no_dist=group is None
+            flatten(tensors), storage_writer=writer, process_group=group, no_dist=group is None
         )
 
     def wait() -> None:

@@ -139,9 +139,10 @@ def _measure(model: Any, passes: Iterable[Inputs], tokenizer: Tokenizer, world: 
 
 
 def _reshard(model: Any) -> None:
-    """With no backward pass, FSDP would keep stale whole copies of the root's weights."""
-    if hasattr(model, "reshard"):
-        model.reshard()
+    """With no backward pass, FSDP would keep stale whole copies of the weights."""
+    for module in model.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()
 
 
 def _unsharded(model: Any) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nanobst.batch import Pairs
 from nanobst.config import Config
+from nanobst.nn import norms
 from nanobst.nn.fused import pair_cross_entropy
 
 ROWS, VOCABULARY = 8, 16
@@ -56,7 +57,12 @@ def predict_only_applies_lm_head(model: Any) -> bool:
 def head_matches_fused(head: nn.Module, config: Config) -> bool:
     """Whether `pair_cross_entropy` gives this head's loss and gradients, in training and out of it."""
     kinds = {name: type(layer) for name, layer in head.named_modules() if name}
-    has_known_norm = kinds.pop("norm", nn.RMSNorm) in (nn.RMSNorm, nn.LayerNorm)
+    has_known_norm = kinds.pop("norm", nn.RMSNorm) in (
+        nn.RMSNorm,
+        nn.LayerNorm,
+        norms.RMSNorm,
+        norms.LayerNorm,
+    )
     has_own_state = [*head.parameters(recurse=False), *head.buffers()]
     if kinds != {"up": nn.Linear, "down": nn.Linear} or not has_known_norm or has_own_state:
         return False

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 FLEX_FROM_LENGTH = 1024  # below this a dense mask is small
 MATMUL_UP_TO_LENGTH = 256
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Mask = Tensor | BlockMask | None  # None is plain causal attention
 
 
@@ -60,9 +62,23 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
     if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MATMUL_UP_TO_LENGTH and not grouped:
         return _attend_by_matmul(q, k, v, mask, dropout)
-    return F.scaled_dot_product_attention(
-        q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=grouped
-    )
+    if mask is not None:
+        return attend_to_any(q, k, v, mask, dropout)
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
+
+
+def attend_to_any(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
+    """Attention to all the keys that a dense mask, if any, leaves: for documents in a row, and for a cache."""
+    groups = q.size(1) // k.size(1)
+    if q.is_cpu:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=False, enable_gqa=groups > 1)
+    if (
+        mask is not None and groups > 1
+    ):  # no fast kernel takes both, and the slow one holds (B, heads, T, T) scores
+        k, v, groups = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1), 1
+    # cuDNN plans anew for each number of keys, and its masked backward pass has given NaN on an H100.
+    with sdpa_kernel(_NOT_CUDNN):
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=groups > 1)
 
 
 def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:

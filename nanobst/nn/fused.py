@@ -17,6 +17,7 @@ from nanobst.nn.chunked import WithGradients
 
 LOGITS_PER_CHUNK = {"cpu": 2**26, "other": 2**29}
 PAIRS_PER_CHUNK = {"cpu": 1024, "other": 32768}
+VOCABULARY_MULTIPLE = 64
 
 
 def _for_device(sizes: dict[str, int], x: Tensor) -> int:
@@ -45,6 +46,19 @@ def pairs_per_chunk(x: Tensor, config: Config) -> int:
     )
 
 
+def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """(V, C) in `dtype`. The fast 16-bit kernels need V to be round, so rows of zeros are added."""
+    spare = -len(weight) % VOCABULARY_MULTIPLE if dtype.itemsize == 2 else 0
+    return F.pad(weight.to(dtype), (0, 0, 0, spare)) if spare else weight.to(dtype)
+
+
+def _logits(x: Tensor, aligned: Tensor, vocab_size: int) -> Tensor:
+    """The added rows get no probability, and so no gradient."""
+    logits = x @ aligned.T
+    logits[:, vocab_size:] = -torch.inf
+    return logits
+
+
 def _cross_entropy_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits."""
     targets, weights = targets.long()[:, None], weights[:, None]
@@ -69,17 +83,18 @@ def linear_cross_entropy(
     step = _compiled(_cross_entropy_and_gradient) if compile else _cross_entropy_and_gradient
     dtype, chunks = compute_dtype(x), _token_chunks(x, weight)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        w = weight.to(dtype)
-        loss, d_x, d_weight = torch.zeros((), device=x.device), [], None
+        w = _aligned(weight, dtype)
+        loss, d_x = torch.zeros((), device=x.device), []
+        d_weight: Any = None
         for rows, wanted, share in zip(
             *(t.chunk(chunks) for t in (x.to(dtype), targets, weights)), strict=True
         ):
-            part, d_logits = step(rows @ w.T, wanted, share)
+            part, d_logits = step(_logits(rows, w, len(weight)), wanted, share)
             loss += part
             d_x.append(d_logits @ w)
             d_weight = (d_logits.T @ rows).float() if d_weight is None else d_weight.add_(d_logits.T @ rows)
             del d_logits  # before the next chunk's logits are made
-    return WithGradients.apply(loss, [torch.cat(d_x), d_weight], x, weight)
+    return WithGradients.apply(loss, [torch.cat(d_x), d_weight[: len(weight)]], x, weight)
 
 
 def score_tokens(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,6 +132,7 @@ def _pair_chunk(
     weights: Tensor,
     half: int | None,  # the only one with any weight, whose logits are then the only ones made
     w: _HeadWeights,
+    vocab_size: int,
     eps: float,
     centred: bool,  # LayerNorm rather than RMSNorm
     backward: bool,
@@ -136,7 +152,7 @@ def _pair_chunk(
     wanted = slice(None) if half is None else slice(half, half + 1)
     halves = z.view(len(z), 2, -1)[:, wanted].flatten(0, 1).to(dtype)  # (2P, C): next, previous, next, ...
     targets, weights = (t.reshape(-1, 2)[:, wanted].flatten() for t in (targets, weights))
-    loss, d_logits = _cross_entropy_and_gradient(halves @ w.lm_head.T, targets, weights)
+    loss, d_logits = _cross_entropy_and_gradient(_logits(halves, w.lm_head, vocab_size), targets, weights)
     if not backward:
         return loss, None
 
@@ -154,7 +170,7 @@ def _pair_chunk(
         down_bias=None if w.down_bias is None else d_x.sum(dim=0),
         gain=None if w.gain is None else (d_z * y).sum(dim=0),
         norm_bias=None if w.norm_bias is None else d_z.sum(dim=0),
-        lm_head=d_logits.T @ halves if trains_lm_head else None,
+        lm_head=(d_logits.T @ halves)[:vocab_size] if trains_lm_head else None,
     )
     return loss, (d_hidden, d_x, d_w)
 
@@ -228,9 +244,15 @@ def pair_cross_entropy(
         w = parameters._replace(
             down=down.weight.to(dtype),
             down_bias=None if down.bias is None else down.bias.to(dtype),
-            lm_head=lm_head.weight.to(dtype),
+            lm_head=_aligned(lm_head.weight, dtype),
         )
-        options = config.norm_eps, isinstance(norm, nn.LayerNorm), backward, trained_lm_head is not None
+        options = (
+            len(lm_head.weight),
+            config.norm_eps,
+            isinstance(norm, nn.LayerNorm),
+            backward,
+            trained_lm_head is not None,
+        )
         loss = torch.zeros((), device=f.device)
         gradients = [torch.zeros_like(t, dtype=torch.float32) for t in inputs] if backward else []
         for chunk, half in _chunks(pairs, tiles):

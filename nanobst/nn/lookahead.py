@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nanobst.batch import Inputs
+from nanobst.nn.attention import attend_to_any
 
 
 def shifted(x: Tensor, k: int) -> Tensor:
@@ -33,9 +33,7 @@ class RewindingCache:
         self.length = self.memory.size(3)
         index = torch.arange(self.length, device=q.device)
         keys, values = self.memory
-        return F.scaled_dot_product_attention(
-            q, keys, values, index <= index[start:, None], enable_gqa=q.size(1) != k.size(1)
-        )
+        return attend_to_any(q, keys, values, index <= index[start:, None])
 
 
 @dataclass

@@ -52,7 +52,7 @@ class _Append(NamedTuple):
         keys, values = self.memory
         keys[self.rows, :, self.slots] = k.transpose(1, 2)
         values[self.rows, :, self.slots] = v.transpose(1, 2)
-        return F.scaled_dot_product_attention(q, keys, values, self.mask, enable_gqa=q.size(1) != k.size(1))
+        return attention.attend_to_any(q, keys, values, self.mask)
 
 
 class CachedReader:

@@ -85,10 +85,8 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise UserError(f"freeze={','.join(patterns)} leaves no weight to train; freeze fewer")
 
 
-def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
-    """Their state is allocated at once, so that a checkpoint can be loaded straight into it."""
-    if config.muon_learning_rate is not None and config.optimizer != "muon":
-        warn(f"muon_learning_rate is ignored with optimizer={config.optimizer}")
+def sort_parameters(model: nn.Module, config: Config) -> tuple[list[nn.Parameter], ...]:
+    """Those that train: Muon's, AdamW's with weight decay, and AdamW's without."""
     tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
     hidden, decayed, undecayed = [], [], []
     for name, p in model.named_parameters():
@@ -101,7 +99,14 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
             hidden.append(p)
         else:
             decayed.append(p)
+    return hidden, decayed, undecayed
 
+
+def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
+    """Their state is allocated at once, so that a checkpoint can be loaded straight into it."""
+    if config.muon_learning_rate is not None and config.optimizer != "muon":
+        warn(f"muon_learning_rate is ignored with optimizer={config.optimizer}")
+    hidden, decayed, undecayed = sort_parameters(model, config)
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     rate, decay = config.learning_rate, config.weight_decay
     adamw = torch.optim.AdamW(groups, rate, (config.beta1, config.beta2), weight_decay=decay, fused=True)

@@ -16,7 +16,7 @@ from nanobst.training.settling import fit_to_data, with_file_keys
 # These describe one launch, not the run, so a resumed run does not inherit them.
 LAUNCH_KEYS = (
     "out_dir", "experiment_name", "init_from", "overwrite", "eval_only", "device", "backend", "parallel",
-    "shard_size",
+    "shard_size", "reshard", "memory_limit", "rank_timeout", "profile_steps",
 )  # fmt: skip
 FIXED_ON_RESUME = (*SHAPE_KEYS, "tokenizer", "gpt_mode", "optimizer", "freeze", "rules_version")
 

@@ -32,7 +32,8 @@ class Wandb:
 
     def final_checkpoint(self, path: Path, metrics: Mapping[str, float]) -> None:
         artifact = self.library.Artifact(f"model-{self.run.id}", type="model", metadata=dict(metrics))
-        (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), name=path.name)
+        add = artifact.add_dir if path.is_dir() else artifact.add_file
+        add(str(path), name=path.name, policy="immutable", skip_cache=True)  # or it is copied under $HOME
         self.run.log_artifact(artifact)
 
     def close(self) -> None:

@@ -1,0 +1,19 @@
+"""torch's norms, in the dtype of their input. FSDP gathers a block's gains in 16 bits, and the residual has 32."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, _like(self.weight, x), self.eps)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, _like(self.weight, x), _like(self.bias, x), self.eps)
+
+
+def _like(parameter: Tensor | None, x: Tensor) -> Tensor | None:
+    """Only ever widened: a float32 gain stays as it is beside a 16-bit input."""
+    return parameter if parameter is None or x.itemsize <= parameter.itemsize else parameter.to(x.dtype)

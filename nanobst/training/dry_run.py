@@ -1,0 +1,160 @@
+"""train.py --dry_run: what a run would cost, found with no data, no GPU and no writes."""
+
+import json
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanobst import hardware
+from nanobst.batch import Batch
+from nanobst.config import SHAPE_KEYS, Config
+from nanobst.data import task
+from nanobst.data.datasets import load_dataset
+from nanobst.errors import UserError, say
+from nanobst.interop.opening import hub_name, open_model
+from nanobst.training import layouts
+from nanobst.training.costs import Costs, share_of_step
+from nanobst.training.settling import fit_to_data, with_file_keys
+from nanobst.world import World
+
+GPT2_VOCABULARY = 50257
+GPT2_SHAPES = {"gpt2": (12, 768), "gpt2-medium": (24, 1024), "gpt2-large": (36, 1280), "gpt2-xl": (48, 1600)}
+RANKS_PER_NODE = 8  # unless shard_size says otherwise
+
+
+def dry_run(given: dict[str, Any]) -> dict[str, Any]:
+    """Prints a table and then one line of JSON, and returns the same figures."""
+    config, row = _without_data(given)
+    ranks = config.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
+    name, dtype, peak, total, for_gpu = _device(config)
+    memory, costs = layouts.usable_memory(config, total), Costs(config, dtype, for_gpu)
+    world = World(torch.device("cpu"), size=ranks)
+    spreads = layouts.candidates(
+        config, world, math.gcd(ranks, RANKS_PER_NODE) if ranks > RANKS_PER_NODE else ranks
+    )
+    passes, rows = share_of_step(config, ranks)
+    if weights_fit := costs.peak_bytes(spreads[-1], 1, rows=0) <= memory:
+        spread = layouts.fastest_that_fits(costs, spreads, ranks, memory)
+    else:  # such a model may be too large even to trace
+        spread, rows = spreads[-1], 0
+    needed, flops = (
+        costs.peak_bytes(spread, passes, rows),
+        costs.flops_per_step(row) if weights_fit else _plain_flops(costs),
+    )
+    steps = _steps(config, flops)
+    figures = {
+        "parameters": costs.parameters,
+        "flops_per_step": flops,
+        "memory_per_rank": int(needed),
+        "memory_limit": int(min(memory, 2**62)),
+        "fits": needed <= memory,
+        "largest_batch_size": layouts.largest_batch(costs, spreads[-1], passes, memory) if weights_fit else 0,
+        "parallel": spread.parallel,
+        "reshard": spread.reshard,
+        "ranks": ranks,
+        "device": name,
+        "collectives_per_step": costs.collectives(spread, passes),
+        "steps": steps,
+        "mfu": config.dry_run_mfu,
+        "hours": steps * flops / (config.dry_run_mfu * peak * ranks) / 3600,
+    }
+    if os.environ.get("RANK", "0") == "0":
+        print(_table(figures, layouts.describe(spread), dtype))
+        print(json.dumps(figures))
+    return figures
+
+
+def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
+    """The config, with what data and weights would decide assumed; and a row, if one can be made."""
+    config = with_file_keys(Config(**_shape_of_start(given) | given))
+    if config.dataset in task.BUILT_IN:  # it is made on the fly
+        dataset = load_dataset(config)
+        chosen = {"model": config.model, "use_bst": config.use_bst, "file_keys": config.file_keys}
+        config = fit_to_data(Config(**dataset.defaults | given | chosen | dataset.required), dataset)
+        return config, dataset.val.rows(np.arange(1))
+    if not config.vocab_size:
+        kind, _, size = config.tokenizer.partition(":")
+        guess = (
+            int(size)
+            if kind == "bpe" and size.isdecimal()
+            else 257
+            if kind in ("char", "byte")
+            else GPT2_VOCABULARY
+        )
+        say(f"assuming a vocabulary of {guess:,}, since the data is not read; set vocab_size to correct that")
+        config = replace(config, vocab_size=guess)
+    return replace(config, eos_id=max(config.eos_id, 0)), None
+
+
+def _shape_of_start(given: dict[str, Any]) -> dict[str, Any]:
+    source = given.get("init_from", "scratch")
+    if source in GPT2_SHAPES:
+        layers, width = GPT2_SHAPES[source]
+        sizes = dict(n_layer=layers, n_embd=width, n_head=width // 64, vocab_size=GPT2_VOCABULARY)
+        return {"arch": "gpt2", "bias": True, **sizes}
+    if source in ("scratch", "resume"):
+        return {}
+    if (name := hub_name(source)) and not Path(name).expanduser().is_dir():
+        raise UserError(
+            f"a dry run downloads nothing; give a local folder of {name} as --init_from=hf:FOLDER"
+        )
+    saved = open_model(source, given.get("n_head", 0)).config
+    return {name: getattr(saved, name) for name in SHAPE_KEYS} | {
+        "block_size": min(saved.block_size, Config.block_size)
+    }
+
+
+def _device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:
+    """Its name, the dtype, its peak FLOP/s, its memory, and whether it is a GPU."""
+    if not config.dry_run_gpu:
+        device = hardware.pick_device(config.device)
+        dtype, total = hardware.pick_dtype(config.dtype, device), hardware.total_memory(device)
+        return (
+            hardware.device_name(device),
+            dtype,
+            hardware.peak_flops(device, dtype),
+            total,
+            device.type != "cpu",
+        )
+    if not (name := hardware.data_sheet_name(config.dry_run_gpu)):
+        raise UserError(
+            f"dry_run_gpu={config.dry_run_gpu} is not known; use one of {', '.join(hardware.DATA_SHEET_FLOPS)}, "
+            "and memory_limit for another size"
+        )
+    dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
+    peak = hardware.DATA_SHEET_FLOPS[name] * 2 / dtype.itemsize  # TF32 runs at half the rate
+    return name, dtype, peak, hardware.DATA_SHEET_MEMORY[name], True
+
+
+def _plain_flops(costs: Costs) -> int:
+    return 6 * costs.parameters * costs.config.sequences_per_step * costs.config.block_size
+
+
+def _steps(config: Config, flops: int) -> int:
+    tokens = config.sequences_per_step * config.block_size
+    budgets = [config.max_flops / flops, config.max_tokens / tokens]
+    if config.max_epochs:
+        say("max_epochs depends on the data, so the hours are for max_iters steps")
+    return min([config.max_iters, *(math.ceil(steps) for steps in budgets if steps)])
+
+
+def _table(figures: dict[str, Any], layout: str, dtype: torch.dtype) -> str:
+    sizes = [layouts.gigabytes(figures[name]) for name in ("memory_per_rank", "memory_limit")]
+    collectives = [f"{count} {name}" for name, count in figures["collectives_per_step"].items() if count]
+    rows = {
+        "ranks": f"{figures['ranks']} x {figures['device']}, {str(dtype).removeprefix('torch.')}",
+        "parameters": f"{figures['parameters']:,}",
+        "layout": layout,
+        "memory of a rank": f"{sizes[0]} of {sizes[1]}: "
+        + ("it fits" if figures["fits"] else "it does not fit"),
+        "largest batch_size": f"{figures['largest_batch_size']:,}",
+        "FLOPs a step": f"{figures['flops_per_step']:.3g}",
+        "collectives a step": ", ".join(collectives) or "none",
+        "time": f"{figures['hours']:,.2f} hours for {figures['steps']:,} steps, at {figures['mfu']:.0%} MFU",
+    }
+    return "\n".join(f"{name:20}{value}" for name, value in rows.items())

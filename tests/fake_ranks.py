@@ -1,0 +1,72 @@
+"""Be rank 0 of many in this one process, with collectives that move nothing, and watch a real training step."""
+
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import train
+from nanobst.training.costs import share_of_step
+from nanobst.training.optimizers import build_optimizers
+from nanobst.training.progress import Progress
+from nanobst.training.tracing import sample_inputs
+from nanobst.world import World
+
+COLLECTIVES = {"_allgather_base_": "all_gather", "_reduce_scatter_base_": "reduce_scatter"}
+
+
+@contextmanager
+def fake_world(ranks):
+    if ranks == 1:
+        yield World(torch.device("cpu"))
+        return
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        yield World(torch.device("cpu"), 0, ranks)
+    finally:
+        dist.destroy_process_group()
+
+
+class AnyUpdate(Progress):
+    """Fake collectives leave rubbish in the gradients."""
+
+    def accept_update(self, *_, **__):
+        return True
+
+
+def prepared_step(config, world, dtype=torch.float32):
+    """The model as train.py builds it, and a function that runs train.py's step on it."""
+    model, wrapped = train.build(config, world, dtype)
+    passes, rows = share_of_step(config, world.size)
+    inputs = [sample_inputs(model, rows, config.block_size) for _ in range(passes)]
+    parts = dict(
+        model=model, wrapped=wrapped, optimizers=build_optimizers(model, config), progress=AnyUpdate()
+    )
+    run = SimpleNamespace(config=config, world=world, dtype=dtype, dataset=None, **parts)
+    return model, lambda: (train.train_step(run, inputs, lambda: False), model.zero_grad())
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back as plain tensors
+        name = function.overloadpacket.__name__
+        self.counts[COLLECTIVES.get(name, name)] += 1
+        return function(*args, **(kwargs or {}))
+
+
+def allocator_peak(function):
+    """The most bytes that torch's CPU allocator has out at once during the call, by the profiler's records."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        function()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())

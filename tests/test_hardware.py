@@ -1,0 +1,109 @@
+"""The code that only a GPU would reach, as far as it can be run without one."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from small_models import LEAN, make, random_batch
+from torch._subclasses import FakeTensorMode
+
+from nanobst import hardware
+from nanobst.nn import attention, fused
+from nanobst.training.counting import named_terms
+
+
+@pytest.mark.parametrize(
+    "name, known",
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("NVIDIA H200 NVL", "H200 NVL"),
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("NVIDIA RTX A1000", ""),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", ""),
+    ],
+)
+def test_a_gpu_is_known_by_whole_words(name, known):
+    assert hardware.data_sheet_name(name) == known
+
+
+@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_no_gpu_is_given_a_bfloat16_that_it_emulates(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert hardware.pick_dtype("auto", torch.device("cuda")) == dtype
+    assert hardware.has_fast_bfloat16(torch.device("cuda")) == (dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "most, settings", [(2**30, {-3: 2**28, -1: 2**30}), (2**25, {-3: 2**25, -1: 2**30}), (0, {})]
+)
+def test_the_trim_threshold_is_never_set_alone(monkeypatch, most, settings):
+    accepted = {}
+
+    def mallopt(option, size):
+        return (option != -3 or size <= most) and accepted.setdefault(option, size)
+
+    monkeypatch.setattr(hardware.platform, "libc_ver", lambda: ("glibc", "2.34"))
+    monkeypatch.setattr(hardware.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=mallopt))
+    hardware.tune_allocator(for_speed=True)
+    assert accepted == settings
+
+
+def test_off_the_cpu_a_mask_meets_neither_grouped_heads_nor_cudnn(monkeypatch):
+    calls, sdpa = [], F.scaled_dot_product_attention
+    q, k, v = torch.randn(2, 8, 6, 4).split([4, 2, 2], dim=1)
+    mask = attention.document_mask(torch.tensor([[0, 1, 0, 1, 2, 3]] * 2), torch.float32, flex=False)
+    expected = attention.attend(q, k, v, mask, 0.0)
+
+    def noting(*given, **keys):
+        calls.append((keys["enable_gqa"], torch.backends.cuda.cudnn_sdp_enabled()))
+        return sdpa(*given, **keys)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    found = attention.attend(q, k, v, mask, 0.0)
+    monkeypatch.undo()
+    torch.testing.assert_close(found, expected)
+    assert calls == [(False, False)]
+
+
+@pytest.mark.parametrize("keys", [{}, LEAN])
+def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(monkeypatch, keys):
+    results = []
+    for multiple in (1, 64):
+        monkeypatch.setattr(fused, "VOCABULARY_MULTIPLE", multiple)
+        model = make(**keys)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(model.plan(random_batch(0), torch.arange(4).numpy()))
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    assert len(fused._aligned(model.lm_head.weight, torch.bfloat16)) == 64
+    assert all((a - b).norm() <= 0.01 * a.norm() for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"use_bst": True},
+        LEAN,
+        {"model": "nextlat"},
+        {"model": "mtp", "file_keys": {"mtp_heads": "sequential"}},
+    ],
+)
+def test_a_pass_stays_on_its_device_and_never_waits_for_it(keys, monkeypatch):
+    """On the meta device a tensor left on the CPU is an error, and so is reading any value."""
+    model, meta = make(**keys, token_shift=True), torch.device("meta")
+    inputs = model.plan(random_batch(0), torch.arange(4).numpy()).to(meta)
+    assert model._fused_loss_is_right
+    autocast, is_enabled = torch.autocast, torch.is_autocast_enabled
+    monkeypatch.setattr(torch, "autocast", lambda _, **keys: autocast("cpu", **keys))
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: is_enabled("cpu"))
+    model.to(meta)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        named_terms(model(inputs, torch.ones((), device=meta)))["loss"].backward()
+        with torch.no_grad():
+            measured = model.eval().measure(inputs)
+    assert all(
+        tensor.device == meta for tensor in [*measured.values(), *(p.grad for p in model.parameters())]
+    )

@@ -1,0 +1,182 @@
+"""How a model is laid on the ranks, what that costs, and the dry run that says so beforehand."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from fake_ranks import Operators, allocator_peak, fake_world, prepared_step
+from runs import ROOT, fit
+
+import train
+from nanobst.config import Config
+from nanobst.errors import UserError
+from nanobst.overrides import read_overrides
+from nanobst.training.costs import Costs, Spread, share_of_step
+
+SMALL = Config(
+    n_layer=2, n_head=2, n_embd=16, mlp_width=16, block_size=8, vocab_size=32, eos_id=0, batch_size=2, compile=False,
+    device="cpu", dtype="float32",
+)  # fmt: skip
+ON_H100S = ["--dry_run", "--dry_run_gpu=H100"]
+LARGE = ["--n_layer=24", "--n_embd=2048", "--n_head=16", "--vocab_size=50304"]  # 1.4B parameters
+
+
+def dry_run(capsys, *flags):
+    train.main(list(flags))
+    return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "model, ranks, parallel, reshard",
+    [
+        ("gpt", 8, "fsdp", True),
+        ("bst", 64, "hsdp", True),
+        ("nextlat", 512, "hsdp", False),
+        ("mtp", 64, "fsdp", False),
+    ],
+)
+def test_the_predicted_collectives_are_those_of_a_step(model, ranks, parallel, reshard):
+    keys = dict(parallel=parallel, shard_size=8, reshard=reshard, gradient_accumulation_steps=3 * ranks)
+    config = replace(SMALL, model=model, file_keys={"mtp_heads": "parallel"}, **keys)
+    expected = Costs(config, torch.float32, False).collectives(Spread(parallel, 8, reshard), 3)
+    with fake_world(ranks) as world:
+        _, step = prepared_step(config, world)
+        step()
+        with Operators() as seen:
+            step()
+    assert [seen.counts[name] for name in ("all_gather", "reduce_scatter")] == [
+        expected["all_gather"],
+        expected["reduce_scatter"],
+    ]
+    assert seen.counts["allreduce_"] - expected["all_reduce"] in (3, 4)  # of counts, losses and the stop flag
+
+
+def test_gpt2_gathers_each_block_once_a_step_if_memory_allows(capsys):
+    flags = ["config/train_gpt2.py", "--parallel=fsdp"]
+    report = dry_run(capsys, *flags, *ON_H100S, "--dry_run_ranks=8")
+    narrow = dict(n_embd=24, block_size=4, vocab_size=32, compile=False, reshard=report["reshard"])
+    with fake_world(8) as world, Operators() as seen:
+        prepared_step(Config(**read_overrides(Config, flags) | narrow), world)[1]()
+    assert seen.counts["all_gather"] == report["collectives_per_step"]["all_gather"] == 13
+
+
+@pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp"])
+@pytest.mark.parametrize("ranks, arch", [(1, "llama"), (8, "llama"), (8, "gpt2")])
+def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
+    config, seen = (
+        replace(SMALL, model=model, arch=arch, parallel="fsdp", gradient_accumulation_steps=1),
+        set(),
+    )
+    with fake_world(ranks) as world:
+        network, step = prepared_step(config, world, torch.bfloat16)
+        for block in network.blocks():
+            block.register_forward_hook(lambda _, given, x: seen.update([given[0].dtype, x.dtype]))
+        step()
+    assert seen == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    "ranks, keys",
+    [
+        (1, dict(gradient_accumulation_steps=1, arch="gpt2", vocab_size=2000)),
+        (
+            1,
+            dict(
+                gradient_accumulation_steps=2,
+                model="nextlat",
+                activation_checkpointing=True,
+                optimizer="muon",
+            ),
+        ),
+        (8, dict(gradient_accumulation_steps=16, model="bst", parallel="fsdp", reshard=True)),
+        (8, dict(gradient_accumulation_steps=16, model="mtp", parallel="fsdp", reshard=False)),
+    ],
+)
+def test_the_estimate_is_near_the_measured_peak(ranks, keys):
+    sizes = dict(n_layer=4, n_embd=128, mlp_width=0, block_size=64, batch_size=4, vocab_size=500)
+    config, spread = (
+        replace(SMALL, **sizes | keys),
+        Spread(keys.get("parallel", "single"), ranks, keys.get("reshard")),
+    )
+    costs, (passes, rows) = Costs(config, torch.float32, False), share_of_step(config, ranks)
+    with fake_world(ranks) as world:
+        measured = allocator_peak(lambda: prepared_step(config, world)[1]())
+    assert costs.peak_bytes(spread, passes, rows) == pytest.approx(measured, rel=0.15)
+    assert costs.surely_enough(rows) > measured
+
+
+def test_resharding_accumulates_in_little_more_than_the_memory_of_one_pass():
+    config = replace(SMALL, n_layer=6, n_embd=128, mlp_width=0, parallel="fsdp")
+
+    def peak(passes, reshard):
+        with fake_world(64) as world:
+            keys = dict(gradient_accumulation_steps=64 * passes, reshard=reshard)
+            return allocator_peak(prepared_step(replace(config, **keys), world)[1])
+
+    assert peak(2, reshard=True) < 1.2 * peak(1, reshard=True) < peak(2, reshard=False)
+
+
+@pytest.mark.parametrize(
+    "ranks, limit, layout",
+    [(8, 0, ("ddp", False)), (8, 20, ("fsdp", False)), (64, 12, ("hsdp", True)), (64, 5, ("fsdp", True))],
+)
+def test_auto_takes_the_fastest_layout_that_fits(capsys, ranks, limit, layout):
+    flags = [f"--dry_run_ranks={ranks}", f"--memory_limit={limit}", "--gradient_accumulation_steps=128"]
+    report = dry_run(capsys, *ON_H100S, *LARGE, *flags, "--batch_size=1", "--block_size=512")
+    assert (report["parallel"], report["reshard"], report["fits"]) == (*layout, True)
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = [
+        str(ROOT / "config/text_cpu.py"),
+        "--dry_run",
+        "--memory_limit=0.05",
+        "--dataset=missing.txt",
+        "--tokenizer=byte",
+    ]
+    report = dry_run(capsys, *flags)
+    most = report["largest_batch_size"]
+    assert [dry_run(capsys, *flags, f"--batch_size={n}")["fits"] for n in (most, most + 1)] == [True, False]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_counts_as_the_real_run_does(capsys, tmp_path):
+    flags = [
+        "config/quickstart.py",
+        "--max_iters=2",
+        "--eval_iters=1",
+        "--device=cpu",
+        f"--out_dir={tmp_path}",
+    ]
+    metrics, report = train.main(flags), dry_run(capsys, *flags, *ON_H100S, "--dry_run_mfu=0.5")
+    assert report["parameters"] == json.loads((tmp_path / "run_info.json").read_text())["parameters"]
+    assert 2 * report["flops_per_step"] == metrics["flops"]
+    assert report["hours"] == pytest.approx(2 * report["flops_per_step"] / (0.5 * 989e12) / 3600)
+
+
+def test_a_dry_run_of_what_cannot_fit_still_ends_well(capsys):
+    report = dry_run(capsys, *ON_H100S, "--n_embd=120000", "--n_layer=2")
+    assert (report["fits"], report["largest_batch_size"]) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    "keys, named",
+    [
+        ({"n_layer": 100000}, "n_layer=100000 is too large"),
+        ({"n_embd": 10**6}, "lower n_layer, n_embd"),
+        ({"batch_size": 10**7, "block_size": 256}, "lower batch_size to"),
+        ({"gradient_accumulation_steps": 10**12}, "lower gradient_accumulation_steps"),
+    ],
+)
+def test_absurd_sizes_are_refused_by_the_key_to_change(tmp_path, stories, keys, named):
+    with pytest.raises(UserError, match=named):
+        fit(tmp_path / "run", stories, **keys)
+    assert not list(tmp_path.glob("run/*.csv"))
+
+
+def test_a_profile_holds_the_steps_asked_for(tmp_path, stories):
+    fit(tmp_path, stories, profile_steps=2)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event.get("name") == "Optimizer.step#AdamW.step" for event in events) == 2
