@@ -7,7 +7,7 @@ With no name, every benchmark runs. docs/performance.md explains each figure. Th
 
     all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
     preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
-    nextlat_step  lean_bst_step  speculative
+    nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time
 """
 
 import json
@@ -36,7 +36,7 @@ if __name__ == "__main__":
 import torch
 
 import train
-from benchmarks import data, memory, runs, sampling, steps
+from benchmarks import data, memory, overheads, runs, sampling, steps
 from benchmarks.timing import Figure, Setup, Skipped
 from nanobst.config import Config
 from nanobst.data.recipes import PrepareParser
@@ -49,6 +49,9 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     steps.lean_bst_step,
     steps.nextlat_step,
     steps.step_vs_transformers,
+    overheads.muon_step,
+    overheads.shared_cores,
+    overheads.host_time,
     sampling.cached_generation,
     sampling.batched_prompts,
     sampling.planning,

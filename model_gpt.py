@@ -350,7 +350,8 @@ class LanguageModel(nn.Module):
 
     def encoder_flops(self, rows: int, length: int, reverse: bool = False) -> int:
         """One encoder's share of `flops`. Attention counts in full, as in the PaLM paper's MFU."""
-        config, layers = self.config, len(self.encoders()[reverse].blocks)
+        config = self.config
+        layers = (reverse and config.bst_backward_layers) or config.n_layer
         attending = layers * 2 * length * config.n_head * config.head_size
         return 6 * rows * length * (self._encoder_matrix_sizes[reverse] + attending)
 

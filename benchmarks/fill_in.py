@@ -1,6 +1,6 @@
 """What each way to fill in the middle learns in equal time. It trains a model for each, so it is not part of bench.py.
 
-python -m benchmarks.fill_in --text=stories.txt [--seconds=120] [--variants=lean,paper] [--seed=0]
+python -m benchmarks.fill_in --text=stories.txt [--seconds=180] [--variants=lean,paper] [--seed=0]
 """
 
 import json
@@ -23,10 +23,9 @@ FULL = {name: value for name, value in PAPER.items() if name not in ("bst_told_g
 # Each changes these keys of config/fill_in_cpu.py.
 VARIANTS: dict[str, dict[str, Any]] = {
     "lean": {},
+    "leaner": {"bst_head_width": 128, "bst_inner_pair_share": 0.375},
     "full": FULL,
     "paper": PAPER,
-    "more_pairs": {"bst_inner_pair_share": 1, "bst_backward_pair_share": 1},
-    "larger_parts": {"bst_backward_layers": 2, "bst_head_width": 256},
     "fim": {"use_bst": False, "gpt_mode": "fim", "goal_range": (0, 48)},
 }
 
@@ -34,7 +33,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Settings:
     text: str = key("", "documents to train config/fill_in_cpu.py on")
-    seconds: float = key(120.0, "training time of each model", least=1)
+    seconds: float = key(180.0, "training time of each model", least=1)
     variants: tuple[str, ...] = key(tuple(VARIANTS), "the ones to train")
     seed: int = key(0, "of every run", least=0)
     out_dir: str = key(

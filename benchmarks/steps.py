@@ -164,7 +164,7 @@ def lean_bst_step(setup: Setup) -> dict[str, Figure]:
     figures, dtype = {}, _fastest_dtype(setup)
     for key, vocab_size in (("lean_bst_step_vs_gpt", 1000), ("lean_bst_step_vs_gpt_large_vocab", 50257)):
         torch.compiler.reset()
-        config = Config(**TEXT_MODEL | {"vocab_size": vocab_size})
+        config = replace(Config(**TEXT_MODEL), vocab_size=vocab_size)
         batch = random_documents(config, 8 if setup.device.type == "cpu" else 256)
         bst, gpt = (
             whole_step(c, batch, setup, dtype) for c in (replace(config, use_bst=True, **lean), config)

@@ -7,10 +7,10 @@ use_bst = True
 bst_told_gaps = 64
 bst_open_goal_share = 0.5
 bst_backward_layers = 1
-bst_head_width = 128
+bst_head_width = 256
 bst_whole_edge_pairs = False
-bst_inner_pair_share = 0.5
-bst_backward_pair_share = 0.25
+bst_inner_pair_share = 0.75
+bst_backward_pair_share = 0.125
 
 n_layer = 4
 n_head = 4
@@ -28,7 +28,7 @@ min_lr = 2e-4
 batch_size = 16
 gradient_accumulation_steps = 1
 warmup_iters = 20
-max_flops = 9e12
+max_flops = 1.6e13
 compile = False
 
 eval_interval = 200

@@ -10,10 +10,10 @@ use_bst = True
 bst_told_gaps = 128
 bst_open_goal_share = 0.5
 bst_backward_layers = 2
-bst_head_width = 768
+bst_head_width = 1536
 bst_whole_edge_pairs = False
-bst_inner_pair_share = 0.5
-bst_backward_pair_share = 0.25
+bst_inner_pair_share = 0.75
+bst_backward_pair_share = 0.125
 
 n_layer = 8
 n_head = 8

@@ -16,6 +16,8 @@ def before_imports(schema: type, usage: str | None, aliases: Mapping[str, str] |
         run_script(
             lambda: read_overrides(schema, sys.argv[1:] if takes_config_files else HELP, usage or "", aliases)
         )
+    # Threads that spin between operators lose their cores to any other busy process, and all then wait for them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         print("loading PyTorch", file=sys.stderr, flush=True)
     usual_hook = sys.excepthook

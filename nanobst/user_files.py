@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -107,12 +108,8 @@ def run_source(source: bytes, name: str, variables: dict[str, Any], syntax_hint:
     except UserError:
         raise
     except Exception as error:
-        line, frame = getattr(error, "lineno", None) or 1, error.__traceback__
-        while frame is not None:
-            line, frame = (
-                frame.tb_lineno if frame.tb_frame.f_code.co_filename == name else line,
-                frame.tb_next,
-            )
+        own = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == name]
+        line = own[-1] if own else getattr(error, "lineno", None) or 1
         hint = f"; {syntax_hint}" if isinstance(error, SyntaxError) else ""
         raise UserError(f"{name}, line {line}: {type(error).__name__}: {first_line(error)}{hint}") from error
 

@@ -73,7 +73,7 @@ def claim(out_dir: Path) -> Iterator[list[int]]:
             say("waiting for the runs of an earlier command to save and stop")
             fcntl.flock(file, fcntl.LOCK_EX)
         except OSError:
-            pass  # this file system has no locks, which run_folder.locked has said
+            pass  # this file system has no locks, which run_folder.claimed has said
         yield [file.fileno()]
 
 

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from nanobst.atomic import atomic_file
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.evaluation.data_keys import DataKeys
+from nanobst.evaluation.results import aligned
 from nanobst.overrides import key, read_command
 from nanobst.sampling.model_keys import ModelKeys
 from nanobst.user_files import SAVED
@@ -81,9 +82,7 @@ def table(rows: list[Row]) -> str:
         lines.append(
             [f"{x:.3f}" if isinstance(x, float) else str(x).replace("|", "\\|") for x in row.values()]
         )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(aligned(lines))
 
 
 def plot(rows: list[Row]) -> Any:

@@ -122,6 +122,13 @@ def _csv_cell(value: Any) -> str:
     return f"'{text}" if re.match(r"\s*[-+=@]|[\t\r]", text) and not is_number else text
 
 
+def aligned(rows: list[list[str]]) -> list[str]:
+    """The lines of a Markdown table whose heading is the first row."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in ruled]
+
+
 def markdown_table(results: Sequence[Result], solved_at: float) -> str:
     """Each label's mean and standard deviation over its finished runs."""
     finished = [(result, result.figures()) for result in results if result.status == "finished"]
@@ -141,9 +148,7 @@ def markdown_table(results: Sequence[Result], solved_at: float) -> str:
         row += [_COSTS[name](statistics.fmean(values[name])) if values[name] else "" for name in costs]
         rows.append(row)
 
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    lines = aligned(rows)
     lines += [
         "",
         "Scores are from the end of each run: the mean ± the standard deviation over seeds. Costs are means.",

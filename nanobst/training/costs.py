@@ -69,12 +69,12 @@ class Costs:
 
     def peak_bytes(self, spread: Spread, passes: int, rows: int) -> float:
         """The most bytes of tensors that a rank holds at once in a step. With no rows: what any batch needs."""
-        gradients, width = 4 * self.trained, self.dtype.itemsize
+        gradients, width = 4.0 * self.trained, self.dtype.itemsize
         activations, shard = self._pass_bytes(rows) if rows else 0, gradients / spread.shard_size
         stacks = Counter(
             p.shape for p in self.muon
         )  # Muon works on a few copies of each stack of like matrices
-        updating = max((4 * 5 * count * shape.numel() for shape, count in stacks.items()), default=0)
+        updating = max((4 * 5 * count * shape.numel() for shape, count in stacks.items()), default=0.0)
         updating = shard + updating / spread.shard_size
         if not spread.is_sharded:
             held = (

@@ -74,7 +74,11 @@ def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
     config = with_file_keys(Config(**_shape_of_start(given) | given))
     if config.dataset in task.BUILT_IN:  # it is made on the fly
         dataset = load_dataset(config)
-        chosen = {"model": config.model, "use_bst": config.use_bst, "file_keys": config.file_keys}
+        chosen: dict[str, Any] = {
+            "model": config.model,
+            "use_bst": config.use_bst,
+            "file_keys": config.file_keys,
+        }
         config = fit_to_data(Config(**dataset.defaults | given | chosen | dataset.required), dataset)
         return config, dataset.val.rows(np.arange(1))
     if not config.vocab_size:

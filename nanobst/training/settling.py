@@ -6,6 +6,7 @@ from typing import Any
 
 from nanobst import models, user_files
 from nanobst.config import Config
+from nanobst.data.assembling import eos_of
 from nanobst.data.datasets import Dataset, anchored
 from nanobst.errors import UserError, say
 from nanobst.file_keys import DATA_KEYS, named_schemas
@@ -38,7 +39,7 @@ def fit_to_data(config: Config, dataset: Dataset) -> Config:
             "leave it out, or use data and a gpt_mode that fit the model"
         )
     vocab_size = config.vocab_size or tokenizer.vocab_size
-    eos_id = tokenizer.eos_id if config.eos_id < 0 else config.eos_id
+    eos_id = eos_of(config, tokenizer)
     if eos_id < 0 and config.needs_eos:
         raise UserError(
             "this model needs an EOS, and this data has none; set eos_id, to an unused id if need be"
