@@ -1,6 +1,6 @@
 # Find the path from the centre of a star graph to a tip, in under a minute on a laptop.
 # A BST learns it, as do --model=nextlat and --model=mtp. With --model=gpt, the first step stays a guess.
-# Expect 50% for a hundred steps or two, and then a jump.
+# Expect 50% for about 200 steps, and then a jump.
 from typing import Any
 
 from nanobst.errors import say
@@ -8,15 +8,16 @@ from nanobst.errors import say
 out_dir = "out-quickstart"
 dataset = "stargraph"
 stargraph_degree = 2
-stargraph_path_length = 4
+stargraph_path_length = 5
 stargraph_max_nodes = 10
+stargraph_path_curriculum = 200 * 64  # every model starts on nearer goals
 
 model = "bst"
 bst_backward_layers = 1  # it reads only the path
 bst_head_width = 128
-nextlat_horizon = 2
-mtp_horizon = 2
-n_layer = 4
+nextlat_horizon = 3
+mtp_horizon = 3
+n_layer = 5
 n_head = 2
 n_embd = 64
 mlp_width = 64  # attention does the work here
@@ -30,10 +31,11 @@ learning_rate = 1e-2
 muon_learning_rate = 3e-3
 muon_momentum = 0.9
 lr_schedule = "wsd"
+wsd_decay_fraction = 0.6
 warmup_iters = 0
 batch_size = 64
 gradient_accumulation_steps = 1
-max_iters = 800
+max_iters = 600
 early_stopping_accuracy = 0.99
 compile = False
 

@@ -74,7 +74,11 @@ def test_a_rival_starts_from_a_gpt_resumes_exactly_and_exports_it(tmp_path, stor
 
 
 def test_rivals_follow_one_curve_under_every_parallelism(tmp_path, stories):
-    layouts = {"ddp": {}, "fsdp": {"activation_checkpointing": True}, "hsdp": {"shard_size": 1}}
+    layouts = {
+        "ddp": {},
+        "fsdp": {"activation_checkpointing": True},
+        "hsdp": {"shard_size": 1, "reshard": True},
+    }
     cases = {
         name: keys | dict(batch_size=2, gradient_accumulation_steps=3, max_iters=3)
         for name, keys in RIVALS.items()

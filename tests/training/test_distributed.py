@@ -52,19 +52,24 @@ def check_cases(folder, alone, parallel):
 
 @pytest.fixture(scope="module")
 def saved_on_two(tmp_path_factory, stories):
-    """DDP on every case; under FSDP2, unbroken and resumed runs, and runs left at step 4 for other ranks."""
+    """DDP, which auto chooses, on every case; under FSDP2, unbroken and resumed runs, and runs left at step 4 for other ranks."""
     folder = tmp_path_factory.mktemp("two")
-    runs = [keys_for(folder / name, stories, parallel="ddp", **keys) for name, keys in CASES.items()]
+    runs = [keys_for(folder / name, stories, **keys) for name, keys in CASES.items()]
     for kind in ("single", "sharded"):
         for model in ("gpt", "bst"):
             runs.append(
                 keys_for(
-                    folder / f"{model}-{kind}", stories, **CASES[model], checkpoint_format=kind, max_iters=4
+                    folder / f"{model}-{kind}",
+                    stories,
+                    **CASES[model],
+                    checkpoint_format=kind,
+                    max_iters=4,
+                    parallel="fsdp",
                 )
             )
             for optimizer in ("adamw", "muon"):
                 keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
-                keys |= dict(eval_interval=10, n_layer=1)
+                keys |= dict(eval_interval=10, n_layer=1, parallel="fsdp", reshard=optimizer == "muon")
                 name = f"{model}-{kind}-{optimizer}"
                 runs.append(keys_for(folder / "straight" / name, stories, max_iters=20, **keys))
                 runs.append(keys_for(folder / "broken" / name, stories, max_iters=7, **keys))
@@ -111,15 +116,22 @@ def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_t
 
 
 def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two, alone):
-    runs = [keys_for(tmp_path / name, stories, **keys) for name, keys in CASES.items()]
-    finish(start_runs(runs + resumed_runs(tmp_path, saved_on_two, stories), ranks=3))
+    runs = [
+        keys_for(tmp_path / name, stories, parallel="fsdp", reshard=False, **keys)
+        for name, keys in CASES.items()
+    ]
+    finish(
+        start_runs(
+            runs + resumed_runs(tmp_path, saved_on_two, stories, parallel="fsdp", reshard=True), ranks=3
+        )
+    )
     check_cases(tmp_path, alone, "fsdp")
     check_resumed(tmp_path, alone)
 
 
 def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_two, alone):
-    runs = [keys_for(tmp_path / name, stories, **keys) for name, keys in CASES.items()]
-    runs += resumed_runs(tmp_path, saved_on_two, stories)
+    runs = [keys_for(tmp_path / name, stories, reshard=True, **keys) for name, keys in CASES.items()]
+    runs += resumed_runs(tmp_path, saved_on_two, stories, reshard=False)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
     agents = [start_runs(runs, ranks=2, launcher=[*meeting, f"--node_rank={node}"]) for node in (0, 1)]
@@ -148,12 +160,12 @@ import torch
 
 class NoMoreCompiling:
     def on_train_batch_end(self, **_):
-        # The check for a compiler, the loss, and the block with and without a document mask.
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] in (3, 4)
+        # The check for a compiler, the block with and without a document mask, and the loss on three kinds of pair.
+        assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 6
 
 callbacks = [NoMoreCompiling()]
 """
     )
     arguments = flags(tmp_path / "run", stories, **CASES["bst"], compile=True, activation_checkpointing=True)
-    finish(start("train.py", tmp_path / "frozen.py", *arguments, ranks=2))
+    finish(start("train.py", tmp_path / "frozen.py", *arguments, "--parallel=fsdp", ranks=2))
     assert_same_curve(tmp_path / "run", alone / "bst")

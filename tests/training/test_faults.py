@@ -41,7 +41,7 @@ def test_a_signal_saves_and_leaves_and_a_live_folder_is_refused(tmp_path, storie
 @pytest.mark.parametrize("number, kind", [(signal.SIGUSR1, "sharded"), (signal.SIGKILL, "single")])
 def test_all_ranks_save_when_torchrun_is_signalled_or_killed(tmp_path, stories, number, kind):
     launcher = ["--standalone", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
-    arguments = flags(tmp_path, stories, checkpoint_format=kind, **ENDLESS)
+    arguments = flags(tmp_path, stories, checkpoint_format=kind, parallel="fsdp", **ENDLESS)
     process = start("train.py", *arguments, ranks=2, launcher=launcher)
     wait_for_steps(process, tmp_path)
     process.send_signal(number)
@@ -53,7 +53,7 @@ def test_all_ranks_save_when_torchrun_is_signalled_or_killed(tmp_path, stories, 
 def on_rank_1(tmp_path, action):
     (tmp_path / "fault.py").write_text(
         f"""
-import os, signal
+import os, signal, time
 
 class Fault:
     def on_train_batch_end(self, step, **_):
@@ -86,6 +86,12 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
     assert newest_checkpoint(tmp_path / "run").step == 5
 
 
+def test_a_rank_that_stops_answering_is_reported(tmp_path, stories):
+    arguments = on_rank_1(tmp_path, "time.sleep(12)"), *flags(tmp_path / "run", stories, rank_timeout=10)
+    _, err = finish(start("train.py", *arguments, ranks=2), ok=False)
+    assert "error: another rank stopped answering" in err and 'train.py", line' not in err
+
+
 @pytest.mark.parametrize("kind, ranks", [("single", 1), ("sharded", 2)])
 def test_a_disk_that_takes_no_more_leaves_the_previous_checkpoint(tmp_path, stories, kind, ranks):
     fit(tmp_path, stories, max_iters=5, checkpoint_format=kind)
@@ -94,7 +100,7 @@ def test_a_disk_that_takes_no_more_leaves_the_previous_checkpoint(tmp_path, stor
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
-    arguments = flags(tmp_path, stories, init_from="resume")
+    arguments = flags(tmp_path, stories, init_from="resume", parallel="fsdp")
     process = start(
         "train.py", *arguments, ranks=ranks, preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"}
     )
