@@ -25,7 +25,7 @@ block_size = 64
 batch_size = 4
 gradient_accumulation_steps = 1
 warmup_iters = 10
-max_iters = 600
+max_iters = 500
 lr_schedule = "linear"
 compile = False
 

@@ -40,9 +40,9 @@ def rows_per_chunk(x: Tensor, vocab_size: int) -> int:
     return max(1, _for_device(LOGITS_PER_CHUNK, x) // vocab_size)
 
 
-def pairs_per_chunk(x: Tensor, config: Config) -> int:
+def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2) -> int:
     return config.pair_batch_size or min(
-        _for_device(PAIRS_PER_CHUNK, x), rows_per_chunk(x, 2 * config.vocab_size)
+        _for_device(PAIRS_PER_CHUNK, x), rows_per_chunk(x, halves * config.vocab_size)
     )
 
 
@@ -202,12 +202,13 @@ def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tens
     return loss, [*d_rows, *d_gaps, *(d for d in d_w if d is not None)]
 
 
-def _chunks(pairs: Pairs, most_tiles: int) -> Iterator[tuple[slice, int | None]]:
+def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[slice, int | None]]:
     """Runs of tiles of about equal length, each with the one half that it trains, if it is only one."""
     singles = (pairs.next_only, pairs.previous_only) if isinstance(pairs, PlannedPairs) else (0, 0)
     start = 0
     for count, half in zip((len(pairs.prefix) - sum(singles), *singles), (None, 0, 1), strict=True):
-        chunks = -(-count // most_tiles)
+        most = pairs_per_chunk(x, config, 2 if half is None else 1) // pairs.prefix.size(1) ** 2
+        chunks = -(-count // max(1, most))
         for n in range(chunks):
             yield slice(start + n * count // chunks, start + (n + 1) * count // chunks), half
         start += count
@@ -238,7 +239,6 @@ def pair_cross_entropy(
     inputs = [*tables, *(p for p in parameters if p is not None)]
     backward, dtype = torch.is_grad_enabled(), tables[0].dtype
 
-    tiles = max(1, pairs_per_chunk(f, config) // pairs.prefix.size(1) ** 2)
     step = _compiled(_tile_chunk) if config.compile else _tile_chunk
     with torch.no_grad(), torch.autocast(f.device.type, enabled=False):
         w = parameters._replace(
@@ -255,7 +255,7 @@ def pair_cross_entropy(
         )
         loss = torch.zeros((), device=f.device)
         gradients = [torch.zeros_like(t, dtype=torch.float32) for t in inputs] if backward else []
-        for chunk, half in _chunks(pairs, tiles):
+        for chunk, half in _chunks(pairs, f, config):
             prefix, suffix, targets, weights = (t[chunk] for t in pairs)
             told, weights = None if gaps is None else gaps[chunk], weights * scale
             rows = [prefix, prefix, suffix, suffix, *([] if told is None else [told, told])]  # of each table

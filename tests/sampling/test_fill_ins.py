@@ -97,6 +97,9 @@ def test_the_command_fills_a_template(tmp_path, capsys):
     assert found["text"] == "ab{}cd{}ef".format(*found["gaps"]) and len(found["text"]) == 12
     sample.main(flags)
     assert capsys.readouterr().out.startswith(found["text"] + "\n---")
+    (tmp_path / "saved.txt").write_bytes("ab___cd___ef\r\n".encode("utf-16"))
+    sample.main([*flags, f"--template=FILE:{tmp_path / 'saved.txt'}", "--json"])
+    assert json.loads(capsys.readouterr().out) == found
     with pytest.raises(UserError, match="drop goal"):
         sample.main([*flags, "--goal=a"])
 
