@@ -35,8 +35,8 @@ TINY = "--dataset=stargraph --n_embd=24 --batch_size=2 --compile=False --device=
 
 def muon_step(setup: Setup) -> dict[str, Figure]:
     """torch's Muon always works in bfloat16, which a CPU without those instructions emulates."""
-    keys = read_overrides(Config, [str(checkout_root() / "config/stargraph_cpu.py")]) | {"file_keys": None}
-    config = replace(Config(**keys), vocab_size=17, eos_id=16, compile=False)
+    keys = read_overrides(Config, [str(checkout_root() / "config/stargraph_cpu.py")])
+    config = replace(Config(**keys), file_keys=None, vocab_size=17, eos_id=16, compile=False)
     model = make_model(config, setup.device)
     hidden, *others = sort_parameters(model, config)
     for parameter in model.parameters():

@@ -52,7 +52,7 @@ def check_cases(folder, alone, parallel):
 
 @pytest.fixture(scope="module")
 def saved_on_two(tmp_path_factory, stories):
-    """DDP, which auto chooses, on every case; under FSDP2, unbroken and resumed runs, and runs left at step 4 for other ranks."""
+    """Auto on every case; under FSDP2, unbroken and resumed runs, and runs left at step 4 for other ranks."""
     folder = tmp_path_factory.mktemp("two")
     runs = [keys_for(folder / name, stories, **keys) for name, keys in CASES.items()]
     for kind in ("single", "sharded"):
