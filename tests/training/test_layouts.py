@@ -150,6 +150,7 @@ def test_a_dry_run_counts_as_the_real_run_does(capsys, tmp_path):
         "--device=cpu",
         f"--out_dir={tmp_path}",
     ]
+    flags.append("--stargraph_path_curriculum=0")  # a dry run takes rows at their full length
     metrics, report = train.main(flags), dry_run(capsys, *flags, *ON_H100S, "--dry_run_mfu=0.5")
     assert report["parameters"] == json.loads((tmp_path / "run_info.json").read_text())["parameters"]
     assert 2 * report["flops_per_step"] == metrics["flops"]

@@ -102,7 +102,7 @@ def test_bits_per_byte_of_bytes_is_the_loss_in_bits(tmp_path):
         ({"device": "tpu"}, "auto, cpu"),
         ({"vocab_size": 3}, "vocab_size=3"),
         ({"dataset": "stargraph", "max_epochs": 1}, "no epochs"),
-        ({"n_embd": 2**22}, "out of memory: lower batch_size"),
+        ({"n_embd": 2**22}, "lower n_layer, n_embd"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, stories, capsys, keys, message):
@@ -113,6 +113,13 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, stories, capsys, k
     errors = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("prepar")]
     assert exit.value.code == 1 and len(errors) == 1 and message in errors[0]
     assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_memory_names_the_keys_to_lower(tmp_path, stories, capsys):
+    with pytest.raises(SystemExit):
+        greedy = At([1], lambda **_: torch.empty(2**50))
+        run_script(lambda: fit(tmp_path, stories, callbacks=[greedy]), train.MEMORY_KEYS)
+    assert "error: out of memory: lower batch_size" in capsys.readouterr().err
 
 
 def test_a_folder_with_a_run_is_refused_unless_overwritten(tmp_path, stories):
