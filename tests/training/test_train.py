@@ -110,7 +110,8 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, stories, capsys, k
         run_script(
             lambda: train.main(flags(tmp_path / "run", **({"dataset": stories} | keys))), train.MEMORY_KEYS
         )
-    errors = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("prepar")]
+    lines = capsys.readouterr().err.splitlines()
+    errors = [line for line in lines if not line.startswith(("learning the vocabulary", "tokenizing"))]
     assert exit.value.code == 1 and len(errors) == 1 and message in errors[0]
     assert not (tmp_path / "run").exists()
 
