@@ -109,9 +109,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
             return progress.metrics
 
     dtype = hardware.pick_dtype(config.dtype, world.device)
-    config = layouts.settle(
-        config, dataset.train, world, dtype
-    )  # what `parallel=auto` means, and whether it fits
+    config = layouts.settle(config, dataset.train, world, dtype)  # what auto means, and whether it fits
     if config.compile and (config.eval_only or not hardware.can_compile(world.device)):
         config = replace(config, compile=False)
     model, wrapped = build(config, world, dtype)

@@ -65,13 +65,13 @@ class Inputs:
                 return tensor.pin_memory().to(device, non_blocking=True)
             return tensor.to(device)
 
-        def moved(holder: object) -> dict[str, Any]:
-            return {name: move(value) for name, value in vars(holder).items() if isinstance(value, Tensor)}
+        def moved(holder: object, *names: str) -> dict[str, Any]:
+            return {name: move(x) for name in names if (x := getattr(holder, name)) is not None}
 
         pairs = None if self.pairs is None else type(self.pairs)(*map(move, self.pairs))
         if isinstance(self.pairs, PlannedPairs):
-            vars(pairs).update(vars(self.pairs) | moved(self.pairs))
-        return replace(self, pairs=pairs, **moved(self))
+            vars(pairs).update(vars(self.pairs) | moved(self.pairs, "gaps"))
+        return replace(self, pairs=pairs, **moved(self, "tokens", "scored", "graded", "backward_positions"))
 
 
 def token_sums(name: str, inputs: Inputs, losses: Tensor, right: Tensor | None = None) -> dict[str, Tensor]:

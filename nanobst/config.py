@@ -308,6 +308,10 @@ class Config:
                 self.muon_learning_rate is not None and self.learning_rate == 0,
                 "Muon's rate follows the schedule of learning_rate, so that cannot be 0; use freeze instead",
             ),
+            (
+                bool(self.dry_run_ranks or self.dry_run_gpu) and not self.dry_run,
+                "dry_run_ranks and dry_run_gpu describe a dry run; add --dry_run, or drop them to train",
+            ),
             (self.qk_norm_gain and not self.qk_norm, "qk_norm_gain needs qk_norm=True; set it"),
             (
                 len(self.rope_scaling) not in (0, 4) or 0 in self.rope_scaling,

@@ -70,18 +70,15 @@ def choose_pairs(
     no_prefix[whole:], no_suffix[whole:] = False, False
     no_suffix[next_only] = no_prefix[previous_only] = True
     suffix[next_only] = i[previous_only] = S
-    if not config.bst_whole_edge_pairs:
-        weights[no_prefix & ~no_suffix, 0] = weights[no_suffix & ~no_prefix, 1] = 0
-    if config.bst_head_only_with_goal:  # without a goal, the next token is the forward encoder's business
-        weights[no_suffix, 0] = 0
 
     gaps, is_thinned = None, min(config.bst_inner_pair_share, config.bst_backward_pair_share) < 1
-    if is_thinned or config.bst_told_gaps:
+    _drop_unread_halves(weights, no_prefix, no_suffix, config)
+    if is_thinned or config.bst_told_gaps:  # two draws for each pair, from its row's seed and its place
         keeping, telling = uniform(mix(seeds)[row] ^ mix(i.astype(np.int64) * (S + 1) + suffix), 2).T
         share = np.where(no_prefix, config.bst_backward_pair_share, config.bst_inner_pair_share)
         weights[~no_suffix & (keeping >= share)] = 0
-    if config.bst_told_gaps:
-        gaps = np.minimum(j - i, config.bst_told_gaps) * (~no_prefix & ~no_suffix & (telling < 0.5))
+        if config.bst_told_gaps:
+            gaps = np.minimum(j - i, config.bst_told_gaps) * (~no_prefix & ~no_suffix & (telling < 0.5))
     terms = np.bincount(row, weights.sum(axis=1), minlength=B)
     weights /= np.maximum(terms, 1).astype(np.float32)[row, None]
 
@@ -103,6 +100,16 @@ def open_goal_positions(positions: np.ndarray, seeds: np.ndarray, share: float) 
     index, draws = np.arange(positions.shape[1]), uniform(mix(~mix(seeds)), positions.shape[1] + 1)
     is_cut = (draws[:, :1] < share) & (draws[:, 1:] < 1 / OPEN_GOAL_TOKENS)
     return index - np.maximum.accumulate(np.where(is_cut | (positions == 0), index, 0), axis=1)
+
+
+def _drop_unread_halves(
+    weights: np.ndarray, no_prefix: np.ndarray, no_suffix: np.ndarray, config: Config
+) -> None:
+    """Zero those of the (P, 2) weights whose predictions generation will not read, if the config says so."""
+    if not config.bst_whole_edge_pairs:
+        weights[no_prefix & ~no_suffix, 0] = weights[no_suffix & ~no_prefix, 1] = 0
+    if config.bst_head_only_with_goal:  # without a goal, the next token is the forward encoder's business
+        weights[no_suffix, 0] = 0
 
 
 def _listed(

@@ -101,6 +101,8 @@ def _shape_of_start(given: dict[str, Any]) -> dict[str, Any]:
         layers, width = GPT2_SHAPES[source]
         sizes = dict(n_layer=layers, n_embd=width, n_head=width // 64, vocab_size=GPT2_VOCABULARY)
         return {"arch": "gpt2", "bias": True, **sizes}
+    if source == "resume":
+        say("a dry run goes by the keys given, and not by those of the run to resume")
     if source in ("scratch", "resume"):
         return {}
     if (name := hub_name(source)) and not Path(name).expanduser().is_dir():

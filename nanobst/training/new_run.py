@@ -8,7 +8,7 @@ from nanobst import models
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import SHAPE_KEYS, Config
 from nanobst.data.datasets import Dataset, load_dataset
-from nanobst.errors import UserError, say
+from nanobst.errors import UserError, say, warn
 from nanobst.interop.opening import open_model, warm_start
 from nanobst.training.settling import fit_to_data, with_file_keys
 from nanobst.user_files import SAVED
@@ -47,6 +47,8 @@ def begin(given: dict[str, Any]) -> tuple[Config, Dataset, Checkpoint | None]:
 def _with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
     config = with_file_keys(Config(**keys))
     keys = keys | {name: getattr(config, name) for name in MODEL_KEYS}
+    if config.bst_head_only_with_goal and not config.freeze:
+        warn("bst_head_only_with_goal never trains writing without a goal; freeze a trained forward encoder")
     dataset = load_dataset(config, None if start is None else start.tokenizer)
     if start is not None and dataset.required.get("block_size", 0) > start.config.context_size:
         raise UserError(

@@ -166,6 +166,7 @@ def test_a_dry_run_of_what_cannot_fit_still_ends_well(capsys):
     "keys, named",
     [
         ({"n_layer": 100000}, "n_layer=100000 is too large"),
+        ({"dry_run_ranks": 8}, "add --dry_run"),
         ({"n_embd": 10**6}, "lower n_layer, n_embd"),
         ({"batch_size": 10**7, "block_size": 256}, "lower batch_size to"),
         ({"gradient_accumulation_steps": 10**12}, "lower gradient_accumulation_steps"),
