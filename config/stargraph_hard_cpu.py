@@ -19,7 +19,7 @@ n_head = 2
 n_embd = 96
 mlp_width = 64  # attention does the work here
 qk_norm = True
-token_shift = True  # the second node of an edge arrives with the first
+token_shift = True  # an edge's two nodes arrive together; without this, small models get stuck
 rope_base = 1e20  # most channels hardly turn, so a node is found at any distance
 residual_init_std = 0.02
 

@@ -32,7 +32,7 @@ from nanobst.sampling.kv_cache import check_cache
 from nanobst.sampling.likelihood import likelihoods
 from nanobst.sampling.templates import Filled
 from nanobst.sampling.windows import Network, Passage, checked_layer, read_passages
-from nanobst.sampling.writing_task import WritingTask, check_request, reads_both_ways
+from nanobst.sampling.writing_task import WritingTask, check_request, reads_both_ways, takes_length
 from nanobst.tokenizer.base import shared_start
 from nanobst.tokenizer.chat import chat_prompt, for_chats
 from nanobst.tokenizer.kinds import Tokenizer, load_tokenizer
@@ -204,7 +204,7 @@ class Model:
             )
         goal_ids = tokenizer.encode_continued(goal) if goal else []
         task = WritingTask(self.network, tokenizer, prompt, goal_ids, decoding)
-        if decoding.length and task.fills_in and not self.config.bst_told_gaps:
+        if decoding.length and task.fills_in and not takes_length(self.network):
             self._warn_once(
                 "length",
                 "this model cannot be told a length, so its text is cut there and may not join the goal; "

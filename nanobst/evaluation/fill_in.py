@@ -17,7 +17,7 @@ from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate
 from nanobst.sampling.likelihood import token_log_probs
 from nanobst.sampling.windows import Network
-from nanobst.sampling.writing_task import WritingTask, takes_goal
+from nanobst.sampling.writing_task import WritingTask, takes_goal, takes_length
 from nanobst.tokenizer.kinds import Tokenizer
 
 ROWS_PER_READ = 64
@@ -137,7 +137,7 @@ def _middle_losses(writer: Reading, gap: Gap, other: Gap, last: int, decoding: D
         }
     untold = replace(decoding, length=())
     cases = {f"{name}_goal": (*texts, untold) for name, texts in sides.items()}
-    if writer[0].config.bst_told_gaps:
+    if takes_length(writer[0]):
         told = replace(decoding, length=(len(middle),), min_new_tokens=0)
         cases |= {"with_length": (*sides["with"], told), "wrong_goal_with_length": (*sides["wrong"], told)}
     losses = {}

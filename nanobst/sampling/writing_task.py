@@ -33,6 +33,11 @@ def takes_goal(model: Network) -> bool:
     return reads_both_ways(model) or model.config.gpt_mode == "fim"
 
 
+def takes_length(model: Network) -> bool:
+    """Whether it can be told how far away its goal is. A GPT's config may hold a BST's keys."""
+    return reads_both_ways(model) and model.config.bst_told_gaps > 0
+
+
 def check_request(model: Network, mode: str, has_goal: bool) -> None:
     modes = typing.get_args(SamplingMode) if reads_both_ways(model) else ("AR", "beam")
     if mode not in modes:
@@ -155,7 +160,7 @@ class WritingTask:
         if self.reverse:
             assert far is not None
             near, far = far, near
-        if far is not None and self.model.config.bst_told_gaps and any(gaps):
+        if far is not None and any(gaps) and takes_length(self.model):
             near, far = self.model.tell_gap(near, far, torch.tensor(gaps, device=self.device))  # type: ignore[attr-defined]
         return self.model.predict(near, far, self.reverse != other_head).float().log_softmax(dim=-1)
 

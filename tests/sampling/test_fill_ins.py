@@ -67,8 +67,9 @@ def test_a_batch_with_and_without_goals_equals_one_call_each(length):
     ]
 
 
-def test_a_model_that_cannot_be_told_a_length_says_so(capsys):
-    assert len(Model(*toy(use_bst=True)).generate("ab", "cd", length=5)[0].generated) == 5
+@pytest.mark.parametrize("keys", [{"use_bst": True}, {"gpt_mode": "fim", "bst_told_gaps": 4}])
+def test_a_model_that_cannot_be_told_a_length_says_so(capsys, keys):
+    assert len(Model(*toy(**keys)).generate("ab", "cd", length=5)[0].generated) == 5
     assert "may not join the goal" in capsys.readouterr().err
 
 
