@@ -23,6 +23,13 @@ class Planner(Protocol):
     def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs: ...
 
 
+def passes_and_rows(sequences: int, batch_size: int, ranks: int) -> tuple[int, int]:
+    """How many forward passes each rank runs on this many sequences, and the rows of each."""
+    per_rank = -(-sequences // ranks)
+    passes = -(-per_rank // batch_size)
+    return passes, -(-per_rank // passes)
+
+
 def deal(
     numbers: np.ndarray, read: Callable[[np.ndarray], Batch], model: Planner, seed: int, world: World
 ) -> Iterator[Planned]:
@@ -31,9 +38,8 @@ def deal(
     Collectives need every rank to run the same number of passes, and the compiler wants few shapes, so
     spare places hold a repeated row that is not scored.
     """
-    per_rank = -(-len(numbers) // world.size)
-    passes = -(-per_rank // model.config.batch_size)
-    places = np.arange(passes * -(-per_rank // passes)) * world.size + world.rank
+    passes, rows = passes_and_rows(len(numbers), model.config.batch_size, world.size)
+    places = np.arange(passes * rows) * world.size + world.rank
     for place in places.reshape(passes, -1):
         chosen = numbers[place % len(numbers)]
         batch, real = read(chosen), torch.from_numpy(place < len(numbers))[:, None]

@@ -13,6 +13,7 @@ from torch import Tensor
 from nanobst import models
 from nanobst.batch import Batch
 from nanobst.config import Config
+from nanobst.data.feed import passes_and_rows
 from nanobst.nn import fused
 from nanobst.training import tracing
 from nanobst.training.optimizers import freeze, sort_parameters
@@ -36,9 +37,7 @@ class Spread(NamedTuple):
 
 def share_of_step(config: Config, ranks: int) -> tuple[int, int]:
     """A rank's forward passes in a step, and the rows of each."""
-    per_rank = -(-config.sequences_per_step // ranks)
-    passes = -(-per_rank // config.batch_size)
-    return passes, -(-per_rank // passes)
+    return passes_and_rows(config.sequences_per_step, config.batch_size, ranks)
 
 
 class Costs:

@@ -29,13 +29,18 @@ def count_step(model: Any, passes: list[Inputs], world: World) -> tuple[dict[str
     }
 
 
+def scored_lengths(scored: Tensor) -> Tensor:
+    """(B, T) -> (B,): each row's length up to its last scored token."""
+    return (scored * torch.arange(1, scored.size(1) + 1)).amax(dim=1)
+
+
 def cost(model: Any, inputs: Inputs) -> tuple[int, int]:
     """Tokens and FLOPs, with each row taken up to its last scored token.
 
     Padding depends on how rows are dealt to ranks and passes, and a budget must not.
     """
     B, T = inputs.scored.shape
-    lengths = (inputs.scored * torch.arange(1, T + 1)).amax(dim=1)
+    lengths = scored_lengths(inputs.scored)
     if int(lengths.min()) == T:
         return B * T, model.flops(inputs)
     flops = 0
