@@ -1,19 +1,20 @@
 """Measure speed and memory, each as a ratio between two contenders in the same run.
 
-    python bench.py [NAME...] [--text=tinyshakespeare.txt] [--json]
+    python bench.py [NAME...] [--text=tinyshakespeare.txt] [--json] [--check]
     torchrun --nproc_per_node=8 bench.py parallel_speed
 
 With no name, every benchmark runs. docs/performance.md explains each figure. The names:
 
     all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
     preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
-    nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time
+    nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time  cuda_graphs
 """
 
 import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ class Options:
     text: str = key("", "a local copy of Tiny Shakespeare")
     device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
     json: bool = key(False, "end with one JSON object of all the ratios")
+    check: bool = key(False, "fail if a figure misses its bar, or if a benchmark that was named is left out")
 
 
 if __name__ == "__main__":
@@ -36,7 +38,7 @@ if __name__ == "__main__":
 import torch
 
 import train
-from benchmarks import data, memory, overheads, runs, sampling, steps
+from benchmarks import bars, data, memory, overheads, runs, sampling, steps
 from benchmarks.timing import Figure, Setup, Skipped
 from nanobst.config import Config
 from nanobst.data.recipes import PrepareParser
@@ -63,6 +65,7 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     runs.gpu_configs,
     memory.loss_memory,
     memory.sharding_memory,
+    runs.cuda_graphs,
 ]
 Parser = PrepareParser  # a released name
 ON_ALL_RANKS = runs.parallel_speed.__name__
@@ -80,11 +83,13 @@ def main(argv: list[str]) -> None:
     world = train.join_ranks(Config(device=options.device))
     figures: dict[str, Figure] = {}
     skipped: dict[str, str] = {}
+    seconds: dict[str, int] = {}
 
     def run(name: str, benchmark: Callable[[Setup], dict[str, Figure]]) -> None:
         if names and name not in names:
             return
         say(f"running {name}")
+        started = time.perf_counter()
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 found = benchmark(Setup(world.device, text, Path(scratch)))
@@ -96,6 +101,7 @@ def main(argv: list[str]) -> None:
             spread = f"  ({figure.spread[0]:.3g} to {figure.spread[1]:.3g})" if figure.spread else ""
             print(f"{label:36} {figure.value:8.3g}{spread}  {json.dumps(figure.details)}", flush=True)
         figures.update(found)
+        seconds[name] = round(time.perf_counter() - started)
 
     run(ON_ALL_RANKS, lambda setup: runs.parallel_speed(setup, world))
     train.leave_ranks(world)
@@ -111,12 +117,23 @@ def main(argv: list[str]) -> None:
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
-    say(f"on {hardware['device']}, {hardware['threads']} threads, torch {hardware['torch']}")
+    say(
+        f"on {hardware['device']}, {hardware['threads']} threads, torch {hardware['torch']}: {sum(seconds.values())} s"
+    )
     if options.json:
         spreads = {label: figure.spread for label, figure in figures.items() if figure.spread}
         details = {label: figure.details for label, figure in figures.items()}
-        rest = {"spread": spreads, "details": details, "skipped": skipped, "hardware": hardware}
+        rest = {
+            "spread": spreads,
+            "details": details,
+            "skipped": skipped,
+            "hardware": hardware,
+            "seconds": seconds,
+        }
         print(json.dumps({label: figure.value for label, figure in figures.items()} | rest))
+    left_out = [f"{name} was left out, since {reason}" for name, reason in skipped.items() if names]
+    if options.check and (failures := bars.misses(figures) + left_out):
+        raise UserError("; ".join(failures))
 
 
 if __name__ == "__main__":

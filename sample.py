@@ -196,9 +196,8 @@ def main(argv: list[str]) -> None:
     model = load(find_source(settings), compile=settings.compile, **settings.loading())
     check_request(model.network, settings.sampling_mode, bool(goal))
     if settings.template:
-        is_file = settings.template.startswith(
-            "FILE:"
-        )  # an editor ends its last line, which is no part of the goal
+        # An editor ends its last line, which is no part of the goal.
+        is_file = settings.template.startswith("FILE:")
         return _fill_template(model, settings, template.rstrip("\n") if is_file else template)
     if model.tokenizer.conventions.chat_template and "chat" not in given:
         say("this model has a chat template, which --chat would use; --chat=False hides this line")

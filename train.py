@@ -46,13 +46,22 @@ from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
 from nanobst.overrides import read_overrides
 from nanobst.randomness import reseed
-from nanobst.training import counting, hooks, layouts, schedule, signals, startup, validation
+from nanobst.training import counting, cuda_graphs, hooks, layouts, schedule, signals, startup, validation
 from nanobst.training.dry_run import dry_run
 from nanobst.training.log import Log
 from nanobst.training.optimizers import build_optimizers, freeze, parameter_groups, state_by_name
 from nanobst.training.profiling import profiled
 from nanobst.training.progress import Progress
-from nanobst.world import World, backend_for, choose_parallelism, fill, is_one_of_several, rendezvous, whole
+from nanobst.world import (
+    World,
+    backend_for,
+    choose_parallelism,
+    fill,
+    is_one_of_several,
+    limit_waits,
+    rendezvous,
+    whole,
+)
 
 MEMORY_KEYS = (
     "lower batch_size (and raise gradient_accumulation_steps to match), block_size or pair_batch_size, "
@@ -243,13 +252,14 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
     # The loss is a mean over the whole step, so every rank needs the whole step's count of terms first.
     counts, ratios = counting.count_step(model, passes, world)
     loss_scale = progress.loss_scale if run.dtype == torch.float16 else 1.0
-    scale = (
-        loss_scale * world.size / counts["terms"].float().clamp(min=1)
-    )  # DDP and FSDP divide by world.size
+    # DDP and FSDP divide the gradients by world.size.
+    scale = loss_scale * world.size / counts["terms"].float().clamp(min=1)
 
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
     for inputs in passes:
         sync_gradients(run.wrapped, on=inputs is passes[-1], reshard=bool(config.reshard))
+        if config.cuda_graphs:
+            cuda_graphs.begin_pass(model)
         with hardware.autocast(world.device, run.dtype):
             terms = counting.named_terms(run.wrapped(replace(inputs, ratios=ratios).to(world.device), scale))
         terms["loss"].backward()
@@ -345,11 +355,14 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
     if config.compile:
         for block in model.blocks():  # the blocks are alike, so they share one graph
             block.compile(dynamic=False)
+        if config.cuda_graphs:
+            cuda_graphs.compile_encoders(model)
 
     if parallel in ("fsdp", "hsdp"):
         shape = {"replicate": world.size // shard_size} if parallel == "hsdp" else {}
         shape["shard"] = shard_size
         mesh = init_device_mesh(world.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        limit_waits(mesh.get_all_groups(), config.rank_timeout)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in model.blocks():
             fully_shard(

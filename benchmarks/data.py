@@ -49,6 +49,7 @@ def _prepare(setup: Setup, unit: bytes, repeats: int) -> tuple[float, int]:
 
 
 def preparing(setup: Setup, megabytes: int = 500) -> dict[str, Figure]:
+    """The rate is taken on a tenth of `megabytes`, in rounds, and the memory is that at all of it over a tenth's."""
     try:
         tokenizer = load_tokenizer("gpt2")
     except UserError as error:
@@ -57,23 +58,24 @@ def preparing(setup: Setup, megabytes: int = 500) -> dict[str, Figure]:
     text = _text(setup)
     documents = [text[at : at + DOCUMENT_CHARS] for at in range(0, len(text), DOCUMENT_CHARS)]
     marked, one_line = "".join(d + EOS for d in documents).encode(), text.replace("\n", " ").encode()
-    repeats = max(round(megabytes * 1e6 / len(marked) / 10), 1) * 10
+    repeats = max(round(megabytes * 1e6 / len(marked) / 10), 1)
 
-    def tiktoken_on_half() -> None:  # it starts from memory and keeps nothing; we read, split and write too
-        for _ in range(repeats // 10):
-            tokenizer.encoding.encode_ordinary_batch(documents * 5, num_threads=cores())
+    def with_tiktoken() -> None:  # it starts from memory and keeps nothing; we read, split and write too
+        for first in range(0, repeats, 5):
+            tokenizer.encoding.encode_ordinary_batch(documents * min(5, repeats - first), num_threads=cores())
 
     tokenizer.encode("warm up")
-    theirs = seconds(tiktoken_on_half)
-    ours, peak = _prepare(setup, marked, repeats)
-    theirs += seconds(tiktoken_on_half)
-    details = {"megabytes": len(marked) * repeats / 1e6, "seconds": ours, "tiktoken_seconds": theirs}
-    figures = {"prepare_vs_tiktoken": Figure(theirs / ours, details=details | {"cores": cores()})}
-    for key, unit, large in (
+    rounds = [(seconds(with_tiktoken), *_prepare(setup, marked, repeats)) for _ in range(5)]
+    theirs, ours, peak = np.median(rounds, axis=0).tolist()
+    details = dict(
+        megabytes=len(marked) * repeats / 1e6, seconds=ours, tiktoken_seconds=theirs, cores=cores()
+    )
+    figures = {"prepare_vs_tiktoken": median_of([a / b for a, b, _ in rounds], **details)}
+    for key, unit, small in (
         ("prepare_memory_ratio", marked, peak),
         ("prepare_one_line_memory_ratio", one_line, _prepare(setup, one_line, repeats)[1]),
     ):
-        small = _prepare(setup, unit, repeats // 10)[1]
+        large = _prepare(setup, unit, 10 * repeats)[1]
         figures[key] = Figure(large / small, details={"peak_bytes": large, "peak_bytes_at_a_tenth": small})
     return figures
 

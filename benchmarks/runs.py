@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import train
 from benchmarks.timing import Figure, Setup, Skipped, median_of, race, run_python, seconds
@@ -93,6 +94,7 @@ def _steady(column: str, world: World, folder: Path, arguments: list[str], **key
     """The median of a metrics.csv column over a short run, once compiling is over. 0 on other ranks than 0."""
     keys |= dict(out_dir=str(folder), overwrite=True, max_iters=30, log_interval=1, eval_iters=1)
     keys |= dict(save_last_checkpoint=False, save_best_checkpoint=False, print_samples=False)
+    torch.compiler.reset()
     with ExitStack() as cleanup, redirect_stdout(sys.stderr):
         train.launch(read_overrides(Config, arguments) | keys, world, cleanup)
     rows = read_rows(folder / "metrics.csv")[10:] if world.rank == 0 else [{column: "0"}]
@@ -102,15 +104,34 @@ def _steady(column: str, world: World, folder: Path, arguments: list[str], **key
 def gpu_configs(setup: Setup) -> dict[str, Figure]:
     if setup.device.type != "cuda":
         raise Skipped("it needs a CUDA GPU")
+    return _gpu_configs(setup, "")
+
+
+def cuda_graphs(setup: Setup) -> dict[str, Figure]:
+    """Apart from `gpu_configs`, so that a failure here does not cost those figures."""
+    if setup.device.type != "cuda":
+        raise Skipped("it needs a CUDA GPU")
+    return _gpu_configs(setup, "_with_cuda_graphs", cuda_graphs=True)
+
+
+def _gpu_configs(setup: Setup, suffix: str, **keys: Any) -> dict[str, Figure]:
+    """GPT-2 on random tokens, with one rank's share of a step on eight; and the paper's star graph."""
     world, folder, tokens = World(setup.device), setup.scratch / "run", setup.scratch / "tokens.npy"
     np.save(tokens, np.random.default_rng(0).integers(0, 50257, 2_000_000, dtype=np.uint16))
-    data = dict(dataset=str(tokens), val_dataset=str(tokens), tokenizer="auto", eos_id=50256)
-    mfu = _steady("mfu", world, folder, ["config/train_gpt2.py"], gradient_accumulation_steps=8, **data)
-    steps_per_second = _steady("tokens_per_sec", world, folder, ["config/stargraph.py"]) / (256 * 68)
-    speedup = Figure(
-        steps_per_second / REFERENCE_STEPS_PER_SECOND, details={"steps_per_sec": steps_per_second}
+    data: dict[str, Any] = dict(dataset=str(tokens), val_dataset=str(tokens), eos_id=50256)
+    mfu = _steady(
+        "mfu", world, folder, ["config/train_gpt2.py"], gradient_accumulation_steps=5, **data | keys
     )
-    return {"gpt2_mfu": Figure(mfu), "stargraph_vs_published": speedup}
+    rate = _steady("tokens_per_sec", world, folder, ["config/stargraph.py"], **keys)
+    last = read_rows(folder / "metrics.csv")[-1]
+    rate *= float(last["step"]) / float(last["tokens"])
+    return {
+        f"gpt2_mfu{suffix}": Figure(mfu),
+        f"stargraph_steps_per_sec{suffix}": Figure(rate),
+        f"stargraph_vs_published{suffix}": Figure(
+            rate / REFERENCE_STEPS_PER_SECOND, details={"steps_per_sec": rate}
+        ),
+    }
 
 
 def parallel_speed(setup: Setup, world: World) -> dict[str, Figure]:

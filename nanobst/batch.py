@@ -47,12 +47,9 @@ class Inputs:
     masked: tuple[bool, ...]  # for each encoder, whether it needs a document mask
     pairs: Pairs | None = None
     tallies: dict[str, int] = field(default_factory=dict)  # totals that are logged as means per sequence
-    counts: dict[str, int] = field(
-        default_factory=dict
-    )  # as `count`, for further losses with terms of their own
-    ratios: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # the whole step's `count` over each of its `counts`
+    # As `count`, for further losses with terms of their own; and the whole step's `count` over each of those.
+    counts: dict[str, int] = field(default_factory=dict)
+    ratios: dict[str, Tensor] = field(default_factory=dict)
     backward_positions: Tensor | None = None  # (B, S) if a BST's suffixes also end inside documents
 
     def scale_for(self, name: str, scale: Tensor | float) -> Tensor | float:

@@ -164,6 +164,7 @@ class Config:
     beta1: float = key(0.9, "AdamW's first moment", least=0, below=1)
     beta2: float = key(0.95, "AdamW's second moment", least=0, below=1)
     muon_momentum: float = key(0.95, "Muon's momentum", least=0, below=1)
+    muon_on_gram: bool = key(False, "in float32, iterate on Gram matrices: the same update, for fewer FLOPs")
     grad_clip: float = key(1.0, "limit of the global gradient norm; 0 = off", least=0)
     decay_lr: bool = key(True, "follow lr_schedule; False leaves the rate alone")
     lr_schedule: Literal["cosine", "linear", "wsd"] | Callable[..., float] = key(
@@ -203,6 +204,9 @@ class Config:
     memory_limit: float = key(0.0, "GB that a rank may plan to use; 0 = its device's", least=0)
     rank_timeout: float = key(3600.0, "seconds to wait for another rank before giving up", least=1, below=1e8)
     compile: bool = key(True, "torch.compile each block and the fused loss")
+    cuda_graphs: bool = key(
+        False, "compile each encoder whole and replay it as a CUDA graph; never run on a GPU"
+    )
     activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
     use_fused_kernels: bool = key(
         True, "the chunked losses that never hold all logits; False = plain autograd"

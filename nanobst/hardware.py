@@ -11,14 +11,17 @@ import torch
 
 from nanobst.errors import UserError, first_line, warn
 
-# Dense 16-bit FLOP/s from the makers' data sheets, so that MFU means what it does in papers.
-DATA_SHEET_FLOPS = {
-    "H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200 NVL": 835e12, "H200": 989e12, "A100": 312e12,
-}  # fmt: skip
-# The memory that each has for tensors, in bytes. The A100 is the larger of its two kinds.
-DATA_SHEET_MEMORY = {
-    "H100 PCIe": 80e9, "H100 NVL": 94e9, "H100": 80e9, "H200 NVL": 141e9, "H200": 141e9, "A100": 80e9,
-}  # fmt: skip
+# From the makers' data sheets: dense 16-bit FLOP/s, so that MFU means what it does in papers, and bytes of memory.
+_DATA_SHEETS = {
+    "H100 PCIe": (756e12, 80e9),
+    "H100 NVL": (835e12, 94e9),
+    "H100": (989e12, 80e9),
+    "H200 NVL": (835e12, 141e9),
+    "H200": (989e12, 141e9),
+    "A100": (312e12, 80e9),  # the larger of its two kinds
+}
+DATA_SHEET_FLOPS = {name: flops for name, (flops, _) in _DATA_SHEETS.items()}
+DATA_SHEET_MEMORY = {name: memory for name, (_, memory) in _DATA_SHEETS.items()}
 
 
 def pick_device(name: str, local_rank: int | None = None) -> torch.device:

@@ -101,6 +101,13 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(prefix, store)
 
 
+def limit_waits(groups: list[dist.ProcessGroup], seconds: float) -> None:
+    """A new group does not inherit the timeout of the first."""
+    for group in groups:
+        if dist.get_backend(group) in ("gloo", "nccl"):
+            group.set_timeout(timedelta(seconds=seconds))
+
+
 def choose_parallelism(config: Config, world: World, node_size: int = 0) -> tuple[str, int]:
     """ddp, fsdp, hsdp or single, and how many ranks share one copy of the model. An unsettled auto shards."""
     if world.size == 1:

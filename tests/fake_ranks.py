@@ -1,7 +1,11 @@
-"""Be rank 0 of many in this one process, with collectives that move nothing, and watch a real training step."""
+"""Be rank 0 of many in this one process, with collectives that move nothing, and watch a real training step.
+
+`PYTHONPATH=. python tests/fake_ranks.py` measures accumulation with 1.4B parameters on 64 ranks. It takes 9 GB.
+"""
 
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -10,7 +14,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
-from nanobst.training.costs import share_of_step
+from nanobst.config import Config
+from nanobst.training.costs import Costs, Spread, share_of_step
 from nanobst.training.optimizers import build_optimizers
 from nanobst.training.progress import Progress
 from nanobst.training.tracing import sample_inputs
@@ -70,3 +75,24 @@ def allocator_peak(function):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(torch.tensor(changes).cumsum(0).max())
+
+
+def accumulation_peaks(config):
+    """A rank's peak bytes among 64, weights and optimizer included: with one pass, and with two in both ways."""
+
+    def peak(passes, reshard):
+        keys = dict(parallel="fsdp", gradient_accumulation_steps=64 * passes, reshard=reshard)
+        with fake_world(64) as world:
+            _, step = prepared_step(replace(config, **keys), world)
+            state = Costs(config, torch.float32, False).state_bytes(Spread("fsdp", 64))
+            return state + allocator_peak(step)
+
+    return peak(1, reshard=True), peak(2, reshard=True), peak(2, reshard=False)
+
+
+if __name__ == "__main__":
+    sizes = dict(n_layer=24, n_embd=2048, n_head=16, vocab_size=50304, block_size=8, batch_size=1)
+    one, resharded, whole = accumulation_peaks(Config(**sizes, eos_id=0, compile=False))
+    print(
+        f"one pass {one / 1e9:.2f} GB; two {resharded / one:.2f} times that, or {whole / one:.2f} with reshard=False"
+    )

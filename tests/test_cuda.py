@@ -1,4 +1,4 @@
-"""What only a GPU can show. With `python bench.py`, this is the check to run on one."""
+"""What only a GPU can show. With `python bench.py gpu_configs --check`, this is the check to run on one."""
 
 import pytest
 import torch
@@ -31,6 +31,17 @@ def test_a_run_follows_the_cpu_and_samples(tmp_path, stories, monkeypatch, capsy
         [f"--out_dir={tmp_path / 'cuda'}", "--start=the cat", "--device=cuda", "--json", "--num_samples=2"]
     )
     assert capsys.readouterr().out.count('"generated"') == 2
+
+
+@pytest.mark.parametrize("use_bst", [False, True])
+def test_cuda_graphs_accumulate_and_follow_the_cpu(tmp_path, stories, use_bst):
+    torch.compiler.reset()
+    keys = SHAPE | dict(use_bst=use_bst, gradient_accumulation_steps=3)
+    train.main(flags(tmp_path / "cuda", stories, **keys, device="cuda", compile=True, cuda_graphs=True))
+    assert_close_to_cpu(tmp_path, stories, keys)
+    assert column(tmp_path / "cuda", "grad_norm") == pytest.approx(
+        column(tmp_path / "cpu", "grad_norm"), rel=0.05
+    )
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -112,9 +112,8 @@ def _get(url: str, headers: dict[str, str]) -> Iterator[tuple[int, bytes]]:
 
 def _get_from_hub(url: str, headers: dict[str, str]) -> Iterator[tuple[int, bytes]]:
     with _hub_library() as hub:
-        headers = (
-            hub.build_hf_headers() | headers | {"Accept-Encoding": "identity"}
-        )  # ranges count plain bytes
+        # Ranges count plain bytes.
+        headers = hub.build_hf_headers() | headers | {"Accept-Encoding": "identity"}
         with hub.http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as response:
             hub.hf_raise_for_status(response)
             yield response.status_code, b""

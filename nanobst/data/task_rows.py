@@ -37,9 +37,8 @@ class ExampleTask(Task):
         if tokenizer.eos_id < 0:
             raise UserError("a task's rows end in an EOS, and this model has none; start from another")
         if tokenizer.conventions.pretrained:
-            tokenizer = tokenizer.with_conventions(
-                has_documents=True
-            )  # so a goal ends in an EOS, as a row does
+            # A goal then ends in an EOS, as a row does.
+            tokenizer = tokenizer.with_conventions(has_documents=True)
         tokenizer.prompt_prefix = opening(tokenizer)
         return tokenizer
 

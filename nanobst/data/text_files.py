@@ -66,9 +66,8 @@ class _ZstdFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while not self.ready:
             ended = self.frame is None or self.frame.eof
-            data = (self.frame and self.frame.unused_data) or self.disk.read(
-                4096
-            )  # this may grow 30,000-fold
+            # This may grow 30,000-fold.
+            data = (self.frame and self.frame.unused_data) or self.disk.read(4096)
             if not data and ended:
                 return 0
             if not data:

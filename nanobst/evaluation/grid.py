@@ -24,7 +24,7 @@ from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
 
 MAX_RUNS = 10_000
-NEEDED = {"log_to_file": True, "eval_only": False}  # the table is read from metrics.csv
+NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
 # These change no result, so they may differ from one launch to the next.
 FREE_KEYS = (
     "out_dir", "experiment_name", "overwrite", "log_interval", "print_samples", "sampling_mode", "tensorboard_log",

@@ -66,9 +66,8 @@ def claim(out_dir: Path) -> Iterator[list[int]]:
         import fcntl
 
         try:
-            fcntl.flock(
-                file, fcntl.LOCK_EX | fcntl.LOCK_NB
-            )  # children share this lock, so it lasts as they do
+            # Children share this lock, so it lasts as they do.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             say("waiting for the runs of an earlier command to save and stop")
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -13,18 +13,8 @@ from nanobst.evaluation.subject import Subject
 from nanobst.sampling.windows import encode_to_layer
 
 FITTING, TUNING, TESTING = range(3)
-PARTS = (
-    FITTING,
-    TESTING,
-    FITTING,
-    TUNING,
-    FITTING,
-    FITTING,
-    TESTING,
-    FITTING,
-    FITTING,
-    FITTING,
-)  # rows in turn
+# The part of each row, in turn.
+PARTS = (FITTING, TESTING, FITTING, TUNING, FITTING, FITTING, TESTING, FITTING, FITTING, FITTING)
 LEAST_ROWS = 100  # long rows give only some of their states, so that the examples come from this many
 BATCH, STEPS_PER_ROUND, MOST_ROUNDS, PATIENCE = 256, 50, 60, 4
 

@@ -72,9 +72,8 @@ def attend_to_any(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout:
     groups = q.size(1) // k.size(1)
     if q.is_cpu:
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=False, enable_gqa=groups > 1)
-    if (
-        mask is not None and groups > 1
-    ):  # no fast kernel takes both, and the slow one holds (B, heads, T, T) scores
+    # No fast kernel takes both a mask and groups, and the slow one holds (B, heads, T, T) scores.
+    if mask is not None and groups > 1:
         k, v, groups = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1), 1
     # cuDNN plans anew for each number of keys, and its masked backward pass has given NaN on an H100.
     with sdpa_kernel(_NOT_CUDNN):

@@ -43,6 +43,5 @@ class Past:
     tokens: list[int]  # each drafted token is appended before the next one's logits are asked for
     states: Tensor  # (1, N, C) after the last norm
     below_last_block: Tensor  # (1, N, C) the input of the encoder's last block
-    caches: dict[int, RewindingCache] = field(
-        default_factory=lambda: defaultdict(RewindingCache)
-    )  # the model's own
+    # The model's own caches.
+    caches: dict[int, RewindingCache] = field(default_factory=lambda: defaultdict(RewindingCache))

@@ -18,9 +18,8 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def show(text: str, style: str = "") -> None:
     """Write at once. What the console has no character for comes out as an escape such as \\xe9."""
     if text and sys.stdout.isatty():
-        text = _CONTROLS.sub(
-            lambda match: f"\\x{ord(match[0]):02x}", text
-        )  # or they would drive the terminal
+        # These would drive the terminal.
+        text = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
         if style and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
             text = style + text + PLAIN
     encoding = sys.stdout.encoding or "utf-8"

@@ -70,26 +70,23 @@ class Costs:
         """The most bytes of tensors that a rank holds at once in a step. With no rows: what any batch needs."""
         gradients, width = 4.0 * self.trained, self.dtype.itemsize
         activations, shard = self._pass_bytes(rows) if rows else 0, gradients / spread.shard_size
-        stacks = Counter(
-            p.shape for p in self.muon
-        )  # Muon works on a few copies of each stack of like matrices
+        # Muon works on a few copies of each stack of like matrices.
+        stacks = Counter(p.shape for p in self.muon)
         updating = max((4 * 5 * count * shape.numel() for shape, count in stacks.items()), default=0.0)
         updating = shard + updating / spread.shard_size
         if not spread.is_sharded:
-            held = (
-                gradients if passes > 1 or spread.parallel == "ddp" else 0
-            )  # else they grow as activations go
+            # In one process's only pass, the gradients grow as the activations go.
+            held = gradients if passes > 1 or spread.parallel == "ddp" else 0
             return self.state_bytes(spread) + max(held + activations, updating)
 
         if rows and width == 2:  # blocks are gathered in 16 bits, so autocast keeps no copies of them
             activations = max(0, activations - width * sum(self.blocks))
         block = max(self.blocks, default=0)
-        gathered = width * (2 * block if spread.reshard else sum(self.blocks) + block)
+        gathered = width * (2 * block if spread.reshard else sum(self.blocks))
         held = 0 if passes == 1 else shard if spread.reshard else gradients
         in_backward = gathered + held + activations + 4 * block
-        at_the_root = (
-            shard + 8 * self.root + (held if spread.reshard else 0)
-        )  # its gradients, and a copy to send
+        # The root holds its whole gradients, and a copy of them to send.
+        at_the_root = shard + 8 * self.root + (held if spread.reshard else 0)
         return self.state_bytes(spread) + max(4 * self.root + max(in_backward, at_the_root), updating)
 
     def collectives(self, spread: Spread, passes: int) -> dict[str, int]:

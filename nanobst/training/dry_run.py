@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from nanobst import hardware
+from nanobst import hardware, models
 from nanobst.batch import Batch
-from nanobst.config import SHAPE_KEYS, Config
+from nanobst.checkpoint.format import Checkpoint
+from nanobst.config import Config
 from nanobst.data import task
-from nanobst.data.datasets import load_dataset
 from nanobst.errors import UserError, say
 from nanobst.interop.opening import hub_name, open_model
+from nanobst.tokenizer.kinds import ids_tokenizer
 from nanobst.training import layouts
 from nanobst.training.costs import Costs, share_of_step
-from nanobst.training.settling import fit_to_data, with_file_keys
+from nanobst.training.new_run import keys_for_weights, with_data
+from nanobst.training.settling import with_file_keys
 from nanobst.world import World
 
 GPT2_VOCABULARY = 50257
@@ -34,18 +36,15 @@ def dry_run(given: dict[str, Any]) -> dict[str, Any]:
     name, dtype, peak, total, for_gpu = _device(config)
     memory, costs = layouts.usable_memory(config, total), Costs(config, dtype, for_gpu)
     world = World(torch.device("cpu"), size=ranks)
-    spreads = layouts.candidates(
-        config, world, math.gcd(ranks, RANKS_PER_NODE) if ranks > RANKS_PER_NODE else ranks
-    )
+    node_size = math.gcd(ranks, RANKS_PER_NODE) if ranks > RANKS_PER_NODE else ranks
+    spreads = layouts.candidates(config, world, node_size)
     passes, rows = share_of_step(config, ranks)
     if weights_fit := costs.peak_bytes(spreads[-1], 1, rows=0) <= memory:
         spread = layouts.fastest_that_fits(costs, spreads, ranks, memory)
     else:  # such a model may be too large even to trace
         spread, rows = spreads[-1], 0
-    needed, flops = (
-        costs.peak_bytes(spread, passes, rows),
-        costs.flops_per_step(row) if weights_fit else _plain_flops(costs),
-    )
+    needed = costs.peak_bytes(spread, passes, rows)
+    flops = costs.flops_per_step(row) if weights_fit else _plain_flops(costs)
     steps = _steps(config, flops)
     figures = {
         "parameters": costs.parameters,
@@ -71,48 +70,46 @@ def dry_run(given: dict[str, Any]) -> dict[str, Any]:
 
 def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
     """The config, with what data and weights would decide assumed; and a row, if one can be made."""
-    config = with_file_keys(Config(**_shape_of_start(given) | given))
+    keys, start = keys_for_weights(given, source) if (source := _source(given)) else (given, None)
+    config = with_file_keys(Config(**keys))
     if config.dataset in task.BUILT_IN:  # it is made on the fly
-        dataset = load_dataset(config)
-        chosen: dict[str, Any] = {
-            "model": config.model,
-            "use_bst": config.use_bst,
-            "file_keys": config.file_keys,
-        }
-        config = fit_to_data(Config(**dataset.defaults | given | chosen | dataset.required), dataset)
+        config, dataset = with_data(keys, start)
         return config, dataset.val.rows(np.arange(1))
     if not config.vocab_size:
-        kind, _, size = config.tokenizer.partition(":")
-        guess = (
-            int(size)
-            if kind == "bpe" and size.isdecimal()
-            else 257
-            if kind in ("char", "byte")
-            else GPT2_VOCABULARY
-        )
+        config = replace(config, vocab_size=(guess := _likely_vocabulary(config.tokenizer)))
         say(f"assuming a vocabulary of {guess:,}, since the data is not read; set vocab_size to correct that")
-        config = replace(config, vocab_size=guess)
     return replace(config, eos_id=max(config.eos_id, 0)), None
 
 
-def _shape_of_start(given: dict[str, Any]) -> dict[str, Any]:
+def _likely_vocabulary(tokenizer: str) -> int:
+    kind, _, size = tokenizer.partition(":")
+    if kind == "bpe" and size.isdecimal():
+        return int(size)
+    return 257 if kind in ("char", "byte") else GPT2_VOCABULARY
+
+
+def _source(given: dict[str, Any]) -> Checkpoint | None:
+    """The model that init_from names. GPT-2's shapes are known, so it needs no download."""
     source = given.get("init_from", "scratch")
     if source in GPT2_SHAPES:
-        layers, width = GPT2_SHAPES[source]
-        sizes = dict(n_layer=layers, n_embd=width, n_head=width // 64, vocab_size=GPT2_VOCABULARY)
-        return {"arch": "gpt2", "bias": True, **sizes}
+        (layers, width), eos = GPT2_SHAPES[source], GPT2_VOCABULARY - 1
+        config = Config(
+            arch="gpt2", bias=True, gelu="tanh", document_mask=False, vocab_size=GPT2_VOCABULARY, eos_id=eos
+        )
+        config = replace(config, n_layer=layers, n_embd=width, n_head=width // 64)
+        weights = {
+            name: torch.empty(shape, device="meta") for name, shape in models.tensor_shapes(config).items()
+        }
+        return Checkpoint(config, ids_tokenizer(GPT2_VOCABULARY, eos), weights)
     if source == "resume":
         say("a dry run goes by the keys given, and not by those of the run to resume")
     if source in ("scratch", "resume"):
-        return {}
+        return None
     if (name := hub_name(source)) and not Path(name).expanduser().is_dir():
         raise UserError(
             f"a dry run downloads nothing; give a local folder of {name} as --init_from=hf:FOLDER"
         )
-    saved = open_model(source, given.get("n_head", 0)).config
-    return {name: getattr(saved, name) for name in SHAPE_KEYS} | {
-        "block_size": min(saved.block_size, Config.block_size)
-    }
+    return open_model(source, given.get("n_head", 0))
 
 
 def _device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:

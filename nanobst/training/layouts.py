@@ -15,9 +15,8 @@ from nanobst.training.counting import scored_lengths
 from nanobst.world import World, choose_parallelism
 
 USABLE_SHARE = 0.85  # of a device's memory; the rest is for kernels, buffers and fragmentation
-HOPELESS = (
-    2  # compiled blocks hold less than the estimate, so a run is refused only at this many times the memory
-)
+# Compiled blocks hold less than the estimate, so a run is refused only at this many times the memory.
+HOPELESS = 2
 HOST_BYTES_PER_TOKEN = 18  # ids and masks, of this step and of the next
 
 
@@ -73,6 +72,9 @@ def gigabytes(size: float) -> str:
 def settle(config: Config, data: Split, world: World, dtype: torch.dtype) -> Config:
     """The config with `parallel` and `reshard` decided, and alike on all ranks."""
     spread = world.from_rank_0(lambda: _choose(config, data, world, dtype))
+    if config.cuda_graphs and (spread.is_sharded or not config.compile):
+        warn("cuda_graphs is ignored, since it needs compile=True and weights that are not sharded")
+        config = replace(config, cuda_graphs=False)
     if world.size == 1:
         return config
     shard_size = spread.shard_size if spread.is_sharded else config.shard_size
@@ -101,10 +103,8 @@ def _choose(config: Config, data: Split, world: World, dtype: torch.dtype) -> Sp
     except UserError:
         raise
     except Exception as error:  # a model of the user's may need real numbers to be built or run
-        spread, reason = (
-            spreads[-1],
-            f"since its memory cannot be worked out beforehand ({first_line(error)})",
-        )
+        spread = spreads[-1]
+        reason = f"since its memory cannot be worked out beforehand ({first_line(error)})"
     _refuse_long_step(config, passes * rows)
     if len(spreads) > 1:
         say(f"chose {describe(spread)}, {reason}")

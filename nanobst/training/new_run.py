@@ -20,9 +20,19 @@ _KEYS_OF_NEW_PARTS = ("bst_backward_layers", "bst_head_width", "bst_told_gaps", 
 def begin(given: dict[str, Any]) -> tuple[Config, Dataset, Checkpoint | None]:
     name = given.get("init_from", "scratch")
     if name in ("scratch", "resume"):
-        return *_with_data(given, None), None
+        return *with_data(given, None), None
 
     source = open_model(name, given.get("n_head", 0))
+    keys, start = keys_for_weights(given, source)
+    config, dataset = with_data(keys, start)
+    if models.is_same_kind(source.config, config):
+        models.check_tensors(source.shapes(), models.tensor_shapes(config), name, config)
+        return config, dataset, source
+    return config, dataset, _what_fits(start, source, config)
+
+
+def keys_for_weights(given: dict[str, Any], source: Checkpoint) -> tuple[dict[str, Any], Checkpoint]:
+    """The user's keys with those that `source` decides, and its weights with as many encoders as are wanted."""
     wanted = given.get("model") or ("bst" if given.get("use_bst") else source.config.model_name)
     chosen = models.choose_model(Config(file_keys=given.get("file_keys")), wanted)
     is_same_kind, file_keys = models.is_same_kind(source.config, chosen), given.get("file_keys") or {}
@@ -33,18 +43,14 @@ def begin(given: dict[str, Any]) -> tuple[Config, Dataset, Checkpoint | None]:
             if key in (chosen.file_keys or {})
         } | file_keys
     elif not source.config.model.startswith(SAVED):  # the user's own file is not at hand to check against
-        models.check_tensors(source.shapes(), models.tensor_shapes(source.config), name, source.config)
+        models.check_tensors(
+            source.shapes(), models.tensor_shapes(source.config), given["init_from"], source.config
+        )
     start = source if is_same_kind else _with_encoders_of(chosen, source, given)
-
-    keys = given | _shape_keys(given, start) | {"model": chosen.model, "file_keys": file_keys or None}
-    config, dataset = _with_data(keys, start)
-    if is_same_kind:
-        models.check_tensors(source.shapes(), models.tensor_shapes(config), name, config)
-        return config, dataset, source
-    return config, dataset, _what_fits(start, source, config)
+    return given | _shape_keys(given, start) | {"model": chosen.model, "file_keys": file_keys or None}, start
 
 
-def _with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
+def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
     config = with_file_keys(Config(**keys))
     keys = keys | {name: getattr(config, name) for name in MODEL_KEYS}
     if config.bst_head_only_with_goal and not config.freeze:

@@ -65,10 +65,31 @@ def _orthogonalize(stack: Tensor, group: dict[str, Any]) -> Tensor:
     tall = stack.size(1) > stack.size(2)
     x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=group["eps"])
     x = x.mT.contiguous() if tall else x
-    for _ in range(group["ns_steps"]):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    # The Gram matrix squares the rounding errors, which 16 bits cannot bear, and only an oblong matrix gains by it.
+    if group.get("on_gram") and x.dtype == torch.float32 and x.size(2) >= 2 * x.size(1):
+        x = _steps_as_one_matrix(x @ x.mT, group) @ x
+    else:
+        for _ in range(group["ns_steps"]):
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT.contiguous() if tall else x
+
+
+def _steps_as_one_matrix(gram: Tensor, group: dict[str, Any]) -> Tensor:
+    """Each step multiplies x by a polynomial in x @ x.mT. Their product takes only small, square matrices."""
+    a, b, c = group["ns_coefficients"]
+
+    def polynomial(gram: Tensor) -> Tensor:
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        return factor
+
+    product = factor = polynomial(gram)
+    for _ in range(group["ns_steps"] - 1):
+        gram = factor @ gram @ factor
+        factor = polynomial(gram)
+        product = factor @ product
+    return product
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -117,7 +138,7 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
         return [adamw]
     factor = 1.0 if config.muon_learning_rate is None else config.muon_learning_rate / rate
     muon = BatchedMuon(
-        [{"params": hidden, "rate_factor": factor}],
+        [{"params": hidden, "rate_factor": factor, "on_gram": config.muon_on_gram}],
         rate * factor,
         decay,
         config.muon_momentum,

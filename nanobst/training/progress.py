@@ -37,9 +37,10 @@ class Progress:
     learning_rates: list[float] = field(default_factory=list)  # a callback may have set them
     callback_states: list[Any] = field(default_factory=list)
 
+    # Those of this step.
     metrics: dict[str, float] = field(
         default_factory=lambda: {"step": 0, "epoch": 0.0, "flops": 0, "tokens": 0, "seconds": 0.0}
-    )  # of this step
+    )
     running: dict[str, list[float]] = field(default_factory=dict)  # name -> [sum, count] since the last row
 
     flops: float = 0.0  # of training so far, over all ranks and launches
@@ -48,9 +49,8 @@ class Progress:
     fitted: list[str] = field(default_factory=list)  # the schedule's keys that the user left to us
 
     def advance(self, sequences: int, tokens: float, flops: float, seconds: float) -> None:
-        steps = (
-            1 if self.seconds else self.step + 1
-        )  # a checkpoint without totals: its steps were like this one
+        # A checkpoint without totals: its steps were like this one.
+        steps = 1 if self.seconds else self.step + 1
         self.step, self.sequences = self.step + 1, self.sequences + sequences
         self.flops += steps * flops
         self.tokens += steps * round(tokens)

@@ -3,14 +3,19 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from fake_ranks import Operators, allocator_peak, fake_world, prepared_step
+from fake_ranks import Operators, accumulation_peaks, allocator_peak, fake_world, prepared_step
 from runs import ROOT, fit
+from runs import flags as flags_for
+from small_models import random_batch
 
 import train
 from nanobst.config import Config
 from nanobst.errors import UserError
+from nanobst.nn import fused
+from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
 from nanobst.training.costs import Costs, Spread, share_of_step
 
@@ -91,6 +96,8 @@ def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
         ),
         (8, dict(gradient_accumulation_steps=16, model="bst", parallel="fsdp", reshard=True)),
         (8, dict(gradient_accumulation_steps=16, model="mtp", parallel="fsdp", reshard=False)),
+        (64, dict(gradient_accumulation_steps=64, model="nextlat", parallel="fsdp", reshard=True)),
+        (512, dict(gradient_accumulation_steps=1024, parallel="fsdp", reshard=False, n_embd=512)),
     ],
 )
 def test_the_estimate_is_near_the_measured_peak(ranks, keys):
@@ -107,14 +114,8 @@ def test_the_estimate_is_near_the_measured_peak(ranks, keys):
 
 
 def test_resharding_accumulates_in_little_more_than_the_memory_of_one_pass():
-    config = replace(SMALL, n_layer=6, n_embd=128, mlp_width=0, parallel="fsdp")
-
-    def peak(passes, reshard):
-        with fake_world(64) as world:
-            keys = dict(gradient_accumulation_steps=64 * passes, reshard=reshard)
-            return allocator_peak(prepared_step(replace(config, **keys), world)[1])
-
-    assert peak(2, reshard=True) < 1.2 * peak(1, reshard=True) < peak(2, reshard=False)
+    one, resharded, whole = accumulation_peaks(replace(SMALL, n_layer=6, n_embd=128, mlp_width=0))
+    assert resharded < 1.2 * one < whole
 
 
 @pytest.mark.parametrize(
@@ -155,6 +156,31 @@ def test_a_dry_run_counts_as_the_real_run_does(capsys, tmp_path):
     assert report["parameters"] == json.loads((tmp_path / "run_info.json").read_text())["parameters"]
     assert 2 * report["flops_per_step"] == metrics["flops"]
     assert report["hours"] == pytest.approx(2 * report["flops_per_step"] / (0.5 * 989e12) / 3600)
+
+
+def test_in_a_dry_run_too_the_weights_decide_the_shape(capsys, tmp_path, stories):
+    gpt2 = dry_run(capsys, *ON_H100S, "--init_from=gpt2", "--n_layer=3", "--block_size=8", "--batch_size=1")
+    assert gpt2["parameters"] == 124_439_808 - (1024 - 8) * 768
+    fit(tmp_path / "gpt", stories, max_iters=1)
+    keys = dict(init_from=tmp_path / "gpt", model="bst", bst_backward_layers=1, n_embd=32, max_iters=1)
+    train.main(arguments := flags_for(tmp_path / "bst", stories, **keys))
+    info = json.loads((tmp_path / "bst/run_info.json").read_text())
+    assert dry_run(capsys, *arguments, *ON_H100S)["parameters"] == info["parameters"]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.py")), ids=lambda path: path.stem)
+def test_few_of_a_ranks_pairs_are_padding(path):
+    keys = read_overrides(Config, [str(path)]) | dict(model="bst", eos_id=0, vocab_size=1000)
+    config = Config(
+        **keys | ({"bst_pairs_per_token": 0} if "paper" in path.stem else {})
+    )  # these come in tiles
+    batch = random_batch(0, min(4, share_of_step(config, 8)[1]), config.block_size, eos_rate=1 / 200)
+    pairs = choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), np.arange(len(batch.tokens)), config)[0]
+    computed = torch.cat(
+        [pairs.weights[chunk] for chunk, _ in fused._chunks(pairs, torch.empty(0, device="meta"), config)]
+    )
+    assert computed.sum() == pytest.approx(len(batch.tokens), rel=1e-3)
+    assert (computed.sum(dim=-1) == 0).float().mean() <= 0.25
 
 
 def test_a_dry_run_of_what_cannot_fit_still_ends_well(capsys):

@@ -1,0 +1,31 @@
+"""bench.py's verdicts, and the benchmarks that only a GPU would start. Nothing here is timed."""
+
+import pytest
+import torch
+
+import bench
+from benchmarks import bars, runs
+from benchmarks.timing import Figure, Setup
+from nanobst.errors import UserError
+
+
+def test_a_miss_names_the_figure_and_its_bar():
+    values = dict(gpt2_mfu=0.39, stargraph_steps_per_sec=10, shared_cores_slowdown=2.6, plan_speedup=0.1)
+    assert bars.misses({name: Figure(value) for name, value in values.items()}) == [
+        "shared_cores_slowdown is 2.6, and should be at most 2.5",
+        "gpt2_mfu is 0.39, and should be at least 0.4",
+    ]
+    assert bars.misses({"gpt2_mfu": Figure(float("nan"))})
+
+
+def test_the_gpu_check_does_not_pass_without_a_gpu():
+    bench.main(["gpu_configs", "--device=cpu"])
+    with pytest.raises(UserError, match="gpu_configs was left out, since it needs a CUDA GPU"):
+        bench.main(["gpu_configs", "--device=cpu", "--check"])
+
+
+def test_the_gpu_configs_run_at_a_tiny_size(tmp_path):
+    tiny = dict(n_layer=1, n_embd=8, n_head=2, batch_size=1, compile=False, device="cpu", dtype="float32")
+    figures = runs._gpu_configs(Setup(torch.device("cpu"), None, tmp_path), "", **tiny, block_size=4)
+    assert figures.keys() & bars.BARS.keys() == {"gpt2_mfu", "stargraph_steps_per_sec"}
+    assert all(figure.value > 0 for figure in figures.values())

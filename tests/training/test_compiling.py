@@ -1,0 +1,73 @@
+"""How many graphs a step takes. They are traced as for a GPU, and then run as they are."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+from fake_ranks import fake_world, prepared_step
+from runs import column, fit
+from small_models import LEAN, SMALL
+
+from nanobst.nn import fused
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each graph that is compiled, how often it has run."""
+    counts, compile = [], torch.compile
+
+    def backend(graph, _, **options):
+        number = len(counts)
+        counts.append(0)
+
+        def run(*given):
+            counts[number] += 1
+            return graph(*given)
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", functools.partial(compile, backend=backend))
+    for forget in (torch.compiler.reset, fused._compiled.cache_clear):
+        forget()
+    yield counts
+    for forget in (torch.compiler.reset, fused._compiled.cache_clear):
+        forget()
+
+
+@pytest.mark.parametrize(
+    "ranks, keys, most",
+    [
+        (8, {}, 2),
+        (64, {"use_bst": True}, 5),
+        (512, LEAN, 5),
+        (8, {"model": "nextlat"}, 3),
+        (64, {"model": "mtp", "file_keys": {"mtp_heads": "parallel"}}, 2),
+    ],
+)
+def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, keys, most):
+    sizes = dict(n_layer=3, batch_size=2, gradient_accumulation_steps=2 * ranks, shard_size=8)
+    with fake_world(ranks) as world:
+        _, step = prepared_step(replace(SMALL, **keys, **sizes, compile=True, parallel="hsdp"), world)
+        step()
+        graphs = len(calls)
+        step()
+    assert 2 <= graphs == len(calls) <= most
+
+
+@pytest.mark.parametrize("keys", [{}, LEAN | {"token_shift": True}])
+def test_cuda_graphs_make_an_encoder_one_call_and_change_no_loss(calls, tmp_path, stories, keys):
+    keys = keys | dict(max_iters=3, gradient_accumulation_steps=2, n_layer=3)
+    fit(tmp_path / "plain", stories, **keys)
+    fit(tmp_path / "whole", stories, **keys, compile=True, cuda_graphs=True, use_fused_kernels=False)
+    assert column(tmp_path / "whole", "train_loss") == pytest.approx(
+        column(tmp_path / "plain", "train_loss"), abs=1e-5
+    )
+    assert sum(calls[1:]) == 3 * 2 * (
+        2 if keys.get("use_bst") else 1
+    )  # the first is the check for a compiler
+
+
+def test_cuda_graphs_say_when_they_are_ignored(tmp_path, stories, capsys):
+    fit(tmp_path, stories, max_iters=1, cuda_graphs=True)
+    assert "cuda_graphs is ignored" in capsys.readouterr().err
