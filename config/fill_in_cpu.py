@@ -5,12 +5,14 @@ dataset = "shakespeare_char"
 
 use_bst = True
 bst_told_gaps = 64
+bst_near_pair_share = 0.625
 bst_open_goal_share = 0.5
 bst_backward_layers = 1
-bst_head_width = 256
+bst_head_width = 384
 bst_whole_edge_pairs = False
 bst_inner_pair_share = 0.75
-bst_backward_pair_share = 0.125
+bst_inner_previous_share = 0.0625
+bst_backward_pair_share = 0.0625
 
 n_layer = 4
 n_head = 4
@@ -23,14 +25,14 @@ optimizer = "muon"
 learning_rate = 2e-2
 muon_learning_rate = 8e-3
 muon_momentum = 0.9
+muon_on_gram = True
 weight_decay = 0.05
 min_lr = 2e-4
 batch_size = 16
 gradient_accumulation_steps = 1
 warmup_iters = 20
-max_flops = 1.6e13
-compile = False
+max_flops = 3.6e13
 
-eval_interval = 200
+eval_interval = 400
 eval_iters = 12
 log_interval = 10

@@ -12,7 +12,7 @@ bst_backward_layers = 1
 bst_head_width = 512
 bst_told_gaps = 16
 bst_pair_maximum_gap = 17
-bst_pairs_per_token = 2  # the frozen encoder is most of the cost, so each of its states is used twice
+bst_near_pair_share = 1.0
 bst_open_goal_share = 0.75
 bst_whole_edge_pairs = False
 
@@ -20,15 +20,16 @@ optimizer = "muon"
 learning_rate = 3e-2
 muon_learning_rate = 3e-3
 muon_momentum = 0.9
+muon_on_gram = True
 weight_decay = 0.01
 block_size = 64
 batch_size = 4
 gradient_accumulation_steps = 1
 warmup_iters = 10
-max_iters = 500
+max_iters = 1400
 lr_schedule = "linear"
 compile = False
 
-eval_interval = 100
+eval_interval = 200
 eval_iters = 4
 log_interval = 10

@@ -39,6 +39,8 @@ _SHARE_KEYS = (
     "bst_inner_pair_share",
     "bst_backward_pair_share",
     "bst_open_goal_share",
+    "bst_near_pair_share",
+    "bst_inner_previous_share",
 )
 # The keys that hold Python objects. They come from a config file and are never saved.
 CODE_KEYS = ("callbacks", "prepare_batch")
@@ -133,10 +135,16 @@ class Config:
         1.0, "below 1: draw this share of all pairs uniformly instead", least=0
     )
     bst_inner_pair_share: float = key(1.0, "keep this share of the pairs that have no empty side", least=0)
+    bst_inner_previous_share: float = key(1.0, "this share of those also train the previous token", least=0)
     bst_backward_pair_share: float = key(1.0, "keep this share of the pairs with an empty prefix", least=0)
     bst_whole_edge_pairs: bool = key(True, "False trains only the half of an edge pair that generation reads")
     bst_told_gaps: int = key(
         0, "tell the head j - i, up to this, on half of the inner pairs; 0 = never", least=0, below=2**16
+    )
+    bst_near_pair_share: float = key(
+        0.0,
+        "share of prefixes with one more pair, told its gap of 2 to 12, to learn how to join a goal",
+        least=0,
     )
     bst_open_goal_share: float = key(0.0, "share of rows whose suffixes end after a few words", least=0)
     bst_single_gap_prediction_mode: Literal["eos", "next_token"] = key("eos", "targets when j - i = 1")
@@ -300,6 +308,10 @@ class Config:
                 "bst_pair_maximum_gap is exclusive, so it must exceed bst_pair_minimum_gap (or be -1)",
             ),
             *((getattr(self, name) > 1, f"{name} is a share; use a value up to 1") for name in _SHARE_KEYS),
+            (
+                self.use_bst and self.bst_near_pair_share > 0 and not self.bst_told_gaps,
+                "near pairs are told their gap; set bst_told_gaps, or bst_near_pair_share=0",
+            ),
             (
                 self.bst_head_only_with_goal and not self.bst_backward_encoder,
                 "bst_head_only_with_goal needs a backward encoder to read the goal; drop one of the two keys",

@@ -12,6 +12,7 @@ from nanobst.config import Config
 from nanobst.randomness import mix, uniform
 
 GAP_SHIFT = 8
+NEAR_GAP = 12
 OPEN_GOAL_TOKENS = 24  # the mean distance between the cuts that end open goals
 TILE_SIDE = 8
 TILES_FROM_LENGTH = 128  # in shorter rows, too many tiles would be part empty
@@ -46,6 +47,7 @@ def choose_pairs(
         others = _draw_favouring_short_gaps(lowest, inner, config.bst_pairs_per_token, seeds)
     else:
         others = _ranges(lowest, inner)
+    near = _draw_near(lowest, inner, config.bst_near_pair_share if config.bst_told_gaps else 0, seeds)
 
     # Where the window cut a document there is no EOS to pair with, so these use the empty state in
     # column S. The target on the far side of the cut is unknown.
@@ -53,8 +55,8 @@ def choose_pairs(
     starts_mid_document = scored[:, :1] & ~is_eos[:, :1] & (config.context_length == 0)
     cut_left = np.flatnonzero(starts_mid_document & (end == end[:, :1]) & config.bst_previous_token_loss)
 
-    at = np.concatenate([edges[0], others[0], cut_right, cut_left], dtype=np.int32)
-    j = np.concatenate([edges[1], others[1], cut_right % S + 1, cut_left % S + 1], dtype=np.int32)
+    at = np.concatenate([edges[0], others[0], near[0], cut_right, cut_left], dtype=np.int32)
+    j = np.concatenate([edges[1], others[1], near[1], cut_right % S + 1, cut_left % S + 1], dtype=np.int32)
     row, i = np.divmod(at, S)
     whole = len(at) - len(cut_right) - len(cut_left)
     next_only, previous_only = slice(whole, whole + len(cut_right)), slice(whole + len(cut_right), None)
@@ -71,14 +73,19 @@ def choose_pairs(
     no_suffix[next_only] = no_prefix[previous_only] = True
     suffix[next_only] = i[previous_only] = S
 
-    gaps, is_thinned = None, min(config.bst_inner_pair_share, config.bst_backward_pair_share) < 1
+    shares = config.bst_inner_pair_share, config.bst_inner_previous_share, config.bst_backward_pair_share
+    gaps, is_thinned = None, min(shares) < 1
     _drop_unread_halves(weights, no_prefix, no_suffix, config)
-    if is_thinned or config.bst_told_gaps:  # two draws for each pair, from its row's seed and its place
-        keeping, telling = uniform(mix(seeds)[row] ^ mix(i.astype(np.int64) * (S + 1) + suffix), 2).T
+    if is_thinned or config.bst_told_gaps:  # three draws for each pair, from its row's seed and its place
+        keeping, telling, halving = uniform(mix(seeds)[row] ^ mix(i.astype(np.int64) * (S + 1) + suffix), 3).T
+        keeping[whole - len(near[0]) : whole] = telling[whole - len(near[0]) : whole] = -1  # kept, and told
+        is_inner = ~no_prefix & ~no_suffix
         share = np.where(no_prefix, config.bst_backward_pair_share, config.bst_inner_pair_share)
         weights[~no_suffix & (keeping >= share)] = 0
-        if config.bst_told_gaps:
-            gaps = np.minimum(j - i, config.bst_told_gaps) * (~no_prefix & ~no_suffix & (telling < 0.5))
+        weights[is_inner & (halving >= config.bst_inner_previous_share), 1] = 0
+        if config.bst_told_gaps:  # with near pairs, which are all told, the others need it less
+            is_told = is_inner & (telling < (0.2 if config.bst_near_pair_share else 0.5))
+            gaps = np.minimum(j - i, config.bst_told_gaps) * is_told
     terms = np.bincount(row, weights.sum(axis=1), minlength=B)
     weights /= np.maximum(terms, 1).astype(np.float32)[row, None]
 
@@ -172,6 +179,19 @@ def _draw_favouring_short_gaps(lowest: np.ndarray, counts: np.ndarray, k: int, s
     offset = np.minimum(offset, np.maximum(n - k, 0)) + slot
     kept = offset < n
     return np.flatnonzero(kept) // k, (lowest[:, :, None] + offset)[kept]
+
+
+def _draw_near(lowest: np.ndarray, counts: np.ndarray, share: float, seeds: np.ndarray) -> Indices:
+    """For a share of the prefixes, a suffix at a gap of 2 to NEAR_GAP, with odds of about 1 / gap.
+
+    The last few tokens decide whether a text joins its goal. These pairs are told their gap, so however many
+    there are, they leave the prior on an untold one as it was.
+    """
+    S = counts.shape[1]
+    taking, quantile = np.split(uniform(mix(mix(seeds)), 2 * S), 2, axis=1)
+    j = np.arange(S) + (2 * ((NEAR_GAP + 1) / 2) ** quantile).astype(np.int64)
+    kept = (taking < share) & (lowest <= j) & (j < lowest + counts)
+    return np.flatnonzero(kept), j[kept]
 
 
 def _draw_uniformly(lowest: np.ndarray, counts: np.ndarray, room: np.ndarray, seeds: np.ndarray) -> Indices:

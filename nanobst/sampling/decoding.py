@@ -37,6 +37,12 @@ class Decoding:
         below=9,
     )
     open_goal: bool = key(False, "the goal is only the next few words, and not the end of the text")
+    join_tries: int = key(
+        8,
+        "with a length, AR draws this many fill-ins and keeps the one that best joins the goal",
+        least=1,
+        below=1025,
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)

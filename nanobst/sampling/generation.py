@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from tqdm import tqdm
 
+from nanobst.sampling import joining
 from nanobst.sampling.drafts import Draft, draw
 from nanobst.sampling.search import search
 from nanobst.sampling.speculation import speculate
@@ -39,7 +40,7 @@ def stream(
 ) -> Iterator[str | Sample]:
     """For each sample in turn: pieces that add up to its generated text, then the Sample itself.
 
-    Only text that grows rightward, with no search, comes in more than one piece.
+    Only text that grows rightward, with no search and no tries to choose from, comes in more than one piece.
     """
     said = 0
     for event in _events(task, count, progress):
@@ -94,7 +95,8 @@ def _write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
     """As one batch or, since each text accepts its own number of drafted tokens, one after another."""
     if task.decoding.draft_tokens:
         return chain.from_iterable(speculate(draft.task or task, draft) for draft in drafts)
-    return draw(task, drafts)
+    has_choice = any(joining.tries(draft.task or task) > 1 for draft in drafts)
+    return joining.draw_best(task, drafts) if has_choice else draw(task, drafts)
 
 
 def _batches(drafts: list[Draft], size: int) -> Iterator[tuple[WritingTask, list[Draft]]]:

@@ -1,6 +1,8 @@
 """The told gap, open goals, and the keys that make a BST cheaper."""
 
+from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 import plain_models
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 from torch.utils.flop_counter import FlopCounterMode
 
+from nanobst.errors import UserError
 from nanobst.nn.pairs import choose_pairs
 
 
@@ -46,7 +49,12 @@ def plain_loss(model, batch):
     return sum(terms) / inputs.count
 
 
-@pytest.mark.parametrize("keys", [{}, {"bias": True, "token_shift": True, "bst_head_only_with_goal": True}])
+NEAR = {"bst_near_pair_share": 0.7, "bst_inner_previous_share": 0.4}
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, NEAR, {"bias": True, "token_shift": True, "bst_head_only_with_goal": True}]
+)
 def test_loss_and_gradients_equal_the_definition(keys, monkeypatch):
     monkeypatch.setattr("nanobst.nn.pairs.OPEN_GOAL_TOKENS", 3)
     batch, model = random_batch(1, eos_rate=0.1), make(**LEAN | keys)
@@ -95,6 +103,33 @@ def test_which_pairs_are_kept_and_told(eos_rate):
         assert gap in ((0,) if None in (i, j) else (0, min(j - i, 3)))
         assert i is j is None or [weight > 0 for weight in weights] == [i is not None, j is not None]
     assert sum(sum(pair[4]) for pair in lean) == pytest.approx(24)
+
+
+def test_near_pairs_are_valid_and_told_and_leave_the_untold_prior_alone():
+    batch = random_batch(0, 64, 128, eos_rate=0.005)
+    plain = replace(SMALL, block_size=128, **LEAN | {"bst_told_gaps": 64})
+
+    def inner(config):
+        pairs = choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), np.arange(64), config)[0]
+        return [pair for pair in described(batch, pairs) if None not in pair[1:3]]
+
+    before, after = inner(plain), inner(replace(plain, **NEAR))
+    added = list((Counter(pair[:3] for pair in after) - Counter(pair[:3] for pair in before)).elements())
+    assert len(after) - len(before) == len(added) == pytest.approx(0.7 * 64 * 128, rel=0.1)
+    assert {j - i for _, i, j in added} == set(range(2, 13))
+    assert set(added) <= {pair[:3] for pair in after if pair[3] == pair[2] - pair[1]}
+    for row, i, j, _, weights, targets in after:
+        tokens = batch.tokens[row, i : j + 1].tolist()
+        assert 0 not in tokens and batch.scored[row, i:j].all() and weights[0] > 0
+        assert targets == ([tokens[1], tokens[-2]] if j - i > 1 else [0, 0])
+    assert fmean(pair[4][1] > 0 for pair in after) == pytest.approx(0.4, abs=0.02)
+    short = [fmean(j - i <= 12 for _, i, j, gap, *_ in pairs if not gap) for pairs in (before, after)]
+    assert short[0] == pytest.approx(short[1], abs=0.02)
+
+
+def test_near_pairs_need_told_gaps():
+    with pytest.raises(UserError, match="set bst_told_gaps"):
+        replace(SMALL, use_bst=True, **NEAR)
 
 
 def test_validation_reads_whole_suffixes():

@@ -9,7 +9,7 @@ from plain_sampling import MODES, Plain, assert_as_plain, saved, toy
 import sample
 from nanobst.api import Model
 from nanobst.errors import UserError
-from nanobst.sampling import templates
+from nanobst.sampling import joining, templates
 
 LEAN = dict(use_bst=True, bst_told_gaps=4, bst_backward_layers=1, bst_head_width=24, token_shift=True)
 
@@ -65,6 +65,32 @@ def test_a_batch_with_and_without_goals_equals_one_call_each(length):
     assert [each.tokens for each in model.generate(starts, goals, length=length)] == [
         each.tokens for each in alone
     ]
+
+
+@pytest.mark.parametrize("length", [(5,), (1, 9)])
+@pytest.mark.parametrize("mode", ["AR", "reverse_AR"])
+def test_of_its_tries_a_sample_is_the_one_after_which_the_goal_is_likeliest(mode, length, monkeypatch):
+    monkeypatch.setattr(
+        joining, "TRY_STRIDE", 3
+    )  # so that the tries of 3 samples are the first 12 plain ones
+    (network, tokenizer), reverse = toy(**LEAN), mode == "reverse_AR"
+    model, plain = Model(network, tokenizer), Plain(network, tokenizer, [], [])
+
+    def join(each):
+        text = tokenizer.encode(each.text)
+        if reverse:
+            return sum(plain.between([], text[t + 1 :], True)[text[t]] for t in range(3))
+        return sum(plain.between(text[:t], [], False)[text[t]] for t in range(-3, 0))
+
+    keys = dict(sampling_mode=mode, length=length, temperature=1.5)
+    drawn = model.generate("abc", "hij", 12, join_tries=1, **keys)
+    expected = [max(drawn[n::3], key=join).tokens for n in range(3)]
+    assert expected != [each.tokens for each in drawn[:3]]
+    for size in (1, 5, 100):
+        found = model.generate("abc", "hij", 3, join_tries=4, rollout_batch_size=size, **keys)
+        assert [each.tokens for each in found] == expected
+    *pieces, whole = model.stream("abc", "hij", join_tries=4, **keys)
+    assert ("".join(pieces), whole.tokens) == (whole.generated, expected[0])
 
 
 @pytest.mark.parametrize("keys", [{"use_bst": True}, {"gpt_mode": "fim", "bst_told_gaps": 4}])
