@@ -25,6 +25,7 @@ from nanobst.config import Config
 from nanobst.errors import UserError, say
 from nanobst.hardware import compute_dtype
 from nanobst.nn import agreement, attention, norms
+from nanobst.nn.activations import gelu
 from nanobst.nn.attention import LayerCache, Mask
 from nanobst.nn.chunked import sum_in_chunks
 from nanobst.nn.fused import linear_cross_entropy, rows_per_chunk, score_predictions
@@ -143,7 +144,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.up(x)
-        return self.down(swiglu(x) if self.gated else F.gelu(x, approximate=self.approximate))
+        return self.down(swiglu(x) if self.gated else gelu(x, self.approximate))
 
 
 class Block(nn.Module):

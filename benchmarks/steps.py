@@ -199,6 +199,8 @@ def step_vs_transformers(setup: Setup) -> dict[str, Figure]:
     if ours.config.compile:
         contenders["gpt_step_vs_compiled_transformers"] = torch.compile(theirs)
     for key, model in contenders.items():
-        figures[key] = race(with_update(theirs, functools.partial(their_pass, model)), our_step, warmup=2)
+        figures[key] = race(
+            with_update(theirs, functools.partial(their_pass, model)), our_step, rounds=7, warmup=2
+        )
         _add_share_of_peak(figures[key], ours, batch, dtype, "fast_seconds")
     return figures

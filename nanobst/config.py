@@ -158,7 +158,9 @@ class Config:
         True, "False is the paper's ablation that predicts only the next token"
     )
     bst_backward_encoder: bool = key(True, "False is the paper's ablation in which the head sees no suffix")
-    pair_batch_size: int = key(0, "pairs in one chunk of the head; 0 = 1024 on CPU, else 32768", least=0)
+    pair_batch_size: int = key(
+        0, "pairs in one chunk of the head; 0 = 1024 on CPU, 4096 if compiled there, else 32768", least=0
+    )
 
     optimizer: Literal["adamw", "muon"] = key(
         "adamw", "muon takes the hidden matrices and leaves AdamW the rest", heading="Optimizer and schedule"

@@ -41,9 +41,9 @@ def rows_per_chunk(x: Tensor, vocab_size: int) -> int:
 
 
 def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2) -> int:
-    return config.pair_batch_size or min(
-        _for_device(PAIRS_PER_CHUNK, x), rows_per_chunk(x, halves * config.vocab_size)
-    )
+    # Eager operators want their chunk in the cache. Fused ones make few trips to memory, and gain by larger products.
+    most = _for_device(PAIRS_PER_CHUNK, x) * (4 if config.compile and x.is_cpu else 1)
+    return config.pair_batch_size or min(most, rows_per_chunk(x, halves * config.vocab_size))
 
 
 def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -55,16 +55,17 @@ def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def _logits(x: Tensor, aligned: Tensor, vocab_size: int) -> Tensor:
     """The added rows get no probability, and so no gradient."""
     logits = x @ aligned.T
-    logits[:, vocab_size:] = -torch.inf
+    if len(aligned) > vocab_size:  # compiled, even an empty slice would be tested for at every logit
+        logits[:, vocab_size:] = -torch.inf
     return logits
 
 
 def _cross_entropy_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits."""
+    """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits, which may be overwritten."""
     targets, weights = targets.long()[:, None], weights[:, None]
     top = logits.amax(dim=1, keepdim=True).float()
     target_logits = logits.gather(1, targets).float()
-    exps = logits.to(torch.float32, copy=True).sub_(top).exp_()
+    exps = logits.to(torch.float32, copy=torch.compiler.is_compiling()).sub_(top).exp_()
     total = exps.sum(dim=1, keepdim=True)
     loss = ((top + total.log() - target_logits) * weights).sum()
     gradient = exps.mul_(weights / total).to(logits.dtype)
@@ -94,7 +95,9 @@ def linear_cross_entropy(
             d_x.append(d_logits @ w)
             d_weight = (d_logits.T @ rows).float() if d_weight is None else d_weight.add_(d_logits.T @ rows)
             del d_logits  # before the next chunk's logits are made
-    return WithGradients.apply(loss, [torch.cat(d_x), d_weight[: len(weight)]], x, weight)
+    if len(w) > len(weight):  # autograd adds a tied embedding's gradient in place, but not into a slice
+        d_weight = d_weight[: len(weight)]
+    return WithGradients.apply(loss, [torch.cat(d_x), d_weight], x, weight)
 
 
 def score_tokens(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from runs import column, fit
 from small_models import LEAN, SMALL
 
 from nanobst.nn import fused
+from nanobst.nn.activations import gelu
 
 
 @pytest.fixture
@@ -71,3 +72,10 @@ def test_cuda_graphs_make_an_encoder_one_call_and_change_no_loss(calls, tmp_path
 def test_cuda_graphs_say_when_they_are_ignored(tmp_path, stories, capsys):
     fit(tmp_path, stories, max_iters=1, cuda_graphs=True)
     assert "cuda_graphs is ignored" in capsys.readouterr().err
+
+
+def test_the_compiled_gelu_is_torchs(calls):
+    x = torch.cat([torch.linspace(-12, 12, 999), torch.tensor([-1e4, 1e4])]).requires_grad_()
+    ours, theirs = torch.compile(gelu)(x, "tanh"), torch.nn.functional.gelu(x, approximate="tanh")
+    assert calls == [1] and not torch.equal(ours, theirs)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), x)] for y in (ours, theirs)))
