@@ -19,11 +19,13 @@ from nanobst.overrides import key, read_overrides
 from nanobst.paths import checkout_root
 
 PAPER = {name: spec.default for name, spec in keys_of(Config).items() if name.startswith("bst_")}
-FULL = {name: value for name, value in PAPER.items() if name not in ("bst_told_gaps", "bst_open_goal_share")}
+FILLING_KEYS = ("bst_told_gaps", "bst_near_pair_share", "bst_open_goal_share")
+FULL = {name: value for name, value in PAPER.items() if name not in FILLING_KEYS}
 # Each changes these keys of config/fill_in_cpu.py.
 VARIANTS: dict[str, dict[str, Any]] = {
     "lean": {},
-    "leaner": {"bst_head_width": 128, "bst_inner_pair_share": 0.375},
+    "leaner": {"bst_head_width": 128, "bst_inner_pair_share": 0.375, "bst_near_pair_share": 0.3125},
+    "not_near": {"bst_near_pair_share": 0.0, "bst_inner_previous_share": 1.0},
     "full": FULL,
     "paper": PAPER,
     "fim": {"use_bst": False, "gpt_mode": "fim", "goal_range": (0, 48)},
@@ -46,6 +48,7 @@ def measure(settings: Settings, variant: str) -> dict[str, float]:
     keys = read_overrides(Config, [str(checkout_root() / "config/fill_in_cpu.py")]) | VARIANTS[variant]
     keys |= dict(dataset=settings.text, seed=settings.seed, out_dir=str(folder), overwrite=True)
     keys |= dict(max_flops=0, max_seconds=settings.seconds, eval_interval=0)
+    keys |= dict(compile=False)  # or compiling would count as training time
     with ExitStack() as cleanup:
         metrics = train.launch(keys, train.join_ranks(Config()), cleanup)
     metrics |= evaluate_fill_in.main([f"--checkpoint={folder}", "--max_new_tokens=1"])

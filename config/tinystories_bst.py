@@ -8,12 +8,14 @@ wandb_run_name = "bst"
 
 use_bst = True
 bst_told_gaps = 128
+bst_near_pair_share = 0.625
 bst_open_goal_share = 0.5
 bst_backward_layers = 2
-bst_head_width = 1536
+bst_head_width = 2304
 bst_whole_edge_pairs = False
 bst_inner_pair_share = 0.75
-bst_backward_pair_share = 0.125
+bst_inner_previous_share = 0.0625
+bst_backward_pair_share = 0.0625
 
 n_layer = 8
 n_head = 8
