@@ -21,6 +21,18 @@ from nanobst.training.progress import Progress
 from nanobst.training.tracing import sample_inputs
 from nanobst.world import World
 
+# Every objective, at 8, 64 and 512 ranks.
+MODELS = {
+    "gpt": {},
+    "bst": {"model": "bst"},
+    "nextlat": {"model": "nextlat"},
+    "mtp": {"model": "mtp", "file_keys": {"mtp_heads": "parallel"}},
+}
+LAYOUTS = {
+    8: dict(parallel="fsdp", shard_size=8, reshard=False),
+    64: dict(parallel="fsdp", shard_size=64, reshard=True),
+    512: dict(parallel="hsdp", shard_size=8, reshard=True),
+}
 COLLECTIVES = {"_allgather_base_": "all_gather", "_reduce_scatter_base_": "reduce_scatter"}
 
 

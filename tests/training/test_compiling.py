@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fake_ranks import fake_world, prepared_step
+from fake_ranks import LAYOUTS, MODELS, fake_world, prepared_step
 from runs import column, fit
 from small_models import LEAN, SMALL
 
@@ -36,20 +36,14 @@ def calls(monkeypatch):
         forget()
 
 
-@pytest.mark.parametrize(
-    "ranks, keys, most",
-    [
-        (8, {}, 2),
-        (64, {"use_bst": True}, 5),
-        (512, LEAN, 5),
-        (8, {"model": "nextlat"}, 3),
-        (64, {"model": "mtp", "file_keys": {"mtp_heads": "parallel"}}, 2),
-    ],
-)
-def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, keys, most):
-    sizes = dict(n_layer=3, batch_size=2, gradient_accumulation_steps=2 * ranks, shard_size=8)
+@pytest.mark.parametrize("ranks", LAYOUTS)
+@pytest.mark.parametrize("model, most", [("gpt", 2), ("bst", 5), ("nextlat", 3), ("mtp", 2)])
+def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, model, most):
+    sizes = dict(n_layer=3, batch_size=2, gradient_accumulation_steps=2 * ranks)
     with fake_world(ranks) as world:
-        _, step = prepared_step(replace(SMALL, **keys, **sizes, compile=True, parallel="hsdp"), world)
+        _, step = prepared_step(
+            replace(SMALL, **MODELS[model], **LAYOUTS[ranks], **sizes, compile=True), world
+        )
         step()
         graphs = len(calls)
         step()

@@ -6,7 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from fake_ranks import Operators, accumulation_peaks, allocator_peak, fake_world, prepared_step
+from fake_ranks import (
+    LAYOUTS,
+    MODELS,
+    Operators,
+    accumulation_peaks,
+    allocator_peak,
+    fake_world,
+    prepared_step,
+)
 from runs import ROOT, fit
 from runs import flags as flags_for
 from small_models import random_batch
@@ -32,19 +40,11 @@ def dry_run(capsys, *flags):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-@pytest.mark.parametrize(
-    "model, ranks, parallel, reshard",
-    [
-        ("gpt", 8, "fsdp", True),
-        ("bst", 64, "hsdp", True),
-        ("nextlat", 512, "hsdp", False),
-        ("mtp", 64, "fsdp", False),
-    ],
-)
-def test_the_predicted_collectives_are_those_of_a_step(model, ranks, parallel, reshard):
-    keys = dict(parallel=parallel, shard_size=8, reshard=reshard, gradient_accumulation_steps=3 * ranks)
-    config = replace(SMALL, model=model, file_keys={"mtp_heads": "parallel"}, **keys)
-    expected = Costs(config, torch.float32, False).collectives(Spread(parallel, 8, reshard), 3)
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("ranks, layout", [*LAYOUTS.items(), (64, LAYOUTS[512] | {"reshard": False})])
+def test_the_predicted_collectives_are_those_of_a_step(model, ranks, layout):
+    config = replace(SMALL, **MODELS[model], **layout, gradient_accumulation_steps=3 * ranks)
+    expected = Costs(config, torch.float32, False).collectives(Spread(**layout), 3)
     with fake_world(ranks) as world:
         _, step = prepared_step(config, world)
         step()
@@ -94,18 +94,18 @@ def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
                 optimizer="muon",
             ),
         ),
-        (8, dict(gradient_accumulation_steps=16, model="bst", parallel="fsdp", reshard=True)),
-        (8, dict(gradient_accumulation_steps=16, model="mtp", parallel="fsdp", reshard=False)),
-        (64, dict(gradient_accumulation_steps=64, model="nextlat", parallel="fsdp", reshard=True)),
-        (512, dict(gradient_accumulation_steps=1024, parallel="fsdp", reshard=False, n_embd=512)),
+        (8, dict(gradient_accumulation_steps=8, model="bst", parallel="fsdp", shard_size=8, reshard=True)),
+        *(
+            (ranks, keys | layout | {"gradient_accumulation_steps": 2 * ranks})
+            for ranks, layout in LAYOUTS.items()
+            for keys in MODELS.values()
+        ),
     ],
 )
 def test_the_estimate_is_near_the_measured_peak(ranks, keys):
     sizes = dict(n_layer=4, n_embd=128, mlp_width=0, block_size=64, batch_size=4, vocab_size=500)
-    config, spread = (
-        replace(SMALL, **sizes | keys),
-        Spread(keys.get("parallel", "single"), ranks, keys.get("reshard")),
-    )
+    config = replace(SMALL, **sizes | keys)
+    spread = Spread(config.parallel, config.shard_size, config.reshard) if ranks > 1 else Spread("single")
     costs, (passes, rows) = Costs(config, torch.float32, False), share_of_step(config, ranks)
     with fake_world(ranks) as world:
         measured = allocator_peak(lambda: prepared_step(config, world)[1]())
