@@ -28,6 +28,7 @@ from nanobst.prelude import before_imports
 class Options:
     text: str = key("", "a local copy of Tiny Shakespeare")
     device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
+    seeds: int = key(1, "time_to_loss trains this many, at about three minutes each", least=1)
     json: bool = key(False, "end with one JSON object of all the ratios")
     check: bool = key(False, "fail if a figure misses its bar, or if a benchmark that was named is left out")
 
@@ -92,7 +93,7 @@ def main(argv: list[str]) -> None:
         started = time.perf_counter()
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                found = benchmark(Setup(world.device, text, Path(scratch)))
+                found = benchmark(Setup(world.device, text, Path(scratch), options.seeds))
         except Skipped as reason:
             say(f"{name} is left out: {reason}")
             skipped[name] = str(reason)

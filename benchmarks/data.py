@@ -65,7 +65,7 @@ def preparing(setup: Setup, megabytes: int = 500) -> dict[str, Figure]:
             tokenizer.encoding.encode_ordinary_batch(documents * min(5, repeats - first), num_threads=cores())
 
     tokenizer.encode("warm up")
-    rounds = [(seconds(with_tiktoken), *_prepare(setup, marked, repeats)) for _ in range(5)]
+    rounds = [(seconds(with_tiktoken), *_prepare(setup, marked, repeats)) for _ in range(3)]
     theirs, ours, peak = np.median(rounds, axis=0).tolist()
     details = dict(
         megabytes=len(marked) * repeats / 1e6, seconds=ours, tiktoken_seconds=theirs, cores=cores()

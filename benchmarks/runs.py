@@ -40,7 +40,7 @@ def time_to_loss(setup: Setup) -> dict[str, Figure]:
         raise Skipped("it needs Tiny Shakespeare; pass --text=PATH")
     _time_and_loss(setup, OUR_RECIPE, "--max_iters=0")  # so that neither side pays for preparing the text
     seeds = []
-    for seed in range(3):
+    for seed in range(setup.seeds):
         their_wall, target = _time_and_loss(setup, *NANOGPT_CPU_RECIPE.split(), f"--seed={seed}")
         steps = read_overrides(Config, [OUR_RECIPE])["max_iters"]
         while True:

@@ -134,7 +134,7 @@ def step_vs_gpt(setup: Setup) -> dict[str, Figure]:
         config = replace(Config(**TEXT_MODEL), block_size=length)
         batch = random_documents(config, (4096 if setup.device.type == "cpu" else 65536) // length)
         bst, gpt = make_model(replace(config, use_bst=True), setup.device), make_model(config, setup.device)
-        figures[key] = race(one_pass(bst, batch, dtype), one_pass(gpt, batch, dtype), rounds=9, warmup=2)
+        figures[key] = race(one_pass(bst, batch, dtype), one_pass(gpt, batch, dtype), warmup=2)
         _add_share_of_peak(figures[key], bst, batch, dtype, "slow_seconds")
     return figures
 

@@ -25,6 +25,7 @@ class Setup:
     device: torch.device
     text: Path | None  # a local Tiny Shakespeare
     scratch: Path
+    seeds: int = 1  # of the benchmarks that train to a loss
 
 
 @dataclass
