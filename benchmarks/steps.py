@@ -94,7 +94,7 @@ def _against_reference(
     for name, head in heads.items():
         torch.testing.assert_close(ours(), baseline(head, chunks[0]), rtol=0.01, atol=0)  # the same work
         chunk = fastest({size: functools.partial(baseline, head, size) for size in chunks})
-        figures[name] = race(functools.partial(baseline, head, chunk), ours, warmup=0)
+        figures[name] = race(functools.partial(baseline, head, chunk), ours, rounds=9, warmup=0)
         figures[name].details["baseline_chunk"] = chunk
         _add_share_of_peak(figures[name], model, batch, dtype, "fast_seconds")
     return figures

@@ -17,7 +17,10 @@ def before_imports(schema: type, usage: str | None, aliases: Mapping[str, str] |
             lambda: read_overrides(schema, sys.argv[1:] if takes_config_files else HELP, usage or "", aliases)
         )
     # Threads that spin between operators lose their cores to any other busy process, and all then wait for them.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # A few microseconds of it cost little, and spare a wake-up between two small operators.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "500")
     if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         print("loading PyTorch", file=sys.stderr, flush=True)
     usual_hook = sys.excepthook
