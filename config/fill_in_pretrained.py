@@ -2,7 +2,7 @@
 # The GPT is frozen, and with no goal it writes exactly as before. A small backward encoder and a head learn.
 out_dir = "out-fill-in-pretrained"
 init_from = "hf:HuggingFaceTB/SmolLM2-135M"
-dataset = "tinystories"
+dataset = "stories.txt"  # raw text, since the named datasets hold the ids of other tokenizers
 
 use_bst = True
 freeze = ("forward_encoder", "token_embedding", "lm_head")
