@@ -25,7 +25,6 @@ optimizer = "muon"
 learning_rate = 1e-2
 muon_learning_rate = 3e-3
 muon_momentum = 0.9
-muon_on_gram = True
 lr_schedule = "wsd"
 warmup_iters = 0
 batch_size = 64

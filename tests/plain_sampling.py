@@ -77,7 +77,8 @@ class Plain:
             log_probs = self.between(self.prompt, middle + self.goal, True, gap)
         else:
             log_probs = self.between(self.prompt + middle, self.goal, False, gap)
-        if len(middle) < self.least:
+        is_blank = self.fills_in and not self.length and not self.tokenizer.decode(middle).strip()
+        if len(middle) < self.least or is_blank:
             log_probs[self.eos] = -torch.inf
         return log_probs
 

@@ -57,7 +57,8 @@ def steps(
         near = reader.read([tasks[row].near + drafts[row].tokens for row in range(active)])[:, 0]
         gaps = [own.gap(draft.tokens) for own, draft in zip(tasks, unfinished, strict=False)]
         log_probs = check_finite(task.log_probs(near, None if far is None else far[:active], gaps=gaps))
-        yield unfinished, task.allowed(log_probs, [len(draft.tokens) for draft in unfinished], tasks)
+        lengths = [own.counted(draft.tokens) for own, draft in zip(tasks, unfinished, strict=False)]
+        yield unfinished, task.allowed(log_probs, lengths, tasks)
 
 
 def check_finite(log_probs: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
     guessed_from: list[Tensor] = []
     while not task.ending(text.tokens):
         states, below = _read(model, reader, task.near + text.tokens + guesses, unread + len(guesses))
-        lengths = list(range(len(text.tokens), len(text.tokens) + len(guesses) + 1))
+        lengths = [task.counted(text.tokens + guesses[:n]) for n in range(len(guesses) + 1)]
         log_probs = task.allowed(check_finite(task.log_probs(states[0, -len(lengths) :])), lengths).cpu()
         tokens = _checked(log_probs, guesses, guessed_from, task, draws)
         for token, log_prob in zip(tokens, log_probs[range(len(tokens)), tokens].tolist(), strict=True):
@@ -52,7 +52,7 @@ def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
                 if task.decoding.temperature == 0:
                     guesses.append(int(logits.argmax()))
                 else:
-                    allowed = task.allowed(logits[None].float(), [len(text.tokens) + len(guesses)])
+                    allowed = task.allowed(logits[None].float(), [task.counted(text.tokens + guesses)])
                     guessed_from.append(_distribution(allowed.cpu(), task)[0])
                     guesses.append(_draw(guessed_from[-1], draws))
                 if guesses[-1] in task.end_ids:  # what follows it would be another document

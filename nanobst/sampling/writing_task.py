@@ -172,6 +172,15 @@ class WritingTask:
             log_probs[short, token] = -torch.inf
         return log_probs
 
+    def counted(self, written: list[int]) -> int:
+        """The length to hold against `least`. Unless a length was asked for, spaces alone do not make a fill-in."""
+        needs_words = self.fills_in and not self.decoding.length
+        return (
+            0
+            if needs_words and all(self.tokenizer.token_bytes(t).isspace() for t in written)
+            else len(written)
+        )
+
     def ending(self, written: list[int]) -> Ending:
         if written and written[-1] in self.end_ids:
             return "eos"

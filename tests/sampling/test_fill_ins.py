@@ -51,6 +51,18 @@ def test_a_model_that_would_stop_at_once_writes_something_unless_nothing_is_allo
         assert not model.generate("ab", "cd", length=(0, 20), **keys)[0].generated
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_spaces_alone_do_not_end_a_fill_in(mode):
+    network, tokenizer = toy("ab \n", **LEAN)
+    liking = torch.zeros(tokenizer.vocab_size)
+    liking[tokenizer.eos_id], liking[tokenizer.encode(" \n")] = 20, 1
+    network.lm_head.register_forward_hook(lambda _, __, logits: logits + liking)
+    model, keys = Model(network, tokenizer), dict(sampling_mode=mode, rollout_count=30, max_new_tokens=12)
+    ended = [each.generated for each in model.generate("ab", "ba", 30, **keys) if each.ending == "eos"]
+    assert all(text.strip() for text in ended) and any(text != text.strip() for text in ended)
+    assert_as_plain(network, tokenizer, mode, "ab", "ba")
+
+
 def test_without_a_penalty_a_beam_finds_the_most_probable_text():
     network, tokenizer = toy("abc", use_bst=True, n_layer=1)
     _, best = max(Plain(network, tokenizer, [0, 1], [2, 0]).everything(3))
