@@ -1,6 +1,6 @@
 """Be rank 0 of many in this one process, with collectives that move nothing, and watch a real training step.
 
-`PYTHONPATH=. python tests/fake_ranks.py` measures accumulation with 1.4B parameters on 64 ranks. It takes 9 GB.
+`PYTHONPATH=. python tests/fake_ranks.py` measures accumulation with 1.4B parameters on 64 ranks. It takes 13 GB.
 """
 
 from collections import Counter
