@@ -90,21 +90,21 @@ def allocator_peak(function):
 
 
 def accumulation_peaks(config):
-    """A rank's peak bytes among 64, weights and optimizer included: with one pass, and with two in both ways."""
+    """A rank's peak bytes among 64, beyond weights and optimizer: with one pass, and with two in both ways."""
 
     def peak(passes, reshard):
         keys = dict(parallel="fsdp", gradient_accumulation_steps=64 * passes, reshard=reshard)
         with fake_world(64) as world:
-            _, step = prepared_step(replace(config, **keys), world)
-            state = Costs(config, torch.float32, False).state_bytes(Spread("fsdp", 64))
-            return state + allocator_peak(step)
+            return allocator_peak(prepared_step(replace(config, **keys), world)[1])
 
     return peak(1, reshard=True), peak(2, reshard=True), peak(2, reshard=False)
 
 
 if __name__ == "__main__":
     sizes = dict(n_layer=24, n_embd=2048, n_head=16, vocab_size=50304, block_size=8, batch_size=1)
-    one, resharded, whole = accumulation_peaks(Config(**sizes, eos_id=0, compile=False))
+    large = Config(**sizes, eos_id=0, compile=False)
+    state = Costs(large, torch.float32, False).state_bytes(Spread("fsdp", 64))
+    one, resharded, whole = (state + peak for peak in accumulation_peaks(large))
     print(
         f"one pass {one / 1e9:.2f} GB; two {resharded / one:.2f} times that, or {whole / one:.2f} with reshard=False"
     )

@@ -187,6 +187,8 @@ def _draw_near(lowest: np.ndarray, counts: np.ndarray, share: float, seeds: np.n
     The last few tokens decide whether a text joins its goal. These pairs are told their gap, so however many
     there are, they leave the prior on an untold one as it was.
     """
+    if not share:
+        return np.empty(0, np.int64), np.empty(0, np.int64)
     S = counts.shape[1]
     taking, quantile = np.split(uniform(mix(mix(seeds)), 2 * S), 2, axis=1)
     j = np.arange(S) + (2 * ((NEAR_GAP + 1) / 2) ** quantile).astype(np.int64)

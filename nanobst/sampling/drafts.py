@@ -27,6 +27,10 @@ class Draft:
     task: WritingTask | None = None  # its own, in a batch of different prompts
     passes: int = 0  # of the model, if it wrote several tokens in each
 
+    @property
+    def without_eos(self) -> list[int]:
+        return self.tokens[:-1] if self.ending == "eos" else self.tokens
+
     def add(self, token: int, log_prob: float) -> None:
         self.tokens.append(token)
         self.score = self.log_prob = self.log_prob + log_prob

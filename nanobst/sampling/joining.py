@@ -47,7 +47,7 @@ def _goal_log_probs(drafts: list[Draft]) -> list[float]:
         assert draft.task is not None
         reading, eos = copy.copy(draft.task), draft.task.model.config.eos_id
         goals.append(first_document(reading.far[::-1], eos)[:SCORED_TOKENS])
-        reading.near = reading.near + (draft.tokens[:-1] if draft.ending == "eos" else draft.tokens)
+        reading.near = reading.near + draft.without_eos
         reading.far, reading.fills_in = [eos], False
         readings.append(reading)
     return [each.log_probs.sum().item() for each in likelihoods(readings, goals)]

@@ -97,7 +97,7 @@ def _snapshots(
 def _score_plans(task: WritingTask, reader: CachedReader, drafts: list[Draft]) -> None:
     """Give each draft the mean log-probability of the goal or, with no goal, of its own tokens."""
     eos = task.model.config.eos_id
-    texts = [draft.tokens[:-1] if draft.ending == "eos" else draft.tokens for draft in drafts]
+    texts = [draft.without_eos for draft in drafts]
     goal = first_document(task.far[::-1], eos)  # in the order in which it would be written
     if goal:
         assert task.far_states is not None
