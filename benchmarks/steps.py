@@ -102,7 +102,9 @@ def _against_reference(
 
 def all_pairs(setup: Setup) -> dict[str, Figure]:
     config = Config(**TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
-    rows, chunks = (2, [512, 1024, 2048, 4096]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
+    rows, chunks = (
+        (2, [1024, 2048, 4096, 8192, 16384]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
+    )
     key, dtype = "bst_all_pairs_speedup", _fastest_dtype(setup)
     full, half = random_documents(config, rows), random_documents(config, rows // 2)
     if dtype == torch.float32:

@@ -40,9 +40,9 @@ def rows_per_chunk(x: Tensor, vocab_size: int) -> int:
     return max(1, _for_device(LOGITS_PER_CHUNK, x) // vocab_size)
 
 
-def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2) -> int:
+def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2, tiled: bool = False) -> int:
     # Eager operators want their chunk in the cache. Fused ones make few trips to memory, and gain by larger products.
-    most = _for_device(PAIRS_PER_CHUNK, x) * (4 if config.compile and x.is_cpu else 1)
+    most = _for_device(PAIRS_PER_CHUNK, x) * ((8 if tiled else 4) if config.compile and x.is_cpu else 1)
     return config.pair_batch_size or min(most, rows_per_chunk(x, halves * config.vocab_size))
 
 
@@ -129,7 +129,7 @@ class _HeadWeights(NamedTuple):
 
 
 def _pair_chunk(
-    hidden: Tensor,  # (P, 2G) output of the head's first layer
+    h: Tensor,  # (P, G) output of the head's SwiGLU
     x: Tensor,  # (P, 2C) the joined states, float32
     targets: Tensor,
     weights: Tensor,
@@ -141,11 +141,8 @@ def _pair_chunk(
     backward: bool,
     trains_lm_head: bool,
 ) -> tuple[Tensor, tuple[Tensor, Tensor, _HeadWeights] | None]:
-    """The rest of PairHead.forward and the loss; then the chain rule back to hidden, x and the weights."""
-    dtype = hidden.dtype
-    gate, value = hidden.chunk(2, dim=1)
-    opened = F.silu(gate)
-    h = opened * value
+    """The rest of PairHead.forward and the loss; then the chain rule back to h, x and the weights."""
+    dtype = h.dtype
     y = z = x + F.linear(h, w.down, w.down_bias)
     if w.gain is not None:
         y = y - y.mean(dim=1, keepdim=True) if centred else y
@@ -167,7 +164,6 @@ def _pair_chunk(
         d_x = d_x - d_x.mean(dim=1, keepdim=True) if centred else d_x
     d_out = d_x.to(dtype)
     d_h = d_out @ w.down
-    d_hidden = torch.cat([torch.ops.aten.silu_backward(d_h * value, gate), d_h * opened], dim=1)
     d_w = _HeadWeights(
         down=d_out.T @ h,
         down_bias=None if w.down_bias is None else d_x.sum(dim=0),
@@ -175,7 +171,7 @@ def _pair_chunk(
         norm_bias=None if w.norm_bias is None else d_z.sum(dim=0),
         lm_head=(d_logits.T @ halves)[:vocab_size] if trains_lm_head else None,
     )
-    return loss, (d_hidden, d_x, d_w)
+    return loss, (d_h, d_x, d_w)
 
 
 def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tensor | None, *rest: Any) -> Any:
@@ -183,34 +179,41 @@ def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tens
     n, side = prefix.shape
     up_f, f = (F.embedding(prefix, table)[:, :, None] for table in tables[:2])  # (n, side, 1, width)
     up_b, b = (F.embedding(suffix, table)[:, None] for table in tables[2:4])  # (n, 1, side, width)
-    hidden, x = (
-        (up_f + up_b).flatten(0, 2),
-        torch.cat(torch.broadcast_tensors(f, b), dim=-1).float().flatten(0, 2),
-    )
+    hidden = (up_f + up_b).flatten(0, 2)
+    x = torch.cat(torch.broadcast_tensors(f, b), dim=-1).float().flatten(0, 2)
     if gaps is not None:
         hidden, x = hidden + F.embedding(gaps, tables[4]), x + F.embedding(gaps, tables[5])
-    loss, gradients = _pair_chunk(hidden, x, *rest)
+    gate, value = hidden.chunk(2, dim=1)
+    sigmoid = gate.sigmoid() if side > 1 and torch.compiler.is_compiling() else None
+    opened = F.silu(gate) if sigmoid is None else gate * sigmoid
+    loss, gradients = _pair_chunk(opened * value, x, *rest)
     if gradients is None:
         return loss, []
-    d_hidden, d_x, d_w = gradients
+    d_h, d_x, d_w = gradients
+
+    def summed(d: Tensor, over: int) -> Tensor:
+        """Over a tile's prefixes (1) or suffixes (2)."""
+        return d.float().view(n, side, side, -1).sum(over).flatten(0, 1) if side > 1 else d.float()
+
+    if sigmoid is None:
+        d_hidden = torch.cat([torch.ops.aten.silu_backward(d_h * value, gate), d_h * opened], dim=1).float()
+        d_up = [summed(d_hidden, over) for over in (2, 1)]
+    else:  # each sum has terms of its own, so that the compiler never writes the (P, 2G) gradient to memory
+        d_gate = [summed(d_h * value * sigmoid * (1 + gate * (1 - sigmoid)), over) for over in (2, 1)]
+        d_value = [summed(d_h * gate * sigmoid, over) for over in (2, 1)]
+        d_up = [torch.cat(halves, dim=1) for halves in zip(d_gate, d_value, strict=True)]
     d_f, d_b = d_x.chunk(2, dim=1)
-    d_hidden = d_hidden.float()
-    d_rows = [d_hidden, d_f, d_hidden, d_b]
-    if side > 1:
-        d_rows = [
-            d.view(n, side, side, -1).sum(over).flatten(0, 1)
-            for d, over in zip(d_rows, (2, 2, 1, 1), strict=True)
-        ]
-    d_gaps = [] if gaps is None else [d_hidden, d_x]
+    d_rows = [d_up[0], summed(d_f, 2), d_up[1], summed(d_b, 1)]
+    d_gaps = [] if gaps is None else [d_up[0], d_x]  # pairs with gaps come singly
     return loss, [*d_rows, *d_gaps, *(d for d in d_w if d is not None)]
 
 
 def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[slice, int | None]]:
     """Runs of tiles of about equal length, each with the one half that it trains, if it is only one."""
     singles = (pairs.next_only, pairs.previous_only) if isinstance(pairs, PlannedPairs) else (0, 0)
-    start = 0
+    start, side = 0, pairs.prefix.size(1)
     for count, half in zip((len(pairs.prefix) - sum(singles), *singles), (None, 0, 1), strict=True):
-        most = pairs_per_chunk(x, config, 2 if half is None else 1) // pairs.prefix.size(1) ** 2
+        most = pairs_per_chunk(x, config, 2 if half is None else 1, tiled=side > 1) // side**2
         chunks = -(-count // max(1, most))
         for n in range(chunks):
             yield slice(start + n * count // chunks, start + (n + 1) * count // chunks), half
