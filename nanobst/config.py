@@ -159,7 +159,9 @@ class Config:
     )
     bst_backward_encoder: bool = key(True, "False is the paper's ablation in which the head sees no suffix")
     pair_batch_size: int = key(
-        0, "pairs in one chunk of the head; 0 = 1024 on CPU, 4096 if compiled there, else 32768", least=0
+        0,
+        "pairs in one chunk of the head; 0 = 32768 on a GPU; on a CPU 1024, or up to 8192 if compiled",
+        least=0,
     )
 
     optimizer: Literal["adamw", "muon"] = key(

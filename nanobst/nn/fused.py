@@ -208,16 +208,28 @@ def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tens
     return loss, [*d_rows, *d_gaps, *(d for d in d_w if d is not None)]
 
 
-def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[slice, int | None]]:
+def _without_padding(pairs: Pairs) -> list[Pairs]:
+    """The full tiles, and the pairs of the others one by one. On a GPU, finding them would make the host wait."""
+    is_used = pairs.weights.any(dim=-1)  # (n, side, side)
+    is_full = is_used.flatten(1).all(dim=1)
+    tile, i, j = (is_used & ~is_full[:, None, None]).nonzero().unbind(dim=1)
+    targets, weights = (t[tile, i, j, None, None] for t in (pairs.targets, pairs.weights))
+    singles = Pairs(pairs.prefix[tile, i, None], pairs.suffix[tile, j, None], targets, weights)
+    return [Pairs(*(t[is_full] for t in pairs)), singles]
+
+
+def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[Pairs, slice, int | None]]:
     """Runs of tiles of about equal length, each with the one half that it trains, if it is only one."""
-    singles = (pairs.next_only, pairs.previous_only) if isinstance(pairs, PlannedPairs) else (0, 0)
-    start, side = 0, pairs.prefix.size(1)
-    for count, half in zip((len(pairs.prefix) - sum(singles), *singles), (None, 0, 1), strict=True):
-        most = pairs_per_chunk(x, config, 2 if half is None else 1, tiled=side > 1) // side**2
-        chunks = -(-count // max(1, most))
-        for n in range(chunks):
-            yield slice(start + n * count // chunks, start + (n + 1) * count // chunks), half
-        start += count
+    compiles_tiles_on_cpu = config.compile and x.is_cpu and pairs.prefix.size(1) > 1
+    for own in _without_padding(pairs) if compiles_tiles_on_cpu else [pairs]:
+        halves = (own.next_only, own.previous_only) if isinstance(own, PlannedPairs) else (0, 0)
+        start, side = 0, own.prefix.size(1)
+        for count, half in zip((len(own.prefix) - sum(halves), *halves), (None, 0, 1), strict=True):
+            most = pairs_per_chunk(x, config, 2 if half is None else 1, tiled=side > 1) // side**2
+            chunks = -(-count // max(1, most))
+            for n in range(chunks):
+                yield own, slice(start + n * count // chunks, start + (n + 1) * count // chunks), half
+            start += count
 
 
 def pair_cross_entropy(
@@ -261,8 +273,8 @@ def pair_cross_entropy(
         )
         loss = torch.zeros((), device=f.device)
         gradients = [torch.zeros_like(t, dtype=torch.float32) for t in inputs] if backward else []
-        for chunk, half in _chunks(pairs, f, config):
-            prefix, suffix, targets, weights = (t[chunk] for t in pairs)
+        for own, chunk, half in _chunks(pairs, f, config):
+            prefix, suffix, targets, weights = (t[chunk] for t in own)
             told, weights = None if gaps is None else gaps[chunk], weights * scale
             rows = [prefix, prefix, suffix, suffix, *([] if told is None else [told, told])]  # of each table
             if config.compile:

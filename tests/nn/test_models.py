@@ -63,6 +63,20 @@ def test_compiled_head_equals_eager():
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 
 
+def test_compiled_tiles_equal_the_definition_and_compute_no_padding(monkeypatch):
+    monkeypatch.setattr(pairs, "TILES_FROM_LENGTH", 1)
+    keys, batch = dict(use_bst=True, bst_pairs_per_token=0, block_size=40), random_batch(3, 3, 40, 0.04)
+    plain, model = make(**keys), make(**keys, compile=True)
+    expected = loss_and_gradients(plain, plain_models.bst_loss(plain, batch))
+    found = loss_and_gradients(model, our_loss(model, batch))
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+    chunks = fused._chunks(model.plan(batch, np.arange(3)).pairs, batch.tokens, model.config)
+    weights = [own.weights[chunk] for own, chunk, _ in chunks]
+    assert [each.size(1) for each in weights] == [pairs.TILE_SIDE, 1]
+    assert all(each.any(dim=-1).all() for each in weights)
+
+
 @pytest.mark.parametrize("keys", FLAVOURS)
 def test_next_token_validation_loss_covers_a_gpts_tokens(keys):
     model, batch = make(use_bst=True, **keys), random_batch(4)
