@@ -75,7 +75,7 @@ def _fastest_dtype(setup: Setup) -> torch.dtype:
 
 
 def _against_reference(
-    key: str, config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int]
+    config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int]
 ) -> dict[str, Figure]:
     """The baseline shares our compiled blocks. Its head is raced as plain autograd, then compiled as well."""
     torch.compiler.reset()
@@ -88,32 +88,33 @@ def _against_reference(
         with hardware.autocast(setup.device, dtype):
             return reference_step(model, batch.tokens.to(setup.device), head, chunk)
 
-    heads = {key: head_loss(model, compile=False)}
-    if model.config.compile and dtype == hardware.pick_dtype("auto", setup.device):
-        heads[f"{key}_vs_compiled"] = head_loss(model, compile=True)
-    for name, head in heads.items():
+    for name in ["plain", "compiled"] if model.config.compile else ["plain"]:
+        head, rounds = head_loss(model, compile=name == "compiled"), 9 if name == "compiled" else 5
         torch.testing.assert_close(ours(), baseline(head, chunks[0]), rtol=0.01, atol=0)  # the same work
         chunk = fastest({size: functools.partial(baseline, head, size) for size in chunks})
-        figures[name] = race(functools.partial(baseline, head, chunk), ours, rounds=9, warmup=0)
+        figures[name] = race(functools.partial(baseline, head, chunk), ours, rounds, warmup=0)
         figures[name].details["baseline_chunk"] = chunk
         _add_share_of_peak(figures[name], model, batch, dtype, "fast_seconds")
     return figures
 
 
+def _named(figures: dict[str, Figure], **keys: str) -> dict[str, Figure]:
+    return {keys[name]: figure for name, figure in figures.items()}
+
+
 def all_pairs(setup: Setup) -> dict[str, Figure]:
+    """The headline is in float32 on every device, so that its bar means one thing."""
     config = Config(**TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
     rows, chunks = (
-        (2, [1024, 2048, 4096, 8192, 16384]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
+        (1, [1024, 2048, 4096, 8192, 16384]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
     )
-    key, dtype = "bst_all_pairs_speedup", _fastest_dtype(setup)
-    full, half = random_documents(config, rows), random_documents(config, rows // 2)
+    key, batch, dtype = "bst_all_pairs_speedup", random_documents(config, rows), _fastest_dtype(setup)
+    wide = _against_reference(config, batch, torch.float32, setup, chunks)
+    figures = _named(wide, plain=f"{key}_fp32", compiled=f"{key}_vs_compiled")
     if dtype == torch.float32:
-        figures = _against_reference(key, config, half, dtype, setup, chunks)
-        return figures | {f"{key}_fp32": figures[key]}
-    return {
-        **_against_reference(key, config, full, dtype, setup, chunks),
-        **_against_reference(f"{key}_fp32", config, half, torch.float32, setup, chunks[1:3]),
-    }
+        return figures | {key: wide["plain"]}
+    narrow = _against_reference(config, batch, dtype, setup, chunks)
+    return figures | _named(narrow, plain=key, compiled=f"{key}_vs_compiled_16bit")
 
 
 def stargraph(setup: Setup) -> dict[str, Figure]:
@@ -126,7 +127,8 @@ def stargraph(setup: Setup) -> dict[str, Figure]:
     config = replace(config, **dataset.defaults, **dataset.required, **vocabulary)
     batch = dataset.train.training_rows(0, np.arange(256))
     # A graph has 15 pairs, so every chunk size is the same to the baseline.
-    return _against_reference("bst_stargraph_speedup", config, batch, _fastest_dtype(setup), setup, [1024])
+    figures = _against_reference(config, batch, _fastest_dtype(setup), setup, [1024])
+    return _named(figures, plain="bst_stargraph_speedup", compiled="bst_stargraph_speedup_vs_compiled")
 
 
 def step_vs_gpt(setup: Setup) -> dict[str, Figure]:

@@ -56,8 +56,10 @@ def race(slow: Callable[[], object], fast: Callable[[], object], rounds: int = 5
 
 
 def fastest(contenders: dict[Any, Callable[[], object]]) -> Any:
-    """The key of the quickest contender, by the better of two runs: a baseline runs at its own best settings."""
-    return min(contenders, key=lambda key: min(seconds(contenders[key]) for _ in range(2)))
+    """The key of the quickest contender: a baseline runs at its own best settings. The best three run twice."""
+    first = {key: seconds(run) for key, run in contenders.items()}
+    best = sorted(first, key=first.__getitem__)[:3]
+    return min(best, key=lambda key: min(first[key], seconds(contenders[key])))
 
 
 def peak_memory() -> int:
