@@ -44,6 +44,7 @@ from nanobst.checkpoint.saving import Saver
 from nanobst.data.datasets import Dataset
 from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
+from nanobst.nn import norms
 from nanobst.overrides import read_overrides
 from nanobst.randomness import reseed
 from nanobst.training import counting, cuda_graphs, hooks, layouts, schedule, signals, startup, validation
@@ -365,6 +366,7 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
         limit_waits(mesh.get_all_groups(), config.rank_timeout)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in model.blocks():
+            norms.adopt(block)  # torch's norms refuse 16-bit gains beside a float32 input
             fully_shard(
                 block, mesh=mesh, mp_policy=precision, reshard_after_forward=config.reshard is not False
             )

@@ -14,6 +14,13 @@ class LayerNorm(nn.LayerNorm):
         return F.layer_norm(x, self.normalized_shape, _like(self.weight, x), _like(self.bias, x), self.eps)
 
 
+def adopt(block: nn.Module) -> None:
+    """Turn torch's own norms in a user's block into these. Their weights and names stay as they are."""
+    ours: dict[type, type] = {nn.RMSNorm: RMSNorm, nn.LayerNorm: LayerNorm}
+    for layer in block.modules():
+        layer.__class__ = ours.get(type(layer), type(layer))
+
+
 def _like(parameter: Tensor | None, x: Tensor) -> Tensor | None:
     """Only ever widened: a float32 gain stays as it is beside a 16-bit input."""
     return parameter if parameter is None or x.itemsize <= parameter.itemsize else parameter.to(x.dtype)

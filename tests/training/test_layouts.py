@@ -1,6 +1,7 @@
 """How a model is laid on the ranks, what that costs, and the dry run that says so beforehand."""
 
 import json
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -27,6 +28,7 @@ from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
 from nanobst.training.costs import Costs, Spread, share_of_step
 
+KEPT_WHOLE = dict(parallel="fsdp", shard_size=512, reshard=False)
 SMALL = Config(
     n_layer=2, n_head=2, n_embd=16, mlp_width=16, block_size=8, vocab_size=32, eos_id=0, batch_size=2, compile=False,
     device="cpu", dtype="float32",
@@ -81,6 +83,26 @@ def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
     assert seen == {torch.float32}
 
 
+@pytest.mark.parametrize("norm", ["LayerNorm", "RMSNorm"])
+def test_torchs_own_norms_in_a_block_work_with_16_bit_gains(norm, tmp_path):
+    (tmp_path / "plain.py").write_text(
+        "from torch import nn\nfrom model_gpt import GPT\n"
+        "class Plain(GPT):\n"
+        "    def __init__(self, config):\n"
+        "        super().__init__(config)\n"
+        "        for block in self.blocks():\n"
+        f"            block.mlp = nn.Sequential(nn.{norm}(config.n_embd), block.mlp)\n"
+    )
+    config, seen = replace(SMALL, model=str(tmp_path / "plain.py"), parallel="fsdp"), set()
+    with fake_world(8) as world, warnings.catch_warnings():
+        warnings.filterwarnings("error", "Mismatch dtype")  # RMSNorm would fall back to its slow way
+        network, step = prepared_step(replace(config, gradient_accumulation_steps=8), world, torch.bfloat16)
+        for block in network.blocks():
+            block.mlp[0].register_forward_hook(lambda own, _, x: seen.add((own.weight.dtype, x.dtype)))
+        step()
+    assert seen == {(torch.bfloat16, torch.float32)}
+
+
 @pytest.mark.parametrize(
     "ranks, keys",
     [
@@ -95,6 +117,7 @@ def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
             ),
         ),
         (8, dict(gradient_accumulation_steps=8, model="bst", parallel="fsdp", shard_size=8, reshard=True)),
+        (512, dict(gradient_accumulation_steps=1024, n_layer=2, n_embd=512) | KEPT_WHOLE),
         *(
             (ranks, keys | layout | {"gradient_accumulation_steps": 2 * ranks})
             for ranks, layout in LAYOUTS.items()
@@ -171,9 +194,8 @@ def test_in_a_dry_run_too_the_weights_decide_the_shape(capsys, tmp_path, stories
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.py")), ids=lambda path: path.stem)
 def test_few_of_a_ranks_pairs_are_padding(path):
     keys = read_overrides(Config, [str(path)]) | dict(model="bst", eos_id=0, vocab_size=1000)
-    config = Config(
-        **keys | ({"bst_pairs_per_token": 0} if "paper" in path.stem else {})
-    )  # these come in tiles
+    all_pairs = {"bst_pairs_per_token": 0} if "paper" in path.stem else {}  # these come in tiles
+    config = Config(**keys | all_pairs)
     batch = random_batch(0, min(4, share_of_step(config, 8)[1]), config.block_size, eos_rate=1 / 200)
     pairs = choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), np.arange(len(batch.tokens)), config)[0]
     computed = torch.cat(
