@@ -28,7 +28,8 @@ NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the tabl
 # These change no result, so they may differ from one launch to the next.
 FREE_KEYS = (
     "out_dir", "experiment_name", "overwrite", "log_interval", "print_samples", "sampling_mode", "tensorboard_log",
-    "wandb_log", "wandb_project", "wandb_run_name", "save_recovery_checkpoint",
+    "wandb_log", "wandb_project", "wandb_run_name", "save_recovery_checkpoint", "profile_steps", "rank_timeout",
+    "memory_limit",
 )  # fmt: skip
 
 
@@ -183,7 +184,7 @@ def _change(old: dict[str, Any] | None, new: dict[str, Any]) -> str:
     if old is None:
         return f"it has no {RECORD}"
     changes = []
-    for name in {**old, **new}:
+    for name in [name for name in old | new if name not in FREE_KEYS]:  # an older record may hold one
         default = getattr(Config, name, "left out")
         before, now = (
             keys.get(name, list(default) if isinstance(default, tuple) else default) for keys in (old, new)
