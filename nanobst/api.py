@@ -31,7 +31,7 @@ from nanobst.sampling.generation import Sample
 from nanobst.sampling.kv_cache import check_cache
 from nanobst.sampling.likelihood import likelihoods
 from nanobst.sampling.templates import Filled
-from nanobst.sampling.windows import Network, Passage, checked_layer, read_passages
+from nanobst.sampling.windows import Network, Passage, checked_layer, long_stride, read_passages
 from nanobst.sampling.writing_task import WritingTask, check_request, reads_both_ways, takes_length
 from nanobst.tokenizer.base import shared_start
 from nanobst.tokenizer.chat import chat_prompt, for_chats
@@ -159,8 +159,7 @@ class Model:
         return states if is_list(text) else states[0]
 
     def _reading(self, mode: Any) -> Decoding:
-        """Settings for a text that is given, where a window per token would be slow to no purpose."""
-        return Decoding(sampling_mode=mode, window_stride=max(1, self.config.context_size // 4))
+        return Decoding(sampling_mode=mode, window_stride=long_stride(self.config))
 
     def _joined(self, start: str, text: str) -> tuple[list[int], list[int]]:
         """The ids of the two texts encoded as one, cut in two."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nanobst._text import is_utf16
 from nanobst.disk_cache import digest
 from nanobst.errors import USER_FILES, UserError, first_line
 from nanobst.paths import checkout_root
@@ -68,7 +69,7 @@ def from_checkpoint(name: str) -> str:
 
 def read_source(path: Path) -> bytes:
     source = path.read_bytes()
-    if source.startswith((b"\xff\xfe", b"\xfe\xff")):  # Python reads every other ordinary encoding itself
+    if is_utf16(source):  # Python reads every other ordinary encoding itself
         return source.decode("utf-16", errors="replace").encode()
     return source
 

@@ -32,13 +32,8 @@ def test_every_name_imports_and_takes_its_arguments():
             continue
         old = arguments.split(",") if arguments else []
         new = {n: p for n, p in inspect.signature(value).parameters.items() if n != "self"}
-        only_keywords = name in (
-            "Config",
-            "Settings",
-            "Options",
-            "Request",
-            "Decoding",
-        )  # too many to count off
+        # These have too many fields to be counted off.
+        only_keywords = name in ("Config", "Settings", "Options", "Request", "Decoding")
         old = [n for n in old if n not in new or new[n].kind != new[n].VAR_KEYWORD]
         has_them = set(old) <= set(new) if only_keywords else list(new)[: len(old)] == old
         needs_more = any(

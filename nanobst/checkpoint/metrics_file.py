@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nanobst._text import as_resaved
 from nanobst.atomic import atomic_file, write_text
 from nanobst.errors import UserError, warn
 
@@ -18,9 +19,7 @@ FIRST_COLUMNS = ["step", "epoch", "lr", "train_loss", "grad_norm", "tokens_per_s
 
 def read_table(path: Path) -> dict[int, dict[str, str]]:
     """Line number -> that row's filled cells. A kill may have torn the file, or a spreadsheet saved it again."""
-    raw = path.read_bytes()
-    is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").replace("\0", "")
+    text = as_resaved(path.read_bytes()).replace("\0", "")
     for delimiter in ",;\t":
         try:
             lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)

@@ -1,6 +1,5 @@
 """Look into a run folder: its checkpoints, its pointer files and its lock."""
 
-import codecs
 import json
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from nanobst._text import as_resaved
 from nanobst.atomic import PARTIAL, remove, write_text
 from nanobst.checkpoint.format import Checkpoint, NewerFormat, read_checkpoint, read_header
 from nanobst.checkpoint.metrics_file import is_our_metrics_file
@@ -45,9 +45,7 @@ def _pointed_name(folder: Path, pointer: str) -> str:
     if not (folder / pointer).is_file():
         return ""
     with open(folder / pointer, "rb") as file:
-        raw = file.read(4096)
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+        text = as_resaved(file.read(4096))
     line = next(iter(text.strip().splitlines()), "").strip().strip("\"'")
     return PureWindowsPath(line).name  # splits at both kinds of slash
 

@@ -20,7 +20,12 @@ WHOLE = "whole"  # in place of a split's name: every row and token, in order
 
 
 def eos_of(config: Config, tokenizer: Tokenizer) -> int:
-    return config.eos_id if config.eos_id >= 0 else tokenizer.eos_id
+    eos_id = config.eos_id if config.eos_id >= 0 else tokenizer.eos_id
+    if eos_id < 0 and config.needs_eos:
+        raise UserError(
+            "this model needs an EOS, and the data has none; set eos_id, to an unused id if need be"
+        )
+    return eos_id
 
 
 def rows_that_fit(split: str, sources: Sources, block_size: int) -> Sources:

@@ -27,6 +27,7 @@ from nanobst.tokenizer.kinds import (
     tokenizer_from_state,
 )
 from nanobst.tokenizer.meta_pkl import read_meta_pkl
+from nanobst.tokenizer.vocabularies import is_made_from_text
 
 GPT2_SIZES = range(50257, 50305)  # nanoGPT pads the vocabulary
 
@@ -200,7 +201,7 @@ def choose_tokenizer(corpora: list[Corpus], config: Config, given: Tokenizer | N
 
 def _new_tokenizer(corpora: list[Corpus], config: Config) -> Tokenizer:
     name = config.tokenizer
-    from_text = name in ("auto", "char") or name.startswith("bpe:")
+    from_text = is_made_from_text(name)
     if stored := next((corpus for corpus in corpora if corpus.tokenizer), None):
         assert stored.tokenizer
         if name in ("auto", stored.tokenizer.name):

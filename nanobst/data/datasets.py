@@ -135,10 +135,6 @@ def _as_trained(
 ) -> tuple[Tokenizer, Fim | None]:
     """The tokenizer with what the sampler must know in order to begin a text as training does."""
     eos_id, (corpus, part) = eos_of(config, tokenizer), train[0]
-    if eos_id < 0 and config.needs_eos:
-        raise UserError(
-            "this model needs an EOS, and the data has none; set eos_id, to an unused id if need be"
-        )
     has_documents = any((part.tokens.sample() == eos_id).any() for _, part in train)
     if "opening" in part.meta:
         tokenizer.prompt_prefix = list(part.meta["opening"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nanobst._text import escaped
 from nanobst.data.raw_file import RawFile
 from nanobst.data.splits import Rows, Split, Windows
 from nanobst.tokenizer.kinds import Tokenizer
@@ -74,7 +75,7 @@ def _spelt(tokenizer: Tokenizer, ids: list[int]) -> str:
 def _on_one_line(text: str) -> str:
     if len(text) > MAX_SPAN_CHARS:
         text = f"{text[: MAX_SPAN_CHARS // 2]} ... {text[-MAX_SPAN_CHARS // 2 :]}"
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return escaped(text)
 
 
 def _some(names: list[str]) -> str:

@@ -103,10 +103,9 @@ def _by_document(lengths: np.ndarray, keys: np.ndarray | None, shares: Shares) -
     has_repeats = len(sizes) < len(lengths)
     for choose in (_evenly, _smallest_first) if has_repeats else (_evenly,):
         labels = choose(sizes, shares)
+        # Training must get half of its share, and the others a tenth of theirs.
         due = sizes.sum() * np.array([(1 - sum(shares)) / 2, shares[0] / 10, shares[1] / 10])
-        if np.all(
-            np.bincount(labels, sizes, 3) >= due
-        ):  # training gets half of its share, the others a tenth
+        if np.all(np.bincount(labels, sizes, 3) >= due):
             return labels[numbers]
     if has_repeats:
         warn(

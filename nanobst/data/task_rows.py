@@ -19,7 +19,7 @@ from nanobst.errors import UserError, say
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.tokenizer.base import EOS
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer
-from nanobst.tokenizer.vocabularies import bpe_size, train_bpe
+from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 from nanobst.tokenizer.words import WordTokenizer
 
 SURVEY_ROWS = 10_000  # the examples that the alphabet, the width and the fingerprint come from
@@ -123,7 +123,7 @@ class ExampleTask(Task):
 
     def _new_tokenizer(self) -> Tokenizer:
         name, tokens = self.config.tokenizer, self.file.tokens
-        if name not in ("auto", "char") and not name.startswith("bpe:"):
+        if not is_made_from_text(name):
             return load_tokenizer(name)
         texts = [text for example in self.survey for text in (example.prompt, *example.right_answers)]
         if name.startswith("bpe:"):

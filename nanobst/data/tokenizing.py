@@ -26,7 +26,7 @@ from nanobst.errors import UserError
 from nanobst.tokenizer.base import EOS
 from nanobst.tokenizer.chat import default_chat_text, for_chats
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer, well_formed
-from nanobst.tokenizer.vocabularies import bpe_size, train_bpe
+from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 
 CACHE_VERSION = 2  # raise it when the same input would give another folder: it renews the cache
 BPE_TRAINING_CHARS = 100_000_000
@@ -35,7 +35,7 @@ RawSplits = dict[str, list[RawFile]]
 
 def make_tokenizer(name: str, files: Sequence[RawFile]) -> Tokenizer:
     """`char` takes the characters of all the files, and `bpe:N` learns from the start of the first ones."""
-    if name not in ("auto", "char") and not name.startswith("bpe:"):
+    if not is_made_from_text(name):
         return load_tokenizer(name)
     size = bpe_size(name) if name.startswith("bpe:") else 0
     with _progress(files, "learning the vocabulary") as bar:

@@ -46,9 +46,7 @@ def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndar
         prompt, expected = tokens[: start + 1], tokens[start + 1 : end + 1]
         task = WritingTask(model, tokenizer, prompt, [], greedy)
         answer = expected[:-1] if expected[-1] in task.end_ids else expected
-        if (
-            config.answer_length or answer == expected
-        ):  # its length is given, so the model need not stop in time
+        if config.answer_length or answer == expected:  # with its length given, it need not stop in time
             task.limit, expected = len(answer), answer
         else:
             task.limit = min(room - len(prompt), len(expected) + MOST_EXTRA_TOKENS)

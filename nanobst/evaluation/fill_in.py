@@ -16,7 +16,7 @@ from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate
 from nanobst.sampling.likelihood import token_log_probs
-from nanobst.sampling.windows import Network
+from nanobst.sampling.windows import Network, long_stride
 from nanobst.sampling.writing_task import WritingTask, takes_goal, takes_length
 from nanobst.tokenizer.kinds import Tokenizer
 
@@ -155,5 +155,5 @@ def _ending_loss(judge: Reading, tokenizer: Tokenizer, gap: Gap) -> float:
     if own.definition != tokenizer.definition:
         before = own.encode(tokenizer.decode(before))
         ending = own.encode_continued(tokenizer.decode_between(gap.middle, ending))
-    reading = Decoding(window_stride=max(1, judge[0].config.block_size // 4))
+    reading = Decoding(window_stride=long_stride(judge[0].config))
     return -token_log_probs(WritingTask(*judge, before, [], reading), ending).mean().item()

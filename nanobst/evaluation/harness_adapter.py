@@ -11,6 +11,7 @@ from nanobst.errors import require
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many
 from nanobst.sampling.likelihood import likelihoods
+from nanobst.sampling.windows import long_stride
 from nanobst.sampling.writing_task import WritingTask
 from nanobst.tokenizer.chat import chat_prompt, for_chats
 
@@ -19,9 +20,8 @@ MAX_NEW_TOKENS = 256  # the harness's own default
 
 def for_harness(model: Model, chat: bool = False, batch_size: int = 32) -> Any:
     """What to pass as `model` to `lm_eval.simple_evaluate`. `chat` goes with its `apply_chat_template`."""
-    base = require(
-        "lm_eval.api.model", "harness"
-    ).TemplateLM  # an extra, so the class is joined to it only here
+    # The harness is an extra, so the class is joined to it only here.
+    base = require("lm_eval.api.model", "harness").TemplateLM
     return type("NanoBST", (_Adapter, base), {})(model, chat, batch_size)
 
 
@@ -33,7 +33,7 @@ class _Adapter:
         self.network, self.batch_size = model.network, batch_size
         self.own_tokenizer = for_chats(model.tokenizer) if chat else model.tokenizer
         self.max_length = model.config.context_size
-        self.stride = max(1, self.max_length // 4)
+        self.stride = long_stride(model.config)
 
     @property
     def eot_token_id(self) -> int:

@@ -21,9 +21,7 @@ BATCH, STEPS_PER_ROUND, MOST_ROUNDS, PATIENCE = 256, 50, 60, 4
 
 class Examples(NamedTuple):
     states: Tensor  # (N, C)
-    targets: (
-        Tensor  # (N, K): the token each number of steps ahead, or -1 where the answer or document has ended
-    )
+    targets: Tensor  # (N, K): the token each number of steps ahead, or -1 past the answer or document
     parts: Tensor  # (N,) FITTING, TUNING or TESTING; a row's examples stay together
 
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from nanobst.atomic import atomic_file
 from nanobst.errors import UserError, require, run_script, say, warn
+from nanobst.evaluation import _pictures
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.evaluation.results import aligned
 from nanobst.overrides import key, read_command
@@ -100,13 +100,8 @@ def plot(rows: list[Row]) -> Any:
         baseline = axes.plot(ahead, majority, ":", color="gray")
         lines += axes.plot(ahead, accuracy, "o-", color=f"C{number}")
         names.append(f"{run}, layer {layer}")
-    names.append("commonest token")
-    legend = figure.legend(lines + baseline, names, loc="outside lower center", ncols=2, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a $ in a name is a dollar sign
     axes.set(xticks=sorted({row["ahead"] for row in rows}), ylim=(-0.03, 1.03))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    _pictures.finish(figure, lines + baseline, [*names, "commonest token"], columns=2)
     return figure
 
 
@@ -120,8 +115,8 @@ def main(argv: list[str]) -> list[Row]:
         )
     if not options.ahead or not options.layers:
         raise UserError("ahead and layers each need a number, as in --ahead=1,2 --layers=-1")
-    if options.out and out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--out={out} must end in .png, .svg or .pdf")
+    if options.out:
+        _pictures.check_name(out)
 
     rows = [
         row
@@ -132,10 +127,7 @@ def main(argv: list[str]) -> list[Row]:
         raise UserError("there are too few rows to probe; name more with --dataset, or lower --ahead")
     print("\n".join(map(json.dumps, rows)) if options.json else table(rows), flush=True)
     if options.out:
-        figure = plot(rows)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(out) as file:
-            figure.savefig(file, format=out.suffix[1:].lower())
+        _pictures.save(plot(rows), out)
         say(f"wrote {out}")
     return rows
 

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanobst.atomic import atomic_file, write_text
+from nanobst._text import encodable
+from nanobst.atomic import write_text
 from nanobst.errors import UserError, require, run_script, say
+from nanobst.evaluation import _pictures
 from nanobst.evaluation.curves import MAX_METRICS_BYTES as MAX_METRICS_BYTES
 from nanobst.evaluation.curves import Axis, Curves, along, band, find_metrics
 from nanobst.evaluation.curves import read_metrics as read_metrics
@@ -95,23 +97,12 @@ def draw(
             )
         if "val_accuracy" in shown:
             axes.set_ylim(-0.03, 1.03)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
     handles = [lines.Line2D([], [], color=f"C{index}", linewidth=3) for index in range(len(names))]
     names = [f"{name} ({labels.count(name)} runs)" if labels.count(name) > 1 else name for name in names]
-    legend = figure.legend(
-        handles, [*map(_printable, names)], loc="outside lower center", ncols=2 * across, frameon=False
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a $ in a name is a dollar sign
+    _pictures.finish(figure, handles, names, columns=2 * across)
     if title:
         figure.suptitle(title, parse_math=False)
     return figure
-
-
-def _printable(text: str, encoding: str = "utf-8") -> str:
-    """A folder's name need not be valid text."""
-    return text.encode(encoding, errors="replace").decode(encoding)
 
 
 def save_picture(
@@ -128,13 +119,11 @@ def save_picture(
         if against != "steps" and against not in result.curves and has_trained:
             raise UserError(f"{result.folder} has no {against} column in its metrics; use --against=steps")
     figure = draw(runs, [result.label for result in results], choose_panels(panels, runs), title, against)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_file(out) as file:
-        figure.savefig(file, format=out.suffix[1:].lower())
+    _pictures.save(figure, out)
 
 
 def print_table(table: str) -> None:
-    print(_printable(table, sys.stdout.encoding or "utf-8"), end="", flush=True)
+    print(encodable(table), end="", flush=True)
 
 
 def check_threshold(solved_at: float) -> None:
@@ -176,8 +165,7 @@ def _relabel(results_of_each: list[list[Result]], text: str) -> None:
 def main(argv: list[str]) -> None:
     folders, options = read_command(Options, argv, __doc__)
     out, table = Path(options.out).expanduser(), Path(options.table).expanduser()
-    if out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--out={out} must end in .png, .svg or .pdf")
+    _pictures.check_name(out)
     if options.table and table.suffix.lower() not in (".md", ".csv"):
         raise UserError(f"--table={table} must end in .md or .csv")
     check_threshold(options.solved_at)

@@ -54,13 +54,8 @@ def write_hf(out: Path, checkpoint: Checkpoint) -> None:
         "tie_word_embeddings": config.tied,
         "dtype": "float32",
     }
-    if tokenizer.kind in (
-        "char",
-        "words",
-        "ids",
-        "stargraph",
-    ):  # for importing it again: these refuse most text
-        settings["nanobst_tokenizer"] = tokenizer.state()
+    if tokenizer.kind in ("char", "words", "ids", "stargraph"):  # these refuse most text
+        settings["nanobst_tokenizer"] = tokenizer.state()  # for importing it again
     if padding := list(range(tokenizer.vocab_size, config.vocab_size)):  # rows that stand for no token
         generation["suppress_tokens"] = sorted({*padding, *listed_ids(generation.get("suppress_tokens"))})
     tokenizer_settings = {

@@ -4,7 +4,6 @@ A draw that has wandered cannot always reach its goal in the tokens that are lef
 go back. The goal's probability after the text shows which draws arrived.
 """
 
-import copy
 from collections.abc import Iterator
 
 from nanobst.sampling.drafts import Draft, draw
@@ -45,9 +44,6 @@ def _goal_log_probs(drafts: list[Draft]) -> list[float]:
     readings, goals = [], []
     for draft in drafts:
         assert draft.task is not None
-        reading, eos = copy.copy(draft.task), draft.task.model.config.eos_id
-        goals.append(first_document(reading.far[::-1], eos)[:SCORED_TOKENS])
-        reading.near = reading.near + draft.without_eos
-        reading.far, reading.fills_in = [eos], False
-        readings.append(reading)
+        goals.append(first_document(draft.task.far[::-1], draft.task.model.config.eos_id)[:SCORED_TOKENS])
+        readings.append(draft.task.continuing(draft.without_eos))
     return [each.log_probs.sum().item() for each in likelihoods(readings, goals)]

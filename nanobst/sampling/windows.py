@@ -44,6 +44,11 @@ class Network(Protocol):
     ) -> Tensor: ...
 
 
+def long_stride(config: Config) -> int:
+    """For searches and given texts, where a window for each token would be slow to no purpose."""
+    return max(1, config.context_size // 4)
+
+
 @dataclass(frozen=True)
 class Window:
     """Which tokens of a text the encoder sees."""

@@ -5,6 +5,7 @@ Writing leftward is writing rightward with the encoders exchanged, so this file 
 in which their encoder reads them. Decoding and search then need no direction.
 """
 
+import copy
 import functools
 import typing
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from nanobst.config import SamplingMode
 from nanobst.errors import UserError
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
-from nanobst.sampling.windows import Network, Window
+from nanobst.sampling.windows import Network, Window, long_stride
 from nanobst.tokenizer.kinds import Tokenizer
 
 Ending = Literal["", "eos", "stop", "length"]  # "" while a text is still being written
@@ -96,7 +97,7 @@ class WritingTask:
             near = [max(eos, 0)]
         self.near = exact.of(near) if near else []
         self.far = far_exact.of(far) if reads_both_ways(model) else []
-        stride = decoding.window_stride or (max(1, T // 4) if decoding.searches else 1)
+        stride = decoding.window_stride or (long_stride(config) if decoding.searches else 1)
         self.window, self.far_window = replace(exact, stride=stride), replace(far_exact, stride=stride)
 
         # Whether there is text to write toward. Two whole sentences often join best with nothing between them,
@@ -126,6 +127,13 @@ class WritingTask:
     def banned(self) -> Tensor:
         """(V,) True for the ids that no text holds: the vocabulary's padding and <|fim|>."""
         return torch.arange(self.model.config.vocab_size, device=self.device) >= self.tokenizer.plain_size
+
+    def continuing(self, written: list[int]) -> "WritingTask":
+        """The task of going on after these tokens, with nothing to write toward."""
+        task = copy.copy(self)
+        task.near, task.far, task.fills_in = self.near + written, [self.model.config.eos_id], False
+        vars(task).pop("far_states", None)  # those of this task's goal
+        return task
 
     def overflows(self, written: int) -> bool:
         """Was the last of this many tokens written without all of the text in sight?"""

@@ -21,9 +21,7 @@ class Conventions:
     chat_template: str = ""  # Jinja
     chat_date: str = ""  # "today" for a template during training, so that a resumed run has the same rows
     has_documents: bool = False  # its training texts ended in an EOS, whatever they began with
-    writes_own_space: bool = (
-        False  # it was trained on rows cut by `encode_pair`, whose answers hold that space
-    )
+    writes_own_space: bool = False  # it learned rows cut by `encode_pair`, whose answers hold that space
     config_ids: dict[str, Any] = field(default_factory=dict)  # bos_token_id and so on, from config.json
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json, kept for exports
 

@@ -169,7 +169,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`byte`, a tiktoken name, a tokenizer.json or its folder, or a hub name."""
     if name == "byte":
         return ByteTokenizer()
-    if name in ("auto", "char") or name.startswith("bpe:"):
+    if vocabularies.is_made_from_text(name):
         raise UserError(f"tokenizer={name} is made from text; name one that exists, such as gpt2 or byte")
     if vocabularies.is_tiktoken_name(name):
         return TiktokenTokenizer(**vocabularies.tiktoken_definition(name))

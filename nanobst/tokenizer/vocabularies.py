@@ -22,6 +22,10 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF_CHAR = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
 
 
+def is_made_from_text(name: str) -> bool:
+    return name in ("auto", "char") or name.startswith("bpe:")
+
+
 def is_tiktoken_name(name: str) -> bool:
     import tiktoken
 

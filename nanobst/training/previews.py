@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nanobst._text import escaped
 from nanobst.batch import Batch
 from nanobst.data.splits import Split
 from nanobst.errors import UserError
@@ -28,7 +29,7 @@ def preview_split(model: Network, tokenizer: Tokenizer, split: Split, mode: Any,
     except UserError as error:  # a diverged model must not end its run here
         return [f"no samples: {error}"]
     return [
-        _one_line(f"{prompt}[{generated}] " + ("right" if right else f"wrong, not {expected}"))
+        escaped(f"{prompt}[{generated}] " + ("right" if right else f"wrong, not {expected}"))
         for prompt, expected, generated, right in predictions
     ]
 
@@ -56,7 +57,7 @@ def _answer(model: Network, tokenizer: Tokenizer, prompt: list[int], truth: list
     task = WritingTask(model, tokenizer, prompt, [], Decoding(temperature=0, max_new_tokens=len(truth)))
     [sample] = generate(task)
     verdict = "right" if sample.tokens == truth else f"wrong, not {_shown(tokenizer, truth)}"
-    return f"{_shown(tokenizer, prompt)}[{_one_line(sample.generated)}] {verdict}"
+    return f"{_shown(tokenizer, prompt)}[{escaped(sample.generated)}] {verdict}"
 
 
 def _write(
@@ -83,13 +84,8 @@ def _write(
             goal = rest[len(rest) - min(size, len(rest) // 2) :]
     task = WritingTask(model, tokenizer, prompt, goal, decoding)
     [sample] = generate(task)
-    return f"{_shown(tokenizer, prompt)}[{_one_line(sample.generated)}]{_shown(tokenizer, goal)}"
+    return f"{_shown(tokenizer, prompt)}[{escaped(sample.generated)}]{_shown(tokenizer, goal)}"
 
 
 def _shown(tokenizer: Tokenizer, tokens: list[int]) -> str:
-    return _one_line(tokenizer.decode(token for token in tokens if token != tokenizer.eos_id))
-
-
-def _one_line(text: str) -> str:
-    """An untrained model writes control characters, which would garble the log."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return escaped(tokenizer.decode(token for token in tokens if token != tokenizer.eos_id))

@@ -40,10 +40,6 @@ def fit_to_data(config: Config, dataset: Dataset) -> Config:
         )
     vocab_size = config.vocab_size or tokenizer.vocab_size
     eos_id = eos_of(config, tokenizer)
-    if eos_id < 0 and config.needs_eos:
-        raise UserError(
-            "this model needs an EOS, and this data has none; set eos_id, to an unused id if need be"
-        )
     if eos_id >= vocab_size:
         raise UserError(
             f"eos_id={eos_id} is not a token of this vocabulary; set it to one below {vocab_size}"

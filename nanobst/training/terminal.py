@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 
 from tqdm import tqdm
 
+from nanobst._text import encodable
+
 _FORMATS = {"lr": "lr {:.2e}", "tokens_per_sec": "{:,.0f} tok/s", "mfu": "mfu {:.1%}"}
 _BAR = "{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 _BAR_ITSELF = len(" |----------| 00:00:00 left")
@@ -20,8 +22,7 @@ class Terminal:
         self.bar: tqdm | None = None
 
     def text(self, message: str) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        tqdm.write(message.encode(encoding, errors="replace").decode(encoding))
+        tqdm.write(encodable(message))
         sys.stdout.flush()
 
     def advance(self, metrics: Mapping[str, float], last_step: int | None) -> None:

@@ -82,9 +82,7 @@ def test_a_batch_with_and_without_goals_equals_one_call_each(length):
 @pytest.mark.parametrize("length", [(5,), (1, 9)])
 @pytest.mark.parametrize("mode", ["AR", "reverse_AR"])
 def test_of_its_tries_a_sample_is_the_one_after_which_the_goal_is_likeliest(mode, length, monkeypatch):
-    monkeypatch.setattr(
-        joining, "TRY_STRIDE", 3
-    )  # so that the tries of 3 samples are the first 12 plain ones
+    monkeypatch.setattr(joining, "TRY_STRIDE", 3)  # the tries of 3 samples are then the first 12 plain ones
     (network, tokenizer), reverse = toy(**LEAN), mode == "reverse_AR"
     model, plain = Model(network, tokenizer), Plain(network, tokenizer, [], [])
 

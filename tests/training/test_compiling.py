@@ -58,9 +58,8 @@ def test_cuda_graphs_make_an_encoder_one_call_and_change_no_loss(calls, tmp_path
     assert column(tmp_path / "whole", "train_loss") == pytest.approx(
         column(tmp_path / "plain", "train_loss"), abs=1e-5
     )
-    assert sum(calls[1:]) == 3 * 2 * (
-        2 if keys.get("use_bst") else 1
-    )  # the first is the check for a compiler
+    encoders = 2 if keys.get("use_bst") else 1
+    assert sum(calls[1:]) == 3 * 2 * encoders  # the first is the check for a compiler
 
 
 def test_cuda_graphs_say_when_they_are_ignored(tmp_path, stories, capsys):
