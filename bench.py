@@ -100,7 +100,7 @@ def main(argv: list[str]) -> None:
             return
         for label, figure in found.items():
             spread = f"  ({figure.spread[0]:.3g} to {figure.spread[1]:.3g})" if figure.spread else ""
-            print(f"{label:36} {figure.value:8.3g}{spread}  {json.dumps(figure.details)}", flush=True)
+            print(f"{label:39} {figure.value:8.3g}{spread}  {json.dumps(figure.details)}", flush=True)
         figures.update(found)
         seconds[name] = round(time.perf_counter() - started)
 

@@ -34,7 +34,6 @@ def cached_generation(setup: Setup, config: Config = GPT2, length: int = 256) ->
     """Greedy decoding against re-encoding the text for each token, and against transformers' cache."""
     transformers = require("transformers", "dev")
     model, tokenizer = _random_model(config, setup)
-    decoding = Decoding(temperature=0, max_new_tokens=length, min_new_tokens=length)
     write_hf(setup.scratch / "sampling", Checkpoint(config, tokenizer, model.state_dict()))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
         setup.scratch / "sampling", dtype=torch.float32
@@ -42,7 +41,8 @@ def cached_generation(setup: Setup, config: Config = GPT2, length: int = 256) ->
     theirs, prompt = theirs.to(setup.device), torch.tensor([PROMPT], device=setup.device)
     written = {}
 
-    def ours() -> None:
+    def ours(length: int = length) -> None:
+        decoding = Decoding(temperature=0, max_new_tokens=length, min_new_tokens=length)
         written["ours"] = generate(WritingTask(model, tokenizer, PROMPT, [], decoding))[0].tokens
 
     @torch.inference_mode()
@@ -53,19 +53,21 @@ def cached_generation(setup: Setup, config: Config = GPT2, length: int = 256) ->
         written["re-encoding"] = text[len(PROMPT) :]
 
     @torch.inference_mode()
-    def with_transformers() -> None:
+    def with_transformers(length: int = length) -> None:
         keys = dict(max_new_tokens=length, min_new_tokens=length, do_sample=False, pad_token_id=config.eos_id)
         text = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **keys)
         written["transformers"] = text[0, len(PROMPT) :].tolist()
 
-    def versus(name: str, other: Callable[[], None], rounds: int, warmup: int) -> Figure:
-        figure = race(other, ours, rounds, warmup)
+    def versus(name: str, other: Callable[[], None], rounds: int) -> Figure:
+        figure = race(other, ours, rounds, warmup=0)
         same = written[name] == written["ours"]
         return _noted(figure, prompt_tokens=len(PROMPT), new_tokens=length, same_tokens=same)
 
+    for warm_up in (ours, with_transformers):
+        warm_up(min(length, 8))
     return {
-        "sample_vs_transformers": versus("transformers", with_transformers, rounds=3, warmup=1),
-        "kv_cache_speedup": versus("re-encoding", re_encoding, rounds=1, warmup=0),
+        "sample_vs_transformers": versus("transformers", with_transformers, rounds=3),
+        "kv_cache_speedup": versus("re-encoding", re_encoding, rounds=1),
     }
 
 

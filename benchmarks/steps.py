@@ -10,7 +10,7 @@ import torch
 
 import train
 from benchmarks.reference import HeadLoss, head_loss, reference_step
-from benchmarks.timing import Figure, Setup, fastest, race
+from benchmarks.timing import Figure, Setup, fastest, race, race_rivals
 from model_bst import BST
 from model_gpt import LanguageModel
 from nanobst import hardware
@@ -75,7 +75,7 @@ def _fastest_dtype(setup: Setup) -> torch.dtype:
 
 
 def _against_reference(
-    config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int]
+    config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int], rounds: int = 5
 ) -> dict[str, Figure]:
     """The baseline shares our compiled blocks. Its head is raced as plain autograd, then compiled as well."""
     torch.compiler.reset()
@@ -89,10 +89,11 @@ def _against_reference(
             return reference_step(model, batch.tokens.to(setup.device), head, chunk)
 
     for name in ["plain", "compiled"] if model.config.compile else ["plain"]:
-        head, rounds = head_loss(model, compile=name == "compiled"), 9 if name == "compiled" else 5
+        head = head_loss(model, compile=name == "compiled")
         torch.testing.assert_close(ours(), baseline(head, chunks[0]), rtol=0.01, atol=0)  # the same work
         chunk = fastest({size: functools.partial(baseline, head, size) for size in chunks})
-        figures[name] = race(functools.partial(baseline, head, chunk), ours, rounds, warmup=0)
+        at_its_best = functools.partial(baseline, head, chunk)
+        figures[name] = race(at_its_best, ours, rounds if name == "compiled" else 3, warmup=0)
         figures[name].details["baseline_chunk"] = chunk
         _add_share_of_peak(figures[name], model, batch, dtype, "fast_seconds")
     return figures
@@ -109,7 +110,7 @@ def all_pairs(setup: Setup) -> dict[str, Figure]:
         (1, [1024, 2048, 4096, 8192, 16384]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
     )
     key, batch, dtype = "bst_all_pairs_speedup", random_documents(config, rows), _fastest_dtype(setup)
-    wide = _against_reference(config, batch, torch.float32, setup, chunks)
+    wide = _against_reference(config, batch, torch.float32, setup, chunks, rounds=9)
     figures = _named(wide, plain=f"{key}_fp32", compiled=f"{key}_vs_compiled")
     if dtype == torch.float32:
         return figures | {key: wide["plain"]}
@@ -198,13 +199,11 @@ def step_vs_transformers(setup: Setup) -> dict[str, Figure]:
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
         return lambda: (run_pass(), optimizer.step())
 
-    our_step, figures = with_update(ours, one_pass(ours, batch, dtype)), {}
-    contenders = {"gpt_step_vs_transformers": theirs}
+    models = {"gpt_step_vs_transformers": theirs}
     if ours.config.compile:
-        contenders["gpt_step_vs_compiled_transformers"] = torch.compile(theirs)
-    for key, model in contenders.items():
-        figures[key] = race(
-            with_update(theirs, functools.partial(their_pass, model)), our_step, rounds=7, warmup=2
-        )
-        _add_share_of_peak(figures[key], ours, batch, dtype, "fast_seconds")
+        models["gpt_step_vs_compiled_transformers"] = torch.compile(theirs)
+    rivals = {key: with_update(theirs, functools.partial(their_pass, model)) for key, model in models.items()}
+    figures = race_rivals(rivals, with_update(ours, one_pass(ours, batch, dtype)), rounds=7, warmup=1)
+    for figure in figures.values():
+        _add_share_of_peak(figure, ours, batch, dtype, "fast_seconds")
     return figures

@@ -48,15 +48,38 @@ def median_of(values: Sequence[float], **details: Any) -> Figure:
     return Figure(statistics.median(values), (min(values), max(values)), details)
 
 
+def _take_turns(
+    contenders: Sequence[Callable[[], object]], rounds: int, warmup: int
+) -> list[Sequence[float]]:
+    """Each contender's seconds in every round. They take turns, so that a busy moment hurts all."""
+    times = [[seconds(run) for run in contenders] for _ in range(warmup + rounds)][warmup:]
+    return list(zip(*times, strict=True))
+
+
+def _time_ratio(slow: Sequence[float], fast: Sequence[float]) -> Figure:
+    ratios = [a / b for a, b in zip(slow, fast, strict=True)]
+    return median_of(ratios, slow_seconds=statistics.median(slow), fast_seconds=statistics.median(fast))
+
+
 def race(slow: Callable[[], object], fast: Callable[[], object], rounds: int = 5, warmup: int = 1) -> Figure:
-    """Slow time over fast time. They take turns, so that a busy moment hurts both."""
-    times = [(seconds(slow), seconds(fast)) for _ in range(warmup + rounds)][warmup:]
-    slow_seconds, fast_seconds = (statistics.median(column) for column in zip(*times, strict=True))
-    return median_of([a / b for a, b in times], slow_seconds=slow_seconds, fast_seconds=fast_seconds)
+    """Slow time over fast time."""
+    return _time_ratio(*_take_turns([slow, fast], rounds, warmup))
+
+
+def race_rivals(
+    rivals: dict[str, Callable[[], object]], ours: Callable[[], object], rounds: int, warmup: int
+) -> dict[str, Figure]:
+    """Each rival's time over ours. We run once a round, after the first rival, and so next to each of two."""
+    first, *others = rivals.values()
+    times = _take_turns([first, ours, *others], rounds, warmup)
+    our_times = times.pop(1)
+    return {name: _time_ratio(theirs, our_times) for name, theirs in zip(rivals, times, strict=True)}
 
 
 def fastest(contenders: dict[Any, Callable[[], object]]) -> Any:
     """The key of the quickest contender: a baseline runs at its own best settings. The best three run twice."""
+    if len(contenders) == 1:
+        return next(iter(contenders))
     first = {key: seconds(run) for key, run in contenders.items()}
     best = sorted(first, key=first.__getitem__)[:3]
     return min(best, key=lambda key: min(first[key], seconds(contenders[key])))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bench
-from benchmarks import bars, runs
+from benchmarks import bars, runs, timing
 from benchmarks.timing import Figure, Setup
 from nanobst.errors import UserError
 
@@ -16,6 +16,14 @@ def test_a_miss_names_the_figure_and_its_bar():
         "gpt2_mfu is 0.39, and should be at least 0.4",
     ]
     assert bars.misses({"gpt2_mfu": Figure(float("nan"))})
+
+
+def test_each_rival_is_set_against_our_time_in_the_same_round(monkeypatch):
+    monkeypatch.setattr(timing, "seconds", lambda run: run())
+    slow, ours, level = (iter(times).__next__ for times in ([99, 4, 12, 6], [99, 2, 4, 1], [99, 2, 4, 1]))
+    figures = timing.race_rivals({"slow": slow, "level": level}, ours, rounds=3, warmup=1)
+    assert (figures["slow"].value, figures["slow"].spread) == (3, (2, 6))
+    assert (figures["level"].value, figures["level"].spread) == (1, (1, 1))
 
 
 def test_the_gpu_check_does_not_pass_without_a_gpu():
