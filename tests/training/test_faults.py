@@ -86,8 +86,10 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
     assert newest_checkpoint(tmp_path / "run").step == 5
 
 
-def test_a_rank_that_stops_answering_is_reported(tmp_path, stories):
-    arguments = on_rank_1(tmp_path, "time.sleep(12)"), *flags(tmp_path / "run", stories, rank_timeout=10)
+@pytest.mark.parametrize("parallel", ["ddp", "hsdp"])  # HSDP waits in groups of its own
+def test_a_rank_that_stops_answering_is_reported(tmp_path, stories, parallel):
+    keys = flags(tmp_path / "run", stories, rank_timeout=10, parallel=parallel)
+    arguments = on_rank_1(tmp_path, "time.sleep(12)"), *keys
     _, err = finish(start("train.py", *arguments, ranks=2), ok=False)
     assert "error: another rank stopped answering" in err and 'train.py", line' not in err
 
