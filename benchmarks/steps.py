@@ -203,7 +203,7 @@ def step_vs_transformers(setup: Setup) -> dict[str, Figure]:
     if ours.config.compile:
         models["gpt_step_vs_compiled_transformers"] = torch.compile(theirs)
     rivals = {key: with_update(theirs, functools.partial(their_pass, model)) for key, model in models.items()}
-    figures = race_rivals(rivals, with_update(ours, one_pass(ours, batch, dtype)), rounds=7, warmup=1)
+    figures = race_rivals(rivals, with_update(ours, one_pass(ours, batch, dtype)), rounds=7, warmup=2)
     for figure in figures.values():
         _add_share_of_peak(figure, ours, batch, dtype, "fast_seconds")
     return figures
