@@ -68,17 +68,18 @@ def test_off_the_cpu_a_mask_meets_neither_grouped_heads_nor_cudnn(monkeypatch):
     assert calls == [(False, False)]
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.01), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("keys", [{}, LEAN])
-def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(monkeypatch, keys):
-    results = []
+def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(monkeypatch, keys, dtype, tolerance):
+    results, large = [], {"vocab_size": 8193} if dtype == torch.float32 else {}
     for multiple in (1, 64):
         monkeypatch.setattr(fused, "VOCABULARY_MULTIPLE", multiple)
-        model = make(**keys)
-        with torch.autocast("cpu", torch.bfloat16):
+        model = make(**keys | large)
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             loss = model(model.plan(random_batch(0), torch.arange(4).numpy()))
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
-    assert len(fused._aligned(model.lm_head.weight, torch.bfloat16)) == 64
-    assert all((a - b).norm() <= 0.01 * a.norm() for a, b in zip(*results, strict=True))
+    assert len(fused._aligned(model.lm_head.weight, dtype)) == (8256 if large else 64)
+    assert all((a - b).norm() <= tolerance * a.norm() for a, b in zip(*results, strict=True))
 
 
 @pytest.mark.parametrize(

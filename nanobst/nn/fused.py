@@ -18,6 +18,7 @@ from nanobst.nn.chunked import WithGradients
 LOGITS_PER_CHUNK = {"cpu": 2**26, "other": 2**29}
 PAIRS_PER_CHUNK = {"cpu": 1024, "other": 32768}
 VOCABULARY_MULTIPLE = 64
+_LARGE_VOCABULARY = 2**13
 
 
 def _for_device(sizes: dict[str, int], x: Tensor) -> int:
@@ -47,8 +48,12 @@ def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2, tiled: bool = Fa
 
 
 def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """(V, C) in `dtype`. The fast 16-bit kernels need V to be round, so rows of zeros are added."""
-    spare = -len(weight) % VOCABULARY_MULTIPLE if dtype.itemsize == 2 else 0
+    """(V, C) in `dtype`, with rows of zeros to make V round.
+
+    The fast 16-bit kernels need that. In float32, long rows of logits are written faster if each starts a cache line.
+    """
+    gains = dtype.itemsize == 2 or len(weight) >= _LARGE_VOCABULARY
+    spare = -len(weight) % VOCABULARY_MULTIPLE if gains else 0
     return F.pad(weight.to(dtype), (0, 0, 0, spare)) if spare else weight.to(dtype)
 
 
