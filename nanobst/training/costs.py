@@ -81,13 +81,15 @@ class Costs:
 
         if rows and width == 2:  # blocks are gathered in 16 bits, so autocast keeps no copies of them
             activations = max(0, activations - width * sum(self.blocks))
-        block = max(self.blocks, default=0)
-        gathered = width * (2 * block if spread.reshard else sum(self.blocks))
+        blocks = [_count(block.parameters(), spread.shard_size) for block in self.model.blocks()]
+        root = _count(self.model.parameters(), spread.shard_size) - sum(blocks)
+        gathered = width * (2 * max(blocks, default=0) if spread.reshard else sum(blocks))
         held = 0 if passes == 1 else shard if spread.reshard else gradients
-        in_backward = gathered + held + activations + 4 * block
+        # The traced gradients of two blocks stand for one block's own and the last one's on their way.
+        in_backward = gathered + held + activations
         # The root holds its whole gradients, and a copy of them to send.
-        at_the_root = shard + 8 * self.root + (held if spread.reshard else 0)
-        return self.state_bytes(spread) + max(4 * self.root + max(in_backward, at_the_root), updating)
+        at_the_root = shard + 4 * (self.root + root) + (held if spread.reshard else 0)
+        return self.state_bytes(spread) + max(4 * root + max(in_backward, at_the_root), updating)
 
     def collectives(self, spread: Spread, passes: int) -> dict[str, int]:
         """Those that carry weights or gradients. A step also adds up a handful of scalars."""
@@ -127,8 +129,10 @@ class Costs:
         return self._traced[rows]
 
 
-def _count(parameters: Iterable[Tensor]) -> int:
-    return sum(p.numel() for p in parameters)
+def _count(parameters: Iterable[Tensor], shards: int = 1) -> int:
+    """FSDP pads each one's rows to a multiple of the shards."""
+    rows = [(p.shape[0] if p.ndim else 1, p.shape[1:].numel()) for p in parameters]
+    return sum((count + -count % shards) * width for count, width in rows)
 
 
 def _buckets(parameters: Iterable[Tensor]) -> int:

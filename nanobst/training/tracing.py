@@ -56,7 +56,7 @@ def sample_inputs(model: Any, rows: int, length: int) -> Inputs:
 
 
 def pass_bytes(model: Any, rows: int, length: int, dtype: torch.dtype, for_gpu: bool) -> int:
-    """The most that an uncompiled pass holds at once, beyond the weights and the blocks' gradients."""
+    """The most that an uncompiled pass holds at once, beyond the weights and the untraced blocks' gradients."""
     config: Config = model.config
     depths = {name: min(getattr(config, name), TRACED_BLOCKS) for name in ("n_layer", "bst_backward_layers")}
     twin = models.blank_model(replace(config, compile=False, **depths))[0]  # type: ignore[arg-type]

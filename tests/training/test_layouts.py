@@ -118,6 +118,7 @@ def test_torchs_own_norms_in_a_block_work_with_16_bit_gains(norm, tmp_path):
         ),
         (8, dict(gradient_accumulation_steps=8, model="bst", parallel="fsdp", shard_size=8, reshard=True)),
         (512, dict(gradient_accumulation_steps=1024, n_layer=2, n_embd=512) | KEPT_WHOLE),
+        (512, dict(gradient_accumulation_steps=512) | KEPT_WHOLE),  # more shards than a matrix has rows
         *(
             (ranks, keys | layout | {"gradient_accumulation_steps": 2 * ranks})
             for ranks, layout in LAYOUTS.items()
