@@ -80,15 +80,17 @@ def sharding_memory(setup: Setup) -> dict[str, Figure]:
         output = run_python(*launcher, "-m", "benchmarks.memory", json.dumps({"keys": keys}))
         return max(int(line.split()[1]) for line in output.splitlines() if line.startswith("peak ")) / MIB
 
-    unsaved = dict(save_last_checkpoint=False, save_best_checkpoint=False)
-    ddp, figures = rank_mib("ddp", parallel="ddp", max_iters=2, **unsaved), {}
-    for kind in ("single", "sharded"):
-        fresh = rank_mib(
-            kind, parallel="fsdp", max_iters=2, checkpoint_format=kind, save_last_checkpoint=False
-        )
-        resumed = rank_mib(kind, parallel="fsdp", max_iters=4, init_from="resume", **unsaved)
-        figures[f"resume_memory_{kind}"] = _ratio(resumed_mib=resumed, fresh_mib=fresh)
-    return {"fsdp4_memory_share": _ratio(fsdp_mib=fresh, ddp_mib=ddp), **figures}
+    # Each FSDP run ends by saving what the next one resumes from. By then its peak has been taken.
+    fsdp = dict(parallel="fsdp", save_best_checkpoint=False)
+    ddp = rank_mib("ddp", parallel="ddp", max_iters=2, save_last_checkpoint=False, save_best_checkpoint=False)
+    fresh = rank_mib("fsdp", **fsdp, max_iters=2, checkpoint_format="single")
+    single = rank_mib("fsdp", **fsdp, max_iters=4, init_from="resume", checkpoint_format="sharded")
+    sharded = rank_mib("fsdp", **fsdp, max_iters=6, init_from="resume", save_last_checkpoint=False)
+    return {
+        "fsdp4_memory_share": _ratio(fsdp_mib=fresh, ddp_mib=ddp),
+        "resume_memory_single": _ratio(resumed_mib=single, fresh_mib=fresh),
+        "resume_memory_sharded": _ratio(resumed_mib=sharded, fresh_mib=fresh),
+    }
 
 
 if __name__ == "__main__":

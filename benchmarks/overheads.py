@@ -82,10 +82,13 @@ def host_time(setup: Setup) -> dict[str, Figure]:
         output = run_python(*launcher, "-m", "benchmarks.overheads", setup.scratch)
         return json.loads(output.splitlines()[-1])
 
-    two, one = seconds(2), seconds(1)
+    rounds = [(seconds(2), seconds(1)) for _ in range(3)]
     return {
-        f"host_time_{name}": Figure(two[name] / one[name], details={"one_process_seconds": one[name]})
-        for name in one
+        f"host_time_{name}": median_of(
+            [two[name] / one[name] for two, one in rounds],
+            one_process_seconds=statistics.median(one[name] for _, one in rounds),
+        )
+        for name in GPU_CONFIGS
     }
 
 

@@ -87,7 +87,7 @@ def batched_prompts(
         written["alone"] = [model.generate(prompt, **keys)[0] for prompt in prompts]
 
     batched()
-    figure = race(one_at_a_time, batched, rounds=3, warmup=0)
+    figure = race(one_at_a_time, batched, rounds=1, warmup=0)
     same = sum(a.tokens == b.tokens for a, b in zip(written["batched"], written["alone"], strict=True))
     return {"batched_prompts_speedup": _noted(figure, prompts=count, new_tokens=length, same_answers=same)}
 
