@@ -68,6 +68,16 @@ def test_off_the_cpu_a_mask_meets_neither_grouped_heads_nor_cudnn(monkeypatch):
     assert calls == [(False, False)]
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_large_odd_vocabulary_gives_the_plain_loss_and_gradients(compile):
+    torch.manual_seed(0)
+    x, weight = torch.randn(5, 8, requires_grad=True), torch.randn(8193, 8, requires_grad=True)
+    targets, shares = torch.tensor([0, 7, 8192, 99, 8191]), torch.rand(5)
+    plain = F.cross_entropy(x @ weight.T, targets, reduction="none") @ shares
+    fast = fused.linear_cross_entropy(x, weight, targets, shares, compile)
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, [x, weight])] for loss in (fast, plain)))
+
+
 @pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.01), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("keys", [{}, LEAN])
 def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(monkeypatch, keys, dtype, tolerance):

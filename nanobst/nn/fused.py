@@ -65,6 +65,12 @@ def _logits(x: Tensor, aligned: Tensor, vocab_size: int) -> Tensor:
     return logits
 
 
+def _spaced_logits(x: Tensor, weight: Tensor, vocab_size: int) -> Tensor:
+    """The speed of `_aligned` in float32 with no copy of the weight: the logits' rows are only spaced apart."""
+    wide = x.new_empty(len(x), vocab_size + -vocab_size % VOCABULARY_MULTIPLE)
+    return torch.mm(x, weight.T, out=wide[:, :vocab_size])
+
+
 def _cross_entropy_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits, which may be overwritten."""
     targets, weights = targets.long()[:, None], weights[:, None]
@@ -88,14 +94,15 @@ def linear_cross_entropy(
     """sum(weights * cross_entropy(x @ weight.T, targets)) for x (N, C), without the (N, V) logits."""
     step = _compiled(_cross_entropy_and_gradient) if compile else _cross_entropy_and_gradient
     dtype, chunks = compute_dtype(x), _token_chunks(x, weight)
+    is_spaced = x.is_cpu and dtype == torch.float32 and len(weight) >= _LARGE_VOCABULARY
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        w = _aligned(weight, dtype)
+        w, logits_of = (weight.to(dtype), _spaced_logits) if is_spaced else (_aligned(weight, dtype), _logits)
         loss, d_x = torch.zeros((), device=x.device), []
         d_weight: Any = None
         for rows, wanted, share in zip(
             *(t.chunk(chunks) for t in (x.to(dtype), targets, weights)), strict=True
         ):
-            part, d_logits = step(_logits(rows, w, len(weight)), wanted, share)
+            part, d_logits = step(logits_of(rows, w, len(weight)), wanted, share)
             loss += part
             d_x.append(d_logits @ w)
             d_weight = (d_logits.T @ rows).float() if d_weight is None else d_weight.add_(d_logits.T @ rows)
