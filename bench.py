@@ -42,8 +42,8 @@ import train
 from benchmarks import bars, data, memory, overheads, runs, sampling, steps
 from benchmarks.timing import Figure, Setup, Skipped
 from nanobst.config import Config
-from nanobst.data.recipes import PrepareParser
 from nanobst.hardware import device_name
+from nanobst.ingest.recipes import PrepareParser
 
 BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     steps.all_pairs,

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.errors import UserError, require, run_script, say, warn
-from nanobst.evaluation.curves import Axis
-from nanobst.evaluation.results import SOLVED_AT, Result, csv_table, markdown_table, read_result
+from nanobst.experiments.curves import Axis
+from nanobst.experiments.results import SOLVED_AT, Result, csv_table, markdown_table, read_result
 from nanobst.keys import TRUTH, key, keys_of
 from nanobst.prelude import before_imports
 
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     before_imports(Options, __doc__)
 
 from nanobst.atomic import write_text
-from nanobst.evaluation import grid, launching, report
+from nanobst.experiments import grid, launching, report
 from nanobst.overrides import read_overrides
 
 

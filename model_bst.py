@@ -17,19 +17,19 @@ from model_gpt import GPT as GPT
 from model_gpt import Encoder, LanguageModel, make_norm, matrix_size, swiglu, swiglu_width
 from nanobst.batch import Batch, Inputs, Loss, Pairs, token_sums
 from nanobst.config import Config
+from nanobst.fast.fused import pair_cross_entropy, pairs_per_chunk, score_predictions
 from nanobst.models import build_model as build_model
 from nanobst.models import model_from_weights as model_from_weights
 from nanobst.nn import agreement
 from nanobst.nn.attention import LayerCache
 from nanobst.nn.chunked import sum_in_chunks
-from nanobst.nn.fused import pair_cross_entropy, pairs_per_chunk, score_predictions
 from nanobst.nn.pairs import choose_pairs, open_goal_positions
 
 
 class PairHead(nn.Module):
     """x = [f; b], then norm(x + mlp(x)). The first half goes on to the next token, the second to the previous.
 
-    Change it freely. nanobst/nn/fused.py repeats it by hand for speed, and is used only while the two agree.
+    Change it freely. nanobst/fast/fused.py repeats it by hand for speed, and is used only while the two agree.
     """
 
     def __init__(self, config: Config) -> None:

@@ -23,12 +23,12 @@ from nanobst import construction
 from nanobst.batch import Batch, Inputs, Loss, token_sums
 from nanobst.config import Config
 from nanobst.errors import UserError, say
+from nanobst.fast.activations import gelu
+from nanobst.fast.fused import linear_cross_entropy, rows_per_chunk, score_predictions
 from nanobst.hardware import compute_dtype
 from nanobst.nn import agreement, attention, norms
-from nanobst.nn.activations import gelu
 from nanobst.nn.attention import LayerCache, Mask
 from nanobst.nn.chunked import sum_in_chunks
-from nanobst.nn.fused import linear_cross_entropy, rows_per_chunk, score_predictions
 from nanobst.randomness import derive_seed
 
 

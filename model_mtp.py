@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from model_gpt import GPT, Block, Layout, make_norm, matrix_size
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
+from nanobst.fast.fused import linear_cross_entropy
 from nanobst.keys import key
 from nanobst.nn.attention import LayerCache
-from nanobst.nn.fused import linear_cross_entropy
 from nanobst.nn.lookahead import Past, reaches, shifted
 
 

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from model_gpt import GPT, make_norm, matrix_size
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
+from nanobst.fast.fused import rows_per_chunk
 from nanobst.keys import key
 from nanobst.nn.chunked import sum_in_chunks
-from nanobst.nn.fused import rows_per_chunk
 from nanobst.nn.lookahead import Past, reaches, shifted
 
 

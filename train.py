@@ -44,11 +44,13 @@ from nanobst.checkpoint.saving import Saver
 from nanobst.data.datasets import Dataset
 from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
+from nanobst.fast import cuda_graphs
+from nanobst.memory import layouts
+from nanobst.memory.dry_run import dry_run
 from nanobst.nn import norms
 from nanobst.overrides import read_overrides
 from nanobst.randomness import reseed
-from nanobst.training import counting, cuda_graphs, hooks, layouts, schedule, signals, startup, validation
-from nanobst.training.dry_run import dry_run
+from nanobst.training import counting, hooks, schedule, signals, startup, validation
 from nanobst.training.log import Log
 from nanobst.training.optimizers import build_optimizers, freeze, parameter_groups, state_by_name
 from nanobst.training.profiling import profiled

@@ -12,8 +12,8 @@ from benchmarks.timing import Figure, Setup, Skipped, median_of, run_python, sec
 from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
-from nanobst.data.writing import cores
 from nanobst.errors import UserError
+from nanobst.ingest.writing import cores
 from nanobst.overrides import read_overrides
 from nanobst.tokenizer.kinds import EOS, TiktokenTokenizer, load_tokenizer
 

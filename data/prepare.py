@@ -6,8 +6,8 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from nanobst.data.recipes import prepare_paths, text_parser
 from nanobst.errors import run_script
+from nanobst.ingest.recipes import prepare_paths, text_parser
 
 
 def main(argv: list[str]) -> None:

@@ -9,19 +9,19 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nanobst import _released
+from nanobst.compat.paths import MOVED, OldPaths
 
 if TYPE_CHECKING:
     from nanobst.api import BeliefStates, Filled, Model, Sample, UserError, load
 
 __all__ = ["BeliefStates", "Filled", "Model", "Sample", "UserError", "load"]
 
-sys.meta_path.append(_released.OldPaths())
+sys.meta_path.insert(0, OldPaths())
 
 
 def __getattr__(name: str) -> Any:
     """Import the API, and torch with it, on first use."""
-    if name in _released.MOVED:
+    if name in MOVED:
         return importlib.import_module(f"nanobst.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nanobst' has no attribute {name!r}")

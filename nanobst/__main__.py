@@ -29,7 +29,7 @@ SCRIPTS = {
     "compare": "compare.py",
 }
 MODULES = {
-    "report": "nanobst.evaluation.report",
+    "report": "nanobst.experiments.report",
     "probe": "nanobst.evaluation.probes",
     "harness": "nanobst.evaluation.harness",
 }

@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from nanobst.config import Config
-from nanobst.training.costs import Costs, Spread, share_of_step
+from nanobst.memory.costs import Costs, Spread, share_of_step
+from nanobst.memory.tracing import sample_inputs
 from nanobst.training.optimizers import build_optimizers
 from nanobst.training.progress import Progress
-from nanobst.training.tracing import sample_inputs
 from nanobst.world import World
 
 # Every objective, at 8, 64 and 512 ranks.

@@ -9,7 +9,8 @@ from small_models import LEAN, make, random_batch
 from torch._subclasses import FakeTensorMode
 
 from nanobst import hardware
-from nanobst.nn import attention, fused
+from nanobst.fast import fused
+from nanobst.nn import attention
 from nanobst.training.counting import named_terms
 
 

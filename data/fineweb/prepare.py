@@ -6,8 +6,8 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from nanobst.data.recipes import run_recipe
 from nanobst.errors import run_script
+from nanobst.ingest.recipes import run_recipe
 
 
 def main(argv: list[str]) -> None:

@@ -10,8 +10,8 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from nanobst.atomic import write_text
-from nanobst.data.recipes import PrepareParser, default_folder, prepare_paths, text_parser
 from nanobst.errors import UserError, run_script
+from nanobst.ingest.recipes import PrepareParser, default_folder, prepare_paths, text_parser
 
 
 def main(argv: list[str]) -> None:

@@ -10,8 +10,8 @@ if __name__ == "__main__":
 from tqdm import trange
 
 from nanobst.atomic import atomic_file
-from nanobst.data.recipes import PrepareParser, default_folder
 from nanobst.errors import UserError, run_script, say
+from nanobst.ingest.recipes import PrepareParser, default_folder
 
 
 def graph_line(number: int, degree: int, length: int, max_nodes: int) -> str:

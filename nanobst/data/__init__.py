@@ -1,3 +1,1 @@
-"""Finding, reading, preparing and splitting data, tasks, and dealing rows out to ranks.
-It may import tokenizer.
-"""
+"""Token rows to batches: prepared folders, splits and the feed."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nanobst.config import Config
-from nanobst.data import task
 from nanobst.data.checking import check_for
 from nanobst.data.corpus import Corpus
 from nanobst.data.fim import Fim
@@ -13,6 +12,7 @@ from nanobst.data.prepared import Part
 from nanobst.data.splits import Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, warn
+from nanobst.tasks import task
 from nanobst.tokenizer.kinds import Tokenizer
 
 Sources = list[tuple[Corpus, Part]]  # of one split

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.config import Config
-from nanobst.data import describing, finding, prepared, recipes, task, tokenizing
+from nanobst.data import describing, prepared
 from nanobst.data.failed_downloads import refuse_failed_download
-from nanobst.data.holdout import Shares, cuts_by_position
-from nanobst.data.line_format import LineFormat
 from nanobst.data.prepared import Part
-from nanobst.data.raw_file import RawFile, common_layout, line_format_of
-from nanobst.data.split_names import File, by_split, meant_for
 from nanobst.data.token_files import LLAMA3_MAGIC, TokenStream, id_type, open_token_file, shard_magic
 from nanobst.errors import UserError, say, warn
+from nanobst.ingest import finding, recipes, tokenizing
+from nanobst.ingest.holdout import Shares, cuts_by_position
+from nanobst.ingest.raw_file import RawFile, common_layout, line_format_of
+from nanobst.ingest.split_names import File, by_split, meant_for
+from nanobst.tasks import task
+from nanobst.tasks.line_format import LineFormat
 from nanobst.tokenizer.chat import for_chats
 from nanobst.tokenizer.kinds import (
     Tokenizer,

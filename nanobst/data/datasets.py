@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nanobst.config import Config
-from nanobst.data import describing, finding, task
+from nanobst.data import describing
 from nanobst.data.assembling import WHOLE, Assembler, Sources, eos_of, rows_that_fit
 from nanobst.data.corpus import Corpus, choose_tokenizer, find_corpora
 from nanobst.data.fim import Fim
 from nanobst.data.prepared import SPLITS
 from nanobst.data.splits import Split as Split
-from nanobst.data.task_rows import SHORT_ANSWER_TOKENS
-from nanobst.data.writing import document_opening
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
+from nanobst.ingest import finding
+from nanobst.ingest.writing import document_opening
+from nanobst.tasks import task
+from nanobst.tasks.task_rows import SHORT_ANSWER_TOKENS
 from nanobst.tokenizer.kinds import Tokenizer
 
 _KEYS = {"train": "dataset", "val": "val_dataset", "test": "test_dataset"}

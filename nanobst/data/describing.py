@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nanobst._text import escaped
-from nanobst.data.raw_file import RawFile
 from nanobst.data.splits import Rows, Split, Windows
+from nanobst.ingest.raw_file import RawFile
 from nanobst.tokenizer.kinds import Tokenizer
 
 MAX_SPAN_CHARS = 240

@@ -1,3 +1,1 @@
-"""Scoring a model on a split, fill-ins, probes, benchmarks, grids of runs and reports.
-It may import every folder but training.
-"""
+"""Scoring one model: on a split, on fill-ins, with probes and on benchmarks."""

@@ -14,9 +14,9 @@ from typing import Any, Literal
 from tqdm import tqdm
 
 from nanobst.errors import UserError, require, run_script, say, warn
-from nanobst.evaluation import _pictures
 from nanobst.evaluation.data_keys import DataKeys
-from nanobst.evaluation.results import aligned
+from nanobst.experiments import pictures
+from nanobst.experiments.results import aligned
 from nanobst.overrides import key, read_command
 from nanobst.sampling.model_keys import ModelKeys
 from nanobst.user_files import SAVED
@@ -101,7 +101,7 @@ def plot(rows: list[Row]) -> Any:
         lines += axes.plot(ahead, accuracy, "o-", color=f"C{number}")
         names.append(f"{run}, layer {layer}")
     axes.set(xticks=sorted({row["ahead"] for row in rows}), ylim=(-0.03, 1.03))
-    _pictures.finish(figure, lines + baseline, [*names, "commonest token"], columns=2)
+    pictures.finish(figure, lines + baseline, [*names, "commonest token"], columns=2)
     return figure
 
 
@@ -116,7 +116,7 @@ def main(argv: list[str]) -> list[Row]:
     if not options.ahead or not options.layers:
         raise UserError("ahead and layers each need a number, as in --ahead=1,2 --layers=-1")
     if options.out:
-        _pictures.check_name(out)
+        pictures.check_name(out)
 
     rows = [
         row
@@ -127,7 +127,7 @@ def main(argv: list[str]) -> list[Row]:
         raise UserError("there are too few rows to probe; name more with --dataset, or lower --ahead")
     print("\n".join(map(json.dumps, rows)) if options.json else table(rows), flush=True)
     if options.out:
-        _pictures.save(plot(rows), out)
+        pictures.save(plot(rows), out)
         say(f"wrote {out}")
     return rows
 

@@ -1,3 +1,1 @@
-"""Opening a model from any source: importers, exporters and warm starts.
-It may import checkpoint and tokenizer.
-"""
+"""Opening a model from any source: importers, exporters and warm starts."""

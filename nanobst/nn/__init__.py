@@ -1,3 +1,1 @@
-"""The pieces of a model that are about speed: attention kernels, chunked losses, the choice of pairs.
-It imports only the top of the package.
-"""
+"""Plain pieces of models: attention, norms, a BST's pairs, and losses in chunks."""

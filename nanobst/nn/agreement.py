@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from nanobst.batch import Pairs
 from nanobst.config import Config
+from nanobst.fast.fused import pair_cross_entropy
 from nanobst.nn import norms
-from nanobst.nn.fused import pair_cross_entropy
 
 ROWS, VOCABULARY = 8, 16
 SCALES = (0.1, 1, 100)  # of the inputs: a clamp or a soft cap shows only on large ones

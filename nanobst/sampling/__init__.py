@@ -1,3 +1,1 @@
-"""Requests to write, decoding, search and the KV cache.
-It may import data, tokenizer and nn.
-"""
+"""Requests to write, decoding, search and the KV cache."""

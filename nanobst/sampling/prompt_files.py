@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanobst.config import RULES_VERSION, Config
-from nanobst.data import chats, fields, prompt_template, tables
-from nanobst.data.examples import as_text
 from nanobst.data.failed_downloads import refuse_failed_download
-from nanobst.data.raw_file import RawFile, format_of, records_in, suffix
-from nanobst.data.text_files import all_lines, check_encoding
 from nanobst.errors import UserError, say
+from nanobst.ingest import chats, fields, prompt_template, tables
+from nanobst.ingest.examples import as_text
+from nanobst.ingest.raw_file import RawFile, format_of, records_in, suffix
+from nanobst.ingest.text_files import all_lines, check_encoding
 
 MAX_PROMPTS, MAX_FILE_BYTES = 1_000_000, 1 << 28
 CONTEXT_FIELDS = (*fields.CONTEXT_FIELDS, "input")

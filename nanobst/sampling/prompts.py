@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from nanobst.config import Config
-from nanobst.data.task import example_prompt
-from nanobst.data.text_files import check_encoding, text_blocks
 from nanobst.errors import UserError
+from nanobst.ingest.text_files import check_encoding, text_blocks
 from nanobst.sampling.decoding import Decoding
+from nanobst.tasks.task import example_prompt
 from nanobst.tokenizer.kinds import Tokenizer
 
 MAX_PROMPT_CHARS = 1 << 24

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from data_helpers import documents, documents_of, ids_of, load, marked, own_cache, refusal, write  # noqa: F401
 
-from nanobst.data import downloads, recipes
-from nanobst.data.downloads import Remote, download, hub_files
 from nanobst.errors import UserError
+from nanobst.ingest import downloads, recipes
+from nanobst.ingest.downloads import Remote, download, hub_files
 
 TEXT = b"To be, or not to be: that is the question.\n" * 99
 

@@ -17,9 +17,9 @@ from data_helpers import (
 )
 
 from nanobst.config import Config
-from nanobst.data import holdout
 from nanobst.data.datasets import Dataset, load_whole
-from nanobst.data.split_names import by_split
+from nanobst.ingest import holdout
+from nanobst.ingest.split_names import by_split
 from nanobst.tokenizer.kinds import load_tokenizer
 
 BYTES = load_tokenizer("byte")

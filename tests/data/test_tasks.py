@@ -10,9 +10,9 @@ from runs import ROOT, assert_same_run, column, fit
 
 import train
 from nanobst.config import Config
-from nanobst.data import task_rows
-from nanobst.data.task import example_prompt
 from nanobst.errors import UserError, run_script
+from nanobst.tasks import task_rows
+from nanobst.tasks.task import example_prompt
 from nanobst.tokenizer.kinds import EOS, load_tokenizer, tokenizer_from_state
 from nanobst.tokenizer.words import WordTokenizer
 

@@ -25,9 +25,10 @@ from data_helpers import (
 )
 
 from data.prepare import main as prepare
-from nanobst.data import holdout, prepared, records, text_files, writing
+from nanobst.data import prepared
 from nanobst.data.datasets import anchored
 from nanobst.errors import UserError
+from nanobst.ingest import holdout, records, text_files, writing
 from nanobst.paths import checkout_root
 from nanobst.tokenizer.kinds import EOS, char_tokenizer, load_tokenizer
 
@@ -223,9 +224,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(fails_at, tmp_pat
 def test_a_killed_run_keeps_the_old_data_and_frees_the_lock(tmp_path):
     prepare([write(tmp_path / "old.txt", "old " * 99), "--out=out"])
     argv = [write(tmp_path / "new.txt", "new " * 99), "--out=out"]
-    code = (
-        "import os, sys, nanobst.data.tokenizing as p, data.prepare as d; p._seal = lambda *_: os._exit(9); "
-    )
+    code = "import os, sys, nanobst.ingest.tokenizing as p, data.prepare as d; p._seal = lambda *_: os._exit(9); "
     environment = os.environ | {"PYTHONPATH": str(checkout_root())}
     assert (
         subprocess.run(

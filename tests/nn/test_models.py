@@ -12,7 +12,8 @@ from benchmarks.reference import head_loss, reference_step
 from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.nn import attention, fused, pairs
+from nanobst.fast import fused
+from nanobst.nn import attention, pairs
 from nanobst.training.optimizers import build_optimizers
 
 FLAVOURS = [

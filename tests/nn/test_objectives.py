@@ -17,7 +17,7 @@ import convert
 import nanobst
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
-from nanobst.nn import fused
+from nanobst.fast import fused
 
 RIVALS = {
     "nextlat": dict(

@@ -15,7 +15,6 @@ from nanobst.api import Model, Sample
 from nanobst.batch import Batch
 from nanobst.checkpoint.format import Checkpoint, write_weights
 from nanobst.config import Config
-from nanobst.data.stargraph import StarGraphs
 from nanobst.errors import UserError
 from nanobst.models import build_model
 from nanobst.paths import checkout_root
@@ -24,6 +23,7 @@ from nanobst.sampling.drafts import choose
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.prompts import default_texts
 from nanobst.sampling.windows import Window
+from nanobst.tasks.stargraph import StarGraphs
 from nanobst.tokenizer.kinds import ids_tokenizer, load_tokenizer, stargraph_tokenizer
 from nanobst.training.previews import preview
 

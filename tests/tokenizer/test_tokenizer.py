@@ -6,8 +6,8 @@ import tiktoken
 from data_helpers import documents, documents_of, from_hub, load, marked, own_cache, text_of, write  # noqa: F401
 from tiny_pretrained import sentencepiece
 
-from nanobst.data import records, text_files
 from nanobst.errors import UserError
+from nanobst.ingest import records, text_files
 from nanobst.tokenizer import vocabularies
 from nanobst.tokenizer.kinds import (
     EOS,

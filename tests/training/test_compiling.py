@@ -9,8 +9,8 @@ from fake_ranks import LAYOUTS, MODELS, fake_world, prepared_step
 from runs import column, fit
 from small_models import LEAN, SMALL
 
-from nanobst.nn import fused
-from nanobst.nn.activations import gelu
+from nanobst.fast import fused
+from nanobst.fast.activations import gelu
 
 
 @pytest.fixture

@@ -23,10 +23,10 @@ from small_models import random_batch
 import train
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.nn import fused
+from nanobst.fast import fused
+from nanobst.memory.costs import Costs, Spread, share_of_step
 from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
-from nanobst.training.costs import Costs, Spread, share_of_step
 
 KEPT_WHOLE = dict(parallel="fsdp", shard_size=512, reshard=False)
 SMALL = Config(

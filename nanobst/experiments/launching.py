@@ -15,10 +15,10 @@ import torch
 from tqdm import tqdm
 
 from nanobst.checkpoint import run_folder
-from nanobst.data.writing import cores
 from nanobst.errors import say
-from nanobst.evaluation import lifeline
-from nanobst.evaluation.grid import Run
+from nanobst.experiments import lifeline
+from nanobst.experiments.grid import Run
+from nanobst.ingest.writing import cores
 from nanobst.paths import checkout_root
 
 LOG = "train.log"

@@ -14,12 +14,12 @@ from nanobst import hardware, models
 from nanobst.batch import Batch
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
-from nanobst.data import task
 from nanobst.errors import UserError, say
 from nanobst.interop.opening import hub_name, open_model
+from nanobst.memory import layouts
+from nanobst.memory.costs import Costs, share_of_step
+from nanobst.tasks import task
 from nanobst.tokenizer.kinds import ids_tokenizer
-from nanobst.training import layouts
-from nanobst.training.costs import Costs, share_of_step
 from nanobst.training.new_run import keys_for_weights, with_data
 from nanobst.training.settling import with_file_keys
 from nanobst.world import World

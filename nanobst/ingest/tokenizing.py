@@ -14,15 +14,16 @@ import numpy as np
 from tqdm import tqdm
 
 from nanobst.atomic import PARTIAL
-from nanobst.data import holdout, prepared, records, row_ids, writing
+from nanobst.data import prepared, row_ids
 from nanobst.data.describing import how_files_are_read
-from nanobst.data.holdout import Shares
-from nanobst.data.raw_file import RawFile, common_layout
-from nanobst.data.records import Documents
-from nanobst.data.text_files import OnRead
 from nanobst.data.token_files import id_type
 from nanobst.disk_cache import cache_root, digest, locked, remembered
 from nanobst.errors import UserError
+from nanobst.ingest import holdout, records, writing
+from nanobst.ingest.holdout import Shares
+from nanobst.ingest.raw_file import RawFile, common_layout
+from nanobst.ingest.records import Documents
+from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
 from nanobst.tokenizer.chat import default_chat_text, for_chats
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer, well_formed

@@ -14,8 +14,8 @@ from nanobst import models
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.feed import passes_and_rows
-from nanobst.nn import fused
-from nanobst.training import tracing
+from nanobst.fast import fused
+from nanobst.memory import tracing
 from nanobst.training.optimizers import freeze, sort_parameters
 
 TRACED_TOKENS = 2**14  # from twice this on, a pass's memory is taken to grow in a straight line

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from nanobst.config import RULES_VERSION
 from nanobst.data.prepared import SPLITS
-from nanobst.data.raw_file import RawFile, suffix
+from nanobst.ingest.raw_file import RawFile, suffix
 
 File = TypeVar("File", Path, RawFile)
 _SPLIT_OF = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(

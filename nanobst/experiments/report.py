@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from nanobst._text import encodable
 from nanobst.atomic import write_text
 from nanobst.errors import UserError, require, run_script, say
-from nanobst.evaluation import _pictures
-from nanobst.evaluation.curves import MAX_METRICS_BYTES as MAX_METRICS_BYTES
-from nanobst.evaluation.curves import Axis, Curves, along, band, find_metrics
-from nanobst.evaluation.curves import read_metrics as read_metrics
-from nanobst.evaluation.results import SOLVED_AT, Result, csv_table, markdown_table, read_result
+from nanobst.experiments import pictures
+from nanobst.experiments.curves import MAX_METRICS_BYTES as MAX_METRICS_BYTES
+from nanobst.experiments.curves import Axis, Curves, along, band, find_metrics
+from nanobst.experiments.curves import read_metrics as read_metrics
+from nanobst.experiments.results import SOLVED_AT, Result, csv_table, markdown_table, read_result
 from nanobst.overrides import key, read_command
 
 FAINT = {"alpha": 0.35, "linewidth": 1}
@@ -99,7 +99,7 @@ def draw(
             axes.set_ylim(-0.03, 1.03)
     handles = [lines.Line2D([], [], color=f"C{index}", linewidth=3) for index in range(len(names))]
     names = [f"{name} ({labels.count(name)} runs)" if labels.count(name) > 1 else name for name in names]
-    _pictures.finish(figure, handles, names, columns=2 * across)
+    pictures.finish(figure, handles, names, columns=2 * across)
     if title:
         figure.suptitle(title, parse_math=False)
     return figure
@@ -119,7 +119,7 @@ def save_picture(
         if against != "steps" and against not in result.curves and has_trained:
             raise UserError(f"{result.folder} has no {against} column in its metrics; use --against=steps")
     figure = draw(runs, [result.label for result in results], choose_panels(panels, runs), title, against)
-    _pictures.save(figure, out)
+    pictures.save(figure, out)
 
 
 def print_table(table: str) -> None:
@@ -165,7 +165,7 @@ def _relabel(results_of_each: list[list[Result]], text: str) -> None:
 def main(argv: list[str]) -> None:
     folders, options = read_command(Options, argv, __doc__)
     out, table = Path(options.out).expanduser(), Path(options.table).expanduser()
-    _pictures.check_name(out)
+    pictures.check_name(out)
     if options.table and table.suffix.lower() not in (".md", ".csv"):
         raise UserError(f"--table={table} must end in .md or .csv")
     check_threshold(options.solved_at)

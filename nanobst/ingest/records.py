@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from nanobst.data import fields
-from nanobst.data.examples import Example, example_of, first_rules_example, text_of
-from nanobst.data.raw_file import RawFile, records_in
-from nanobst.data.raw_file import inspect as inspect
-from nanobst.data.text_files import BLOCK_BYTES, OnRead, numbered_lines, text_blocks
 from nanobst.errors import UserError
+from nanobst.ingest import fields
+from nanobst.ingest.examples import Example, example_of, first_rules_example, text_of
+from nanobst.ingest.raw_file import RawFile, records_in
+from nanobst.ingest.raw_file import inspect as inspect
+from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, numbered_lines, text_blocks
 from nanobst.tokenizer.base import EOS
 
 PIECE_CHARS = BLOCK_BYTES

@@ -10,14 +10,16 @@ from typing import NoReturn
 
 from nanobst.atomic import PARTIAL, publish, remove
 from nanobst.config import RULES_VERSION
-from nanobst.data import describing, finding, prepared, task, tokenizing
-from nanobst.data.downloads import Remote, download, hub_files
-from nanobst.data.raw_file import RawFile, common_layout
-from nanobst.data.split_names import by_split, meant_for, split_in_name
+from nanobst.data import describing, prepared
 from nanobst.data.token_files import id_type, open_token_file
 from nanobst.disk_cache import cache_root, locked
 from nanobst.errors import UserError, say
+from nanobst.ingest import finding, tokenizing
+from nanobst.ingest.downloads import Remote, download, hub_files
+from nanobst.ingest.raw_file import RawFile, common_layout
+from nanobst.ingest.split_names import by_split, meant_for, split_in_name
 from nanobst.paths import checkout_root
+from nanobst.tasks import task
 
 SHAKESPEARE = Remote(
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanobst.data import chats
-from nanobst.data.fields import SYSTEM_FIELDS, Choice, Record, is_blank, listed, plain
-from nanobst.data.prompt_template import fill
 from nanobst.errors import UserError
+from nanobst.ingest import chats
+from nanobst.ingest.fields import SYSTEM_FIELDS, Choice, Record, is_blank, listed, plain
+from nanobst.ingest.prompt_template import fill
 from nanobst.tokenizer.base import EOS
 
 

@@ -13,8 +13,8 @@ from tiny_checkpoints import refusal
 
 import compare
 from nanobst.checkpoint.run_folder import is_finished_run, newest_checkpoint
-from nanobst.evaluation import grid, launching
-from nanobst.evaluation.results import RECORD
+from nanobst.experiments import grid, launching
+from nanobst.experiments.results import RECORD
 
 TASK = """\
 def example(rng):

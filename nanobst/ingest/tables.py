@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanobst.data.fields import ANSWER_FIELDS, PROMPT_FIELDS, USUAL_FIELDS, listed, plain
-from nanobst.data.text_files import MAX_LINE_CHARS, OnRead, all_lines
 from nanobst.errors import UserError
+from nanobst.ingest.fields import ANSWER_FIELDS, PROMPT_FIELDS, USUAL_FIELDS, listed, plain
+from nanobst.ingest.text_files import MAX_LINE_CHARS, OnRead, all_lines
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 DELIMITERS = ",\t;|"

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.config import RULES_VERSION
-from nanobst.data import tables
-from nanobst.data.chats import Numeral, is_chat
-from nanobst.data.fields import USUAL_FIELDS, Choice, Record, choose, from_first_row, plain
-from nanobst.data.line_format import LineFormat
-from nanobst.data.prompt_template import fields_in
-from nanobst.data.task import LINE_FORMATS
-from nanobst.data.text_files import BLOCK_BYTES, OnRead, head, is_zstd, numbered_lines, text_blocks
 from nanobst.errors import UserError, first_line, require
+from nanobst.ingest import tables
+from nanobst.ingest.chats import Numeral, is_chat
+from nanobst.ingest.fields import USUAL_FIELDS, Choice, Record, choose, from_first_row, plain
+from nanobst.ingest.prompt_template import fields_in
+from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, is_zstd, numbered_lines, text_blocks
+from nanobst.tasks.line_format import LineFormat
+from nanobst.tasks.task import LINE_FORMATS
 
 Format = str  # plain, jsonl, array, parquet, table, or the layout of a task's LineFormat
 DataLayout = str  # text, rows, or the layout of a task's LineFormat

@@ -12,12 +12,12 @@ import numpy as np
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.line_format import LineFormat
 from nanobst.data.splits import Split, as_batch
-from nanobst.data.task_interface import Settings, Task
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, mix, row_seeds, uniform
+from nanobst.tasks.interface import Settings, Task
+from nanobst.tasks.line_format import LineFormat
 from nanobst.tokenizer.kinds import Tokenizer, stargraph_tokenizer
 
 CLASSES = 16

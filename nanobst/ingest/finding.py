@@ -13,13 +13,13 @@ from typing import Any
 
 from nanobst.config import RULES_VERSION
 from nanobst.data import prepared, token_files
-from nanobst.data.archives import unzipped
 from nanobst.data.failed_downloads import is_error_page, refuse_failed_download, refuse_pointer
-from nanobst.data.fields import listed
-from nanobst.data.raw_file import SAMPLE_ROWS, RawFile, format_of, inspect, suffix
-from nanobst.data.split_names import by_split, split_in_name
-from nanobst.data.text_files import check_encoding
 from nanobst.errors import UserError, say, warn
+from nanobst.ingest.archives import unzipped
+from nanobst.ingest.fields import listed
+from nanobst.ingest.raw_file import SAMPLE_ROWS, RawFile, format_of, inspect, suffix
+from nanobst.ingest.split_names import by_split, split_in_name
+from nanobst.ingest.text_files import check_encoding
 
 SAMPLE_ROWS_IN_ALL = 20_000  # so that a start on thousands of files stays quick
 _BESIDE_TOKENS = re.compile(r"readme.*|license.*|meta\..*|.*\.(py|json|idx)")

@@ -10,7 +10,7 @@ from nanobst import hardware
 from nanobst.config import Config
 from nanobst.data.splits import Split
 from nanobst.errors import UserError, first_line, say, warn
-from nanobst.training.costs import Costs, Spread, share_of_step
+from nanobst.memory.costs import Costs, Spread, share_of_step
 from nanobst.training.counting import scored_lengths
 from nanobst.world import World, choose_parallelism
 

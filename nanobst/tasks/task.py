@@ -5,11 +5,11 @@ from typing import Any
 
 from nanobst import user_files
 from nanobst.config import Config
-from nanobst.data import stargraph
-from nanobst.data.task_file import TaskFile, checker_in
-from nanobst.data.task_interface import Task as Task
-from nanobst.data.task_rows import ExampleTask
 from nanobst.errors import UserError
+from nanobst.tasks import stargraph
+from nanobst.tasks.interface import Task as Task
+from nanobst.tasks.task_file import TaskFile, checker_in
+from nanobst.tasks.task_rows import ExampleTask
 from nanobst.tokenizer.kinds import Tokenizer
 
 BUILT_IN = ("stargraph",)  # NAME is short for tasks/NAME.py
@@ -33,7 +33,9 @@ def open_task(value: str, config: Config, key: str = "dataset") -> Task:
         return ExampleTask(TaskFile(module, value, config), config, load_checker(config))
     task = module.make_task(config)
     if not isinstance(task, Task):
-        raise UserError(f"make_task in {value} gave a {type(task).__name__}; return a nanobst.data.task.Task")
+        raise UserError(
+            f"make_task in {value} gave a {type(task).__name__}; return a nanobst.tasks.task.Task"
+        )
     return task
 
 

@@ -12,11 +12,11 @@ from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.row_ids import encode_row, opening
 from nanobst.data.splits import Split, as_batch
-from nanobst.data.task_file import Check, Example, TaskFile
-from nanobst.data.task_interface import Settings, Task
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
 from nanobst.randomness import derive_seed, row_seeds
+from nanobst.tasks.interface import Settings, Task
+from nanobst.tasks.task_file import Check, Example, TaskFile
 from nanobst.tokenizer.base import EOS
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer
 from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from nanobst.data.chats import is_chat
-from nanobst.data.prompt_template import fields_in
 from nanobst.errors import UserError
+from nanobst.ingest.chats import is_chat
+from nanobst.ingest.prompt_template import fields_in
 
 Record = dict[str, Any]
 

@@ -18,7 +18,7 @@ from nanobst.checkpoint import run_folder
 from nanobst.config import ALIASES, Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
-from nanobst.evaluation.results import RECORD, read_json_object
+from nanobst.experiments.results import RECORD, read_json_object
 from nanobst.file_keys import DATA_KEYS
 from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root

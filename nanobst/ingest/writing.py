@@ -13,13 +13,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from nanobst.data import prepared, records
-from nanobst.data.examples import Example
-from nanobst.data.raw_file import RawFile
+from nanobst.data import prepared
 from nanobst.data.row_ids import encode_row, opening
-from nanobst.data.text_files import OnRead
 from nanobst.data.token_files import id_type
 from nanobst.errors import UserError
+from nanobst.ingest import records
+from nanobst.ingest.examples import Example
+from nanobst.ingest.raw_file import RawFile
+from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
 from nanobst.tokenizer.chat import encode_chat
 from nanobst.tokenizer.kinds import Tokenizer

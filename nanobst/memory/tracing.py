@@ -19,7 +19,8 @@ from torch.utils._pytree import tree_leaves
 from nanobst import hardware, models
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
-from nanobst.nn import attention, fused
+from nanobst.fast import fused
+from nanobst.nn import attention
 from nanobst.training.counting import named_terms
 from nanobst.training.optimizers import freeze
 

@@ -7,7 +7,7 @@ import math
 import pytest
 from tiny_checkpoints import refusal
 
-from nanobst.evaluation import report
+from nanobst.experiments import report
 
 image = pytest.importorskip("matplotlib.image")
 

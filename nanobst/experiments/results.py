@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.errors import warn
-from nanobst.evaluation.curves import Curves, read_metrics
+from nanobst.experiments.curves import Curves, read_metrics
 
 RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
 MAX_JSON_BYTES = 1 << 24

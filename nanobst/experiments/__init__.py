@@ -1,0 +1,1 @@
+"""Many runs: grids, launching, tables and plots."""
