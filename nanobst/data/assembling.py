@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nanobst.config import Config
-from nanobst.data.checking import check_for
+from nanobst.data.checking import check_for, load_checker
 from nanobst.data.corpus import Corpus
 from nanobst.data.fim import Fim
 from nanobst.data.prepared import Part
 from nanobst.data.splits import Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, warn
-from nanobst.tasks import task
 from nanobst.tokenizer.kinds import Tokenizer
 
 Sources = list[tuple[Corpus, Part]]  # of one split
@@ -57,7 +56,7 @@ class Assembler:
         return {name: self._joined(name, own, width) for name, own in sources.items()}
 
     def _joined(self, name: str, sources: Sources, width: int) -> Split:
-        eos_id, checker = eos_of(self.config, self.tokenizer), task.load_checker(self.config)
+        eos_id, checker = eos_of(self.config, self.tokenizer), load_checker(self.config)
         if checker and name != "train" and all(part.rows is None for _, part in sources):
             raise UserError(
                 f"{sources[0][0].name} is running text, with no answers for --checker to check; drop it"

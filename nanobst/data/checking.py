@@ -4,8 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nanobst import user_files
+from nanobst.config import Config
 from nanobst.data.prepared import Part
 from nanobst.data.splits import Rows
+from nanobst.errors import UserError
 from nanobst.tokenizer.kinds import Tokenizer
 
 
@@ -30,4 +33,16 @@ def check_for(
             return checker(prompt, generated)
         return generated.strip() in map(str.strip, [own, *answers])
 
+    return check
+
+
+def load_checker(config: Config) -> Callable[[str, str], bool] | None:
+    """The `check(prompt, answer)` of the file that `--checker` names."""
+    if not config.checker:
+        return None
+    from nanobst.tasks.task_file import checker_in
+
+    check = checker_in(user_files.load(config.checker, "checker"), config.checker, config)
+    if check is None:
+        raise UserError(f"{config.checker} has no check; add `def check(prompt, answer):` to it")
     return check

@@ -2,22 +2,25 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanobst.config import Config
 from nanobst.data import describing
 from nanobst.data.assembling import WHOLE, Assembler, Sources, eos_of, rows_that_fit
-from nanobst.data.corpus import Corpus, choose_tokenizer, find_corpora
+from nanobst.data.corpus import Corpus, find_corpora
 from nanobst.data.fim import Fim
 from nanobst.data.prepared import SPLITS
+from nanobst.data.row_ids import document_opening
+from nanobst.data.spelling import is_task
+from nanobst.data.splits import SHORT_ANSWER_TOKENS
 from nanobst.data.splits import Split as Split
+from nanobst.data.tokenizer_choice import choose_tokenizer
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
-from nanobst.ingest import finding
-from nanobst.ingest.writing import document_opening
-from nanobst.tasks import task
-from nanobst.tasks.task_rows import SHORT_ANSWER_TOKENS
 from nanobst.tokenizer.kinds import Tokenizer
+
+if TYPE_CHECKING:
+    from nanobst.tasks.interface import Task
 
 _KEYS = {"train": "dataset", "val": "val_dataset", "test": "test_dataset"}
 
@@ -58,7 +61,7 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     # The task behind the training rows, be they generated or in its own files, settles the config.
     owner, fim = tasks.get("train"), None
     if not owner and (lines := everything[0].line_format):
-        owner = task.open_task(lines.task, config)
+        owner = _open_task(lines.task, config)
     if not owner:
         tokenizer, fim = _as_trained(tokenizer, sources["train"], config, continues)
     for split, own in sources.items():
@@ -78,37 +81,32 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
 
 def load_whole(config: Config, tokenizer: Tokenizer) -> Split:
     """All of `config.dataset` in its own order, whatever its files are named. Of a task: its val split."""
-    if task.is_task(config.dataset):
-        generator = task.open_task(config.dataset, config)
+    if is_task(config.dataset):
+        generator = _open_task(config.dataset, config)
         return generator.split("val", generator.tokenizer(tokenizer))
     corpora = find_corpora(config.dataset, config, WHOLE)
     tokenizer = choose_tokenizer(corpora, config, tokenizer)
     sources = [(corpus, part) for corpus in corpora for part in corpus.open(tokenizer, (0.0, 0.0)).values()]
     for corpus in corpora:
-        for line in describing.how_files_are_read(corpus.raw):
+        for line in corpus.readings():
             say(f"data: {line}")
     assembler = Assembler(config, tokenizer, grade_eos=not config.answer_length)
     return assembler.splits({WHOLE: rows_that_fit(WHOLE, sources, config.block_size)})[WHOLE]
 
 
-def anchored(value: Any) -> Any:
-    """The same dataset, spelt so that it is found from any working directory."""
-    if not value or task.is_task(value):
-        return value and task.spelled(value)
-    sources = [([finding.absolute(path) for path in paths], weight) for paths, weight in finding.parse(value)]
-    spelt = [paths[0] if len(paths) == 1 else paths for paths, _ in sources]
-    if sources[0][1] is None:
-        return spelt[0] if isinstance(value, str) else sources[0][0]
-    return [[paths, weight] for paths, (_, weight) in zip(spelt, sources, strict=True)]
+def _open_task(value: str, config: Config, key: str = "dataset") -> "Task":
+    from nanobst.tasks.task import open_task  # a run on files never loads this
+
+    return open_task(value, config, key)
 
 
-def _tasks(values: dict[str, Any], config: Config) -> dict[str, task.Task]:
+def _tasks(values: dict[str, Any], config: Config) -> dict[str, "Task"]:
     """The task of each split that is generated. The training one also gives the splits that have no key."""
-    tasks: dict[str, task.Task] = {}
+    tasks: dict[str, Task] = {}
     for split, value in values.items():
-        if task.is_task(value):
+        if is_task(value):
             is_known = "train" in tasks and value == values["train"]
-            tasks[split] = tasks["train"] if is_known else task.open_task(value, config, _KEYS[split])
+            tasks[split] = tasks["train"] if is_known else _open_task(value, config, _KEYS[split])
     if "train" in tasks:
         wanted = ("val", "test") if config.test_fraction else ("val",)
         tasks |= {split: tasks["train"] for split in wanted if split not in values}

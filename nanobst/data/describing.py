@@ -1,7 +1,6 @@
-"""Tell the user what is about to be trained on: the files, their fields, and one row."""
+"""Tell the user what is about to be trained on: the splits' sizes, and one row."""
 
 import itertools
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,26 +8,10 @@ import numpy as np
 
 from nanobst._text import escaped
 from nanobst.data.splits import Rows, Split, Windows
-from nanobst.ingest.raw_file import RawFile
 from nanobst.tokenizer.kinds import Tokenizer
 
 MAX_SPAN_CHARS = 240
 MAX_SPANS = 8
-MAX_READINGS = 4
-
-
-def how_files_are_read(files: Mapping[str, list[RawFile]]) -> list[str]:
-    readings: dict[str, list[str]] = {}
-    for file in itertools.chain(*files.values()):
-        readings.setdefault(str(file), []).append(file.path.name)
-    lines = [f"{_some(names)}: {reading}" for reading, names in readings.items()]
-    if len(lines) > MAX_READINGS:
-        lines[MAX_READINGS:] = [f"and {len(lines) - MAX_READINGS} more sets of fields"]
-    if len(files) > 1:
-        root = os.path.commonpath([file.path.parent for own in files.values() for file in own])
-        names = {split: [str(file.path.relative_to(root)) for file in own] for split, own in files.items()}
-        lines.append("; ".join(f"{split} is {_some(own)}" for split, own in names.items()))
-    return lines
 
 
 def what_preparing_found(meta: Mapping[str, Any]) -> list[str]:
@@ -58,7 +41,7 @@ def marked_row(split: Split, tokenizer: Tokenizer, context_length: int = 0) -> s
     spans, end = [], 0
     for is_scored, run in itertools.groupby(scored[: len(ids)]):
         start, end = end, end + len(list(run))
-        text = _on_one_line(_spelt(tokenizer, ids[start:end]))
+        text = on_one_line(_spelt(tokenizer, ids[start:end]))
         spans.append(f"[[{text}]]" if is_scored else text)
     return "".join(spans if len(spans) <= MAX_SPANS else [*spans[:MAX_SPANS], " ..."])
 
@@ -72,11 +55,7 @@ def _spelt(tokenizer: Tokenizer, ids: list[int]) -> str:
     return b"".join(pieces).decode(errors="replace")
 
 
-def _on_one_line(text: str) -> str:
+def on_one_line(text: str) -> str:
     if len(text) > MAX_SPAN_CHARS:
         text = f"{text[: MAX_SPAN_CHARS // 2]} ... {text[-MAX_SPAN_CHARS // 2 :]}"
     return escaped(text)
-
-
-def _some(names: list[str]) -> str:
-    return _on_one_line(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -20,6 +20,7 @@ FILE_NAMES = (
     "meta.json",
 )
 ROW = np.dtype([("start", "<i8"), ("answer", "<i4"), ("length", "<i4")])  # `answer` counts from `start`
+Shares = tuple[float, float]  # of val and test
 
 
 class RowTexts:
@@ -123,3 +124,8 @@ def publish_prepared(staging: Path, folder: Path, meta: dict[str, Any]) -> None:
     for name in reversed(FILE_NAMES):
         if (staging / name).exists():
             publish(staging / name, folder / name)
+
+
+def cuts_by_position(count: int, shares: Shares) -> tuple[int, int]:
+    """Where val and test start, when they are the tail."""
+    return int(count * (1 - sum(shares))), int(count * (1 - shares[1]))

@@ -13,6 +13,8 @@ from nanobst.data.token_files import TokenStream
 from nanobst.disk_cache import digest
 from nanobst.randomness import derive_seed, mix, row_seeds
 
+SHORT_ANSWER_TOKENS = 32  # up to here, all of a BST's pairs cost little
+
 
 class Split(ABC):
     size: int  # windows or rows in one epoch

@@ -9,11 +9,11 @@ from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import RULES_VERSION, Config
 from nanobst.data.corpus import find_corpora
 from nanobst.data.datasets import load_dataset, load_whole
+from nanobst.data.spelling import is_task
 from nanobst.data.splits import Split
 from nanobst.errors import UserError, say
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.models import model_from_weights, with_model
-from nanobst.tasks.task import is_task
 from nanobst.tokenizer.chat import for_chats
 from nanobst.tokenizer.kinds import Tokenizer
 from nanobst.user_files import SAVED, is_task_file

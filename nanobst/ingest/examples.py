@@ -23,12 +23,12 @@ class Example(NamedTuple):
 
 
 def text_of(record: Record, choice: Choice) -> str:
-    return as_text(_needed(record, choice.main[0]), choice.main[0])
+    return as_text(needed(record, choice.main[0]), choice.main[0])
 
 
 def example_of(record: Record, choice: Choice) -> Example:
     if choice.kind == "chats":
-        turns = [turn for name in choice.main for turn in chats.messages_in(_needed(record, name), name)]
+        turns = [turn for name in choice.main for turn in chats.messages_in(needed(record, name), name)]
         return _chat(record, choice, turns)
     if choice.template:
         prompt = fill(choice.template, [record.get(name) for name in choice.prompt], as_text)
@@ -36,24 +36,13 @@ def example_of(record: Record, choice: Choice) -> Example:
         names = [
             name for name in choice.prompt if not (name in choice.optional and is_blank(record.get(name)))
         ]
-        prompt = "\n\n".join(as_text(_needed(record, name), name) for name in names)
-    answers = _answers(_needed(record, choice.main[0]), choice.main[0])
+        prompt = "\n\n".join(as_text(needed(record, name), name) for name in names)
+    answers = _answers(needed(record, choice.main[0]), choice.main[0])
     if choice.kind == "instructions":
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answers[0]}]
         return _chat(record, choice, turns)._replace(answers=answers)
     prompt = prompt.removeprefix(EOS)
     return Example(prompt, [answer.removesuffix(EOS) for answer in answers], prompt.rstrip(" "))
-
-
-def first_rules_example(record: Record, choice: Choice) -> Example:
-    """`example_of` under rules_version 1."""
-    prompt, answer = (
-        as_text(_needed(record, name), name, json.dumps) for name in choice.prompt + choice.main
-    )
-    prompt, answer = prompt.removeprefix(EOS), answer.removesuffix(EOS)
-    if EOS in prompt or EOS in answer:
-        raise UserError(f"{EOS} would end this row early")
-    return Example(prompt, [answer], prompt)
 
 
 def _positional(number: float) -> str:
@@ -71,7 +60,7 @@ def as_text(value: Any, name: str, spell_float: Any = _positional) -> str:
     raise UserError(f"{name!r} is not text")
 
 
-def _needed(record: Record, name: str) -> Any:
+def needed(record: Record, name: str) -> Any:
     if name not in record:
         raise UserError(f"there is no {name!r}, only {listed(record)}")
     return record[name]

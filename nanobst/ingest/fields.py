@@ -33,11 +33,6 @@ _ABOUT_THE_ROW = re.compile(
     r"|category|subject|topic|type|tags?|level|difficulty|score|count|length|split|license|meta|metadata)"
     r"|column \d+|unnamed: \d+|__index_level_\d+__"
 )
-# Under rules_version 1:
-LABEL_FIELD = re.compile(r"(.*_)?(id|uuid|url|title|name|source|date|timestamp|lang|language|author|label)")
-ROW_FIELDS = (
-    ("prompt", "completion"), ("prompt", "answer"), ("prompt", "response"), ("question", "answer"),
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,7 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
     for record in sample:
         for name, value in record.items():
             columns.setdefault(name, []).extend([] if is_blank(value) else [value])
-    asked = [_spelt(name, columns) for name in _names_in(text_field, columns)]
+    asked = [_spelt(name, columns) for name in names_in(text_field, columns)]
     filled = {name: values for name, values in columns.items() if values}
     if template:
         choice = _with_template(columns, asked, template, where)
@@ -109,7 +104,7 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
     return replace(choice, left_out=left_out, weighed=() if asked or template else (*filled, *choice.used))
 
 
-def _names_in(text_field: str, names: Iterable[str]) -> list[str]:
+def names_in(text_field: str, names: Iterable[str]) -> list[str]:
     asked = [text_field] if text_field in names else [name.strip() for name in text_field.split(",")]
     if len(asked) > 2:
         raise UserError(f"text_field={text_field} has too many names; give one, or PROMPT,ANSWER")
@@ -188,20 +183,3 @@ def require_no_surprise(record: Record, choice: Choice) -> None:
 def named(names: Sequence[str]) -> Choice:
     """The text's field, or the prompt's and the answer's."""
     return Choice("rows" if names[1:] else "text", (names[-1],), tuple(names[:-1]))
-
-
-def from_first_row(record: Record, text_field: str, where: str) -> Choice:
-    """The choice of rules_version 1."""
-    names = {name.lower(): name for name in record}
-    strings = [name for name in names if isinstance(record[names[name]], str)]
-    usual = [name for name in names if name in TEXT_FIELDS]
-    unlabelled = [name for name in strings if not LABEL_FIELD.fullmatch(name)]
-    texts = ["text"] if "text" in names else usual or unlabelled or strings
-    pair = next((pair for pair in ROW_FIELDS if names.keys() >= set(pair)), None)
-    if not (text_field or pair or len(texts) == 1):
-        raise UserError(
-            f"{where}: cannot tell which field is the text among {listed(record)}; "
-            "pass --text_field=NAME, or --text_field=PROMPT,ANSWER"
-        )
-    choice = named(_names_in(text_field, record) or [names[name] for name in pair or texts])
-    return replace(choice, left_out=tuple(name for name in record if name not in choice.used))

@@ -1,24 +1,21 @@
-"""What a `dataset` value stands for: its spelling, the files behind it, and what kind they are."""
+"""The files behind a dataset's paths, and what kind they are."""
 
-import ast
 import glob
-import math
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from nanobst.config import RULES_VERSION
 from nanobst.data import prepared, token_files
 from nanobst.data.failed_downloads import is_error_page, refuse_failed_download, refuse_pointer
+from nanobst.data.spelling import absolute
 from nanobst.errors import UserError, say, warn
 from nanobst.ingest.archives import unzipped
 from nanobst.ingest.fields import listed
 from nanobst.ingest.raw_file import SAMPLE_ROWS, RawFile, format_of, inspect, suffix
-from nanobst.ingest.split_names import by_split, split_in_name
+from nanobst.ingest.split_names import File, by_split, meant_for, split_in_name
 from nanobst.ingest.text_files import check_encoding
 
 SAMPLE_ROWS_IN_ALL = 20_000  # so that a start on thousands of files stays quick
@@ -29,55 +26,6 @@ _DOCUMENTATION = re.compile(
 )
 _NOT_ROWS = re.compile(_DOCUMENTATION.pattern + r"|.*\.(md|py|sh|ya?ml|toml|cff|ipynb|png|jpe?g|svg|pdf)")
 _ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".zip")
-
-
-def parse(value: Any) -> list[tuple[list[str], float | None]]:
-    """(paths, weight) of each source. Paths with no weights are one source, and so is `[[a, b], weight]`."""
-    if isinstance(value, str):
-        value = _from_command_line(value)
-    if _is_paths(value):
-        return [(list(value), None)]
-    items = value if isinstance(value, list | tuple) else [value]
-    sources = [_weighted([item, 1] if isinstance(item, str) else item) for item in items]
-    if None in sources or not any(source and source[1] for source in sources):
-        raise UserError(
-            f"{str(value)[:100]} is not a dataset; give a path, a list of paths, or paths with positive "
-            "weights as in a.txt:3,b.txt:1 or [['a.txt', 3], ['b.txt', 1]]"
-        )
-    return [source for source in sources if source and source[1]]
-
-
-def _is_paths(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(v and isinstance(v, str) for v in value)
-
-
-def _weighted(item: Any) -> tuple[list[str], float] | None:
-    match item:
-        case [paths, int() | float() as weight] if 0 <= weight < math.inf:
-            paths = [paths] if isinstance(paths, str) else paths
-            return (list(paths), weight) if _is_paths(paths) else None
-    return None
-
-
-def _from_command_line(text: str) -> Any:
-    if os.path.exists(os.path.expanduser(text)):
-        return [text]
-    if text.lstrip().startswith(("[", "(")):
-        with suppress(ValueError, SyntaxError):  # else it may be a glob
-            return ast.literal_eval(text.strip())
-    items: list[Any] = []
-    for item in map(str.strip, text.split(",")):
-        weighted = re.fullmatch(r"(.+):(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)", item)
-        items.append([weighted[1], float(weighted[2])] if weighted and not os.path.exists(item) else item)
-    return items
-
-
-def absolute(path: str) -> str:
-    """A path or glob that means the same from any folder. Anything else, such as a name, is unchanged."""
-    expanded = os.path.expanduser(path)
-    if os.path.exists(expanded):
-        return os.path.abspath(expanded)
-    return os.path.join(glob.escape(os.getcwd()), expanded) if re.search(r"[*?\[]", path) else path
 
 
 def find_files(paths: Sequence[str]) -> tuple[dict[Path, bool], Counter[str]]:
@@ -170,7 +118,44 @@ def _without_documentation(files: dict[Path, bool]) -> dict[Path, bool]:
 
 
 def _may_hold_rows(path: Path) -> bool:
-    return suffix(path) != ".json" or format_of(path, "", RULES_VERSION) is not None
+    return suffix(path) != ".json" or format_of(path, "") is not None
+
+
+def _is_stray_error_page(path: Path, named: bool) -> bool:
+    """One among scraped texts is passed over. In place of rows, or of a file that was named, it is refused."""
+    refuse_pointer(path)
+    if suffix(path) in (".html", ".htm", ".xhtml", ".xml"):
+        return False
+    is_packed = suffix(path) != path.suffix.lower()
+    may_be_a_page = not (is_packed or suffix(path) in _ROW_SUFFIXES)
+    if named or split_in_name(path) or not (may_be_a_page or suffix(path) == ".json"):
+        refuse_failed_download(path, may_be_a_page)
+    return is_error_page(path, may_be_a_page)
+
+
+class Rules:
+    """What has changed from one `rules_version` to the next, as it is today."""
+
+    without_wrapping = staticmethod(without_wrapping)
+    is_stray_error_page = staticmethod(_is_stray_error_page)
+    inspect = staticmethod(inspect)
+
+    def grouped(self, files: list[File], role: str) -> dict[str, list[File]]:
+        """`role` is the split whose key named these files, or "whole" to take no notice of splits."""
+        if role == "train":
+            return by_split(files)
+        return {"train": files if role == "whole" else self.meant_for(role, files)}
+
+    def meant_for(self, split: str, files: list[File]) -> list[File]:
+        return meant_for(split, files)
+
+
+def rules_of(version: int) -> Rules:
+    if version == RULES_VERSION:
+        return Rules()
+    from nanobst.compat.first_rules import FirstRules
+
+    return FirstRules()
 
 
 def raw_files(
@@ -180,17 +165,18 @@ def raw_files(
     encoding: str,
     paths: list[str],
     prompt_template: str = "",
-    rules_version: int = RULES_VERSION,
+    rules: Rules | None = None,
 ) -> list[RawFile]:
     check_encoding(encoding)
+    rules = rules or Rules()
     found, sample_rows = [], min(max(SAMPLE_ROWS_IN_ALL // max(len(files), 1), 20), SAMPLE_ROWS)
     for path, named in files.items():
         if not named and path.name in prepared.FILE_NAMES and prepared.is_ours(path.parent):
             continue
-        if rules_version > 1 and _is_stray_error_page(path, named):
+        if rules.is_stray_error_page(path, named):
             skipped["error page"] += 1
             continue
-        file = inspect(path, text_field, encoding, prompt_template, rules_version, sample_rows)
+        file = rules.inspect(path, text_field, encoding, prompt_template, sample_rows)
         is_json = suffix(path) == ".json"
         if file is None and named and is_json:
             raise UserError(f"{path} is not a list of rows; write one JSON object a line")
@@ -217,15 +203,3 @@ def raw_files(
     if counts:
         say(f"skipped files in {paths[0]}: {counts}")
     return found
-
-
-def _is_stray_error_page(path: Path, named: bool) -> bool:
-    """One among scraped texts is passed over. In place of rows, or of a file that was named, it is refused."""
-    refuse_pointer(path)
-    if suffix(path) in (".html", ".htm", ".xhtml", ".xml"):
-        return False
-    is_packed = suffix(path) != path.suffix.lower()
-    may_be_a_page = not (is_packed or suffix(path) in _ROW_SUFFIXES)
-    if named or split_in_name(path) or not (may_be_a_page or suffix(path) == ".json"):
-        refuse_failed_download(path, may_be_a_page)
-    return is_error_page(path, may_be_a_page)

@@ -7,20 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nanobst.data.prepared import ROW, SPLITS
+from nanobst.data.prepared import ROW, SPLITS, Shares, cuts_by_position
 from nanobst.errors import UserError, warn
 
 BLOCK_TOKENS = 1 << 18
-Shares = tuple[float, float]  # of val and test
 Labelled = Iterator[tuple[np.ndarray, np.ndarray]]  # blocks of ids, each id with its index in SPLITS
 _NOWHERE = len(SPLITS)
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse
 _BYTE = np.dtype(np.uint8)
-
-
-def cuts_by_position(count: int, shares: Shares) -> tuple[int, int]:
-    """Where val and test start, when they are the tail."""
-    return int(count * (1 - sum(shares))), int(count * (1 - shares[1]))
 
 
 def split_text(

@@ -2,22 +2,25 @@
 
 import itertools
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nanobst.config import RULES_VERSION
+from nanobst.data.describing import on_one_line
 from nanobst.errors import UserError, first_line, require
 from nanobst.ingest import tables
 from nanobst.ingest.chats import Numeral, is_chat
-from nanobst.ingest.fields import USUAL_FIELDS, Choice, Record, choose, from_first_row, plain
+from nanobst.ingest.examples import example_of
+from nanobst.ingest.fields import USUAL_FIELDS, Choice, Record, choose, plain
 from nanobst.ingest.prompt_template import fields_in
-from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, is_zstd, numbered_lines, text_blocks
+from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, numbered_lines, text_blocks
 from nanobst.tasks.line_format import LineFormat
-from nanobst.tasks.task import LINE_FORMATS
+from nanobst.tasks.task import LINE_FORMATS, line_format_of
 
 Format = str  # plain, jsonl, array, parquet, table, or the layout of a task's LineFormat
 DataLayout = str  # text, rows, or the layout of a task's LineFormat
@@ -25,11 +28,12 @@ DataLayout = str  # text, rows, or the layout of a task's LineFormat
 MAX_ARRAY_CHARS = 1 << 28
 SAMPLE_ROWS = 1000  # the fields are chosen from this many
 SAMPLE_BYTES = 1 << 24
+MAX_READINGS = 4  # sets of fields that are described to the user
 _CONSTANTS = {"Infinity": "Infinity", "-Infinity": "-Infinity"}  # NaN is how pandas writes no value
-_DECODERS = {  # by rules_version. A tab typed inside a string is a tab, and numbers keep their spelling.
-    1: json.JSONDecoder(strict=False),
-    2: json.JSONDecoder(strict=False, parse_float=Numeral, parse_int=Numeral, parse_constant=_CONSTANTS.get),
-}
+# A tab typed inside a string is a tab, and numbers keep their spelling.
+_DECODER = json.JSONDecoder(
+    strict=False, parse_float=Numeral, parse_int=Numeral, parse_constant=_CONSTANTS.get
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,9 @@ class RawFile:
     fields: tuple[str, ...] = ()  # those of a record that are read
     choice: Choice | None = None  # what they are; if None, the text, or a prompt and its answer
     dialect: tables.Dialect | None = None
-    rules_version: int = RULES_VERSION
+    rules_version: ClassVar[int] = RULES_VERSION
+    decode = staticmethod(_DECODER.decode)
+    example = staticmethod(example_of)
 
     @property
     def line_format(self) -> LineFormat | None:
@@ -57,10 +63,6 @@ class RawFile:
 
     def __str__(self) -> str:
         return f"one {self.line_format.noun} a line" if self.line_format else str(self.choice or "plain text")
-
-
-def line_format_of(layout: DataLayout) -> LineFormat | None:
-    return next((lines for lines in LINE_FORMATS if lines.layout == layout), None)
 
 
 def common_layout(files: Iterable[RawFile]) -> DataLayout:
@@ -83,27 +85,23 @@ def inspect(
     text_field: str = "",
     encoding: str = "",
     prompt_template: str = "",
-    rules_version: int = RULES_VERSION,
     sample_rows: int = SAMPLE_ROWS,
 ) -> RawFile | None:
     """How to read a file. None if it holds no text: it is binary, or JSON that is not a list of rows."""
-    found = format_of(path, encoding, rules_version)
+    found = format_of(path, encoding)
     if found is None:
         return None
-    file = RawFile(path, found, encoding, rules_version=rules_version)
+    file = RawFile(path, found, encoding)
     if found == "plain" or file.line_format:
         return file
     if found == "table":
         asked = [*text_field.split(","), *(fields_in(prompt_template) if prompt_template else ())]
         dialect = tables.find_dialect(path, encoding, list(filter(None, asked)), suffix(path) != ".csv")
         file = replace(file, dialect=dialect)
-    sample = _first_records(file, sample_rows if rules_version > 1 else 1)
+    sample = first_records(file, sample_rows)
     if not sample:
         return file
-    if rules_version == 1:
-        choice = from_first_row(sample[0], text_field, str(path))
-    else:
-        choice = choose(sample, text_field, prompt_template, str(path))
+    choice = choose(sample, text_field, prompt_template, str(path))
     name = choice.main[0]
     if found == "table" and not text_field and plain(name) not in USUAL_FIELDS and not _is_a_name(name):
         raise UserError(
@@ -116,7 +114,7 @@ def _is_a_name(cell: str) -> bool:
     return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
 
 
-def _first_records(file: RawFile, count: int) -> list[Record]:
+def first_records(file: RawFile, count: int) -> list[Record]:
     read: list[int] = []
     records: Any = records_in(file, read.append)
     sample = []
@@ -128,9 +126,7 @@ def _first_records(file: RawFile, count: int) -> list[Record]:
     return sample
 
 
-def format_of(path: Path, encoding: str, rules_version: int) -> Format | None:
-    if rules_version == 1 and is_zstd(path):
-        return None
+def format_of(path: Path, encoding: str) -> Format | None:
     if suffix(path) == ".parquet":
         return "parquet"
     start = head(path, encoding)
@@ -138,19 +134,19 @@ def format_of(path: Path, encoding: str, rules_version: int) -> Format | None:
         return None
     lines = [line for line in map(str.strip, start.lstrip().split("\n", 8)[:8]) if line] or [""]
     if suffix(path) in (".json", ".jsonl", ".ndjson"):
-        if rules_version > 1 and _starts_a_chat(lines[0]):
+        if _starts_a_chat(lines[0]):
             return "jsonl"
         if re.match(r'\s*\[\s*[{"]', start) and (suffix(path) == ".json" or "{" in start[:80]):
             return "array"
-        if rules_version > 1 and re.match(r"\s*\[\s*\[\s*\{", start):
+        if re.match(r"\s*\[\s*\[\s*\{", start):
             return "array"
-        is_object = re.match(r'\{"' if rules_version == 1 else r'\{\s*"', lines[0])
+        is_object = re.match(r'\{\s*"', lines[0])
         return None if suffix(path) == ".json" and not is_object else "jsonl"
     for line_format in LINE_FORMATS:
         parsed = [bool(line_format.parse(line)) for line in lines]
         if parsed[0] or 2 * sum(parsed) >= len(lines):
             return line_format.layout
-    if rules_version > 1 and (suffix(path) in tables.SUFFIXES or tables.starts_with_a_header(lines[0])):
+    if suffix(path) in tables.SUFFIXES or tables.starts_with_a_header(lines[0]):
         return "table"
     with suppress(ValueError, RecursionError):
         if all(isinstance(json.loads(line), dict) for line in lines[:2]):
@@ -211,7 +207,7 @@ def _parquet_rows(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
 
 def _parse(text: str, file: RawFile, line: int) -> Any:
     try:
-        return _DECODERS[file.rules_version].decode(text)
+        return file.decode(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         cause = (
@@ -220,3 +216,21 @@ def _parse(text: str, file: RawFile, line: int) -> Any:
         raise UserError(
             f"{file.path}, line {line}: bad JSON ({cause}); write one whole object a line"
         ) from None
+
+
+def how_files_are_read(files: Mapping[str, list[RawFile]]) -> list[str]:
+    readings: dict[str, list[str]] = {}
+    for file in itertools.chain(*files.values()):
+        readings.setdefault(str(file), []).append(file.path.name)
+    lines = [f"{_some(names)}: {reading}" for reading, names in readings.items()]
+    if len(lines) > MAX_READINGS:
+        lines[MAX_READINGS:] = [f"and {len(lines) - MAX_READINGS} more sets of fields"]
+    if len(files) > 1:
+        root = os.path.commonpath([file.path.parent for own in files.values() for file in own])
+        names = {split: [str(file.path.relative_to(root)) for file in own] for split, own in files.items()}
+        lines.append("; ".join(f"{split} is {_some(own)}" for split, own in names.items()))
+    return lines
+
+
+def _some(names: list[str]) -> str:
+    return on_one_line(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -11,13 +11,14 @@ from typing import NoReturn
 from nanobst.atomic import PARTIAL, publish, remove
 from nanobst.config import RULES_VERSION
 from nanobst.data import describing, prepared
+from nanobst.data.spelling import parse
 from nanobst.data.token_files import id_type, open_token_file
 from nanobst.disk_cache import cache_root, locked
 from nanobst.errors import UserError, say
 from nanobst.ingest import finding, tokenizing
 from nanobst.ingest.downloads import Remote, download, hub_files
-from nanobst.ingest.raw_file import RawFile, common_layout
-from nanobst.ingest.split_names import by_split, meant_for, split_in_name
+from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
+from nanobst.ingest.split_names import split_in_name
 from nanobst.paths import checkout_root
 from nanobst.tasks import task
 
@@ -101,25 +102,20 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
             f"{out / foreign[0]} was not made by nanoBST; choose another --out, or pass --overwrite"
         )
 
-    template, rules = (
-        getattr(options, "prompt_template", ""),
-        getattr(options, "rules_version", RULES_VERSION),
-    )
-    if template and rules == 1:
-        raise UserError("rules_version=1 has no prompt_template; drop one of them")
+    template = getattr(options, "prompt_template", "")
+    rules = finding.rules_of(getattr(options, "rules_version", RULES_VERSION))
 
     def raw(paths: list[str]) -> list[RawFile]:
         files, skipped = finding.find_files(paths)
-        files = finding.without_wrapping(files, skipped) if rules > 1 else files
+        files = rules.without_wrapping(files, skipped)
         return finding.raw_files(files, skipped, options.text_field, options.encoding, paths, template, rules)
 
-    files = by_split(raw(paths), rules)
+    files = rules.grouped(raw(paths), "train")
     for split, value in ("val", options.val_dataset), ("test", options.test_dataset):
         if value:
-            own = raw([path for paths, _ in finding.parse(value) for path in paths])
-            files[split] = meant_for(split, own) if rules > 1 else own
+            files[split] = rules.meant_for(split, raw([path for paths, _ in parse(value) for path in paths]))
     everything = [file for split in files.values() for file in split]
-    for line in describing.how_files_are_read(files):
+    for line in how_files_are_read(files):
         say(line)
     common_layout(everything)  # refuses a mix of kinds before any slow work
     if lines := everything[0].line_format:

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import TypeVar
 
-from nanobst.config import RULES_VERSION
 from nanobst.data.prepared import SPLITS
 from nanobst.ingest.raw_file import RawFile, suffix
 
@@ -13,7 +12,7 @@ File = TypeVar("File", Path, RawFile)
 _SPLIT_OF = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "val"
 )
-_MORE_WORDS = {"eval": "val", "evaluation": "val", "testing": "test"}  # not under rules_version 1
+_MORE_WORDS = {"eval": "val", "evaluation": "val", "testing": "test"}
 _FILLER = {"of", "part", "shard", "set", "data", "split"}
 _DATA_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".bin", ".npy", ".zip")
 
@@ -24,15 +23,11 @@ def split_in_name(path: Path, words: dict[str, str] = _SPLIT_OF) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def by_split(files: list[File], rules_version: int = RULES_VERSION) -> dict[str, list[File]]:
+def by_split(files: list[File]) -> dict[str, list[File]]:
     """A file that names no split is trained on."""
-    paths = _paths(files)
-    if rules_version > 1:
-        names = _deciding_names(paths)
-    else:  # names decide only if each file has one
-        names = [split_in_name(path) for path in paths]
-        names = names if all(names) and "train" in names else [None] * len(files)
-    pairs = [(file, name or "train") for file, name in zip(files, names, strict=True)]
+    pairs = [
+        (file, name or "train") for file, name in zip(files, _deciding_names(_paths(files)), strict=True)
+    ]
     splits = {split: [file for file, name in pairs if name == split] for split in SPLITS}
     return {split: own for split, own in splits.items() if own}
 

@@ -15,13 +15,12 @@ from tqdm import tqdm
 
 from nanobst.atomic import PARTIAL
 from nanobst.data import prepared, row_ids
-from nanobst.data.describing import how_files_are_read
+from nanobst.data.prepared import Shares
 from nanobst.data.token_files import id_type
 from nanobst.disk_cache import cache_root, digest, locked, remembered
 from nanobst.errors import UserError
 from nanobst.ingest import holdout, records, writing
-from nanobst.ingest.holdout import Shares
-from nanobst.ingest.raw_file import RawFile, common_layout
+from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
 from nanobst.ingest.records import Documents
 from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
@@ -128,7 +127,7 @@ def _write_split(
         return keys
     if starts is not None and files[0].rules_version > 1:
         keys = holdout.document_keys(path, dtype, starts)
-    has_bos = writing.document_opening(tokenizer, files[0].rules_version)
+    has_bos = row_ids.document_opening(tokenizer, files[0].rules_version)
     holdout.split_text(
         path, dtype, None if starts is None else tokenizer.eos_id, shares, starts, keys, not has_bos
     )
@@ -152,7 +151,7 @@ def _findings(
         "several_answers": tally["several_answers"],
         "also_in_train": {split: count for split, count in shared.items() if count},
     }
-    if first.layout == "rows" or writing.document_opening(tokenizer, first.rules_version):
+    if first.layout == "rows" or row_ids.document_opening(tokenizer, first.rules_version):
         findings["opening"] = row_ids.opening(tokenizer)
     return findings
 

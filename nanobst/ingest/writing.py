@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from nanobst.data import prepared
-from nanobst.data.row_ids import encode_row, opening
+from nanobst.data.row_ids import document_opening, encode_row
 from nanobst.data.token_files import id_type
 from nanobst.errors import UserError
 from nanobst.ingest import records
@@ -32,11 +32,6 @@ ROWS_AT_ONCE = 256
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def document_opening(tokenizer: Tokenizer, rules_version: int) -> list[int]:
-    """What stands between an EOS and the next document, and in place of a split's first EOS."""
-    return [token for token in opening(tokenizer) if token != tokenizer.eos_id and rules_version > 1]
 
 
 def write_text(

@@ -14,11 +14,11 @@ from nanobst import hardware, models
 from nanobst.batch import Batch
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
+from nanobst.data.spelling import BUILT_IN
 from nanobst.errors import UserError, say
 from nanobst.interop.opening import hub_name, open_model
 from nanobst.memory import layouts
 from nanobst.memory.costs import Costs, share_of_step
-from nanobst.tasks import task
 from nanobst.tokenizer.kinds import ids_tokenizer
 from nanobst.training.new_run import keys_for_weights, with_data
 from nanobst.training.settling import with_file_keys
@@ -72,7 +72,7 @@ def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
     """The config, with what data and weights would decide assumed; and a row, if one can be made."""
     keys, start = keys_for_weights(given, source) if (source := _source(given)) else (given, None)
     config = with_file_keys(Config(**keys))
-    if config.dataset in task.BUILT_IN:  # it is made on the fly
+    if config.dataset in BUILT_IN:  # it is made on the fly
         config, dataset = with_data(keys, start)
         return config, dataset.val.rows(np.arange(1))
     if not config.vocab_size:

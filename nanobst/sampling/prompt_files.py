@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanobst.config import RULES_VERSION, Config
+from nanobst.config import Config
 from nanobst.data.failed_downloads import refuse_failed_download
 from nanobst.errors import UserError, say
 from nanobst.ingest import chats, fields, prompt_template, tables
@@ -30,7 +30,7 @@ def read_prompts(path: Path, encoding: str, chat: bool, template: str, config: C
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over 256 MiB, too large for prompts; cut it into several files")
     refuse_failed_download(path)
-    kind = format_of(path, encoding, RULES_VERSION)
+    kind = format_of(path, encoding)
     if kind is None:
         raise UserError(f"{path} holds no prompts; save them as text, one a line, or as JSON Lines")
     if kind in ("jsonl", "array", "parquet") or (kind == "table" and suffix(path) in tables.SUFFIXES):

@@ -1,28 +1,18 @@
 """Find the task that a dataset's value names. This is all that other code needs to know of tasks."""
 
-from collections.abc import Callable
-from typing import Any
-
 from nanobst import user_files
 from nanobst.config import Config
+from nanobst.data.checking import load_checker
+from nanobst.data.spelling import BUILT_IN, is_task
 from nanobst.errors import UserError
 from nanobst.tasks import stargraph
 from nanobst.tasks.interface import Task as Task
-from nanobst.tasks.task_file import TaskFile, checker_in
+from nanobst.tasks.line_format import LineFormat
+from nanobst.tasks.task_file import TaskFile
 from nanobst.tasks.task_rows import ExampleTask
 from nanobst.tokenizer.kinds import Tokenizer
 
-BUILT_IN = ("stargraph",)  # NAME is short for tasks/NAME.py
 LINE_FORMATS = (stargraph.LINES,)
-
-
-def is_task(value: Any) -> bool:
-    return value in BUILT_IN or user_files.is_task_file(value)
-
-
-def spelled(value: str) -> str:
-    """How a task is saved in a config, to be found again from any folder."""
-    return value if value in BUILT_IN or value.startswith(user_files.SAVED) else user_files.spelled(value)
 
 
 def open_task(value: str, config: Config, key: str = "dataset") -> Task:
@@ -39,16 +29,6 @@ def open_task(value: str, config: Config, key: str = "dataset") -> Task:
     return task
 
 
-def load_checker(config: Config) -> Callable[[str, str], bool] | None:
-    """The `check(prompt, answer)` of the file that `--checker` names."""
-    if not config.checker:
-        return None
-    check = checker_in(user_files.load(config.checker, "checker"), config.checker, config)
-    if check is None:
-        raise UserError(f"{config.checker} has no check; add `def check(prompt, answer):` to it")
-    return check
-
-
 def example_prompt(config: Config, tokenizer: Tokenizer, seed: int) -> str | None:
     """An unseen prompt for a model that was trained on a task, unless that needs a file that may not be run."""
     # A model that was imported, or trained on a task's text files, is known by its tokenizer.
@@ -58,3 +38,7 @@ def example_prompt(config: Config, tokenizer: Tokenizer, seed: int) -> str | Non
     if not is_task(value) or value.startswith(user_files.SAVED):
         return None
     return open_task(value, config).unseen_prompt(tokenizer, seed)
+
+
+def line_format_of(layout: str) -> LineFormat | None:
+    return next((lines for lines in LINE_FORMATS if lines.layout == layout), None)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.row_ids import encode_row, opening
-from nanobst.data.splits import Split, as_batch
+from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
 from nanobst.randomness import derive_seed, row_seeds
@@ -25,7 +25,6 @@ from nanobst.tokenizer.words import WordTokenizer
 SURVEY_ROWS = 10_000  # the examples that the alphabet, the width and the fingerprint come from
 CHECKED_ROWS = 300  # of those, the ones whose own answers are put to `check`
 PATIENCE = 5000  # examples in a row that are of no use to a split, before we stop looking
-SHORT_ANSWER_TOKENS = 32  # up to here, all of a BST's pairs cost little
 
 
 class ExampleTask(Task):

@@ -7,7 +7,8 @@ from typing import Any
 from nanobst import models, user_files
 from nanobst.config import Config
 from nanobst.data.assembling import eos_of
-from nanobst.data.datasets import Dataset, anchored
+from nanobst.data.datasets import Dataset
+from nanobst.data.spelling import anchored
 from nanobst.errors import UserError, say
 from nanobst.file_keys import DATA_KEYS, named_schemas
 from nanobst.keys import keys_of
