@@ -15,7 +15,7 @@ Of a GPT with extra layers, hf and llama2c take the plain GPT inside, if it give
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from nanobst.keys import key
 from nanobst.prelude import before_imports
@@ -32,6 +32,7 @@ class Options:
     )
     eos_id: int = key(-1, "for a foreign model without a tokenizer: the id that ends a document", least=-1)
     model: str = key("", "the FILE.py that the checkpoint was trained with, if it is your own")
+    arch: str = key("", "likewise, its architecture's FILE.py")
 
 
 if __name__ == "__main__":
@@ -73,11 +74,14 @@ def load(source: str, options: Options) -> Checkpoint:
     return Checkpoint(config, ids_tokenizer(size, options.eos_id), checkpoint.model, checkpoint.step)
 
 
-def write_single(out: Path, checkpoint: Checkpoint, model: str) -> None:
+def write_single(out: Path, checkpoint: Checkpoint, model: str, arch: str = "") -> None:
     """Tensors are copied as they are, so the model's file runs only if it is named, to check them."""
-    config = replace(checkpoint.config, model=checkpoint.config.model.removeprefix(user_files.SAVED))
-    if model:
-        config = models.with_model(checkpoint.config, model)
+    files: Any = {
+        name: getattr(checkpoint.config, name).removeprefix(user_files.SAVED) for name in ("model", "arch")
+    }
+    config = replace(checkpoint.config, **files)
+    if model or arch:
+        config = models.with_model(checkpoint.config, model, arch)
         models.check_tensors(
             models.shapes_of(checkpoint.model), models.tensor_shapes(config), "the checkpoint", config
         )
@@ -99,11 +103,11 @@ def main(argv: list[str]) -> None:
 
     checkpoint = load(sources[0], options)
     if options.to == "hf":
-        write_hf(out, plain_gpt(checkpoint, options.model))
+        write_hf(out, plain_gpt(checkpoint, options.model, options.arch))
     elif options.to == "llama2c":
-        write_llama2c(out, plain_gpt(checkpoint, options.model))
+        write_llama2c(out, plain_gpt(checkpoint, options.model, options.arch))
     else:
-        write_single(out, checkpoint, options.model)
+        write_single(out, checkpoint, options.model, options.arch)
     say(f"wrote {out if options.to == 'hf' else ' and '.join(map(str, files))}")
 
 

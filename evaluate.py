@@ -38,9 +38,9 @@ import torch.distributed as dist
 
 from nanobst import atomic
 from nanobst.api import open_source, pick_precision
-from nanobst.evaluation.answers import Prediction
-from nanobst.evaluation.scoring import score_rows, spread_rows
+from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
+from nanobst.fast import decodable
 from nanobst.hardware import claim_device
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
 
@@ -79,7 +79,10 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     if out and not has_answers:
         raise UserError("this data is running text, with no prompts to answer; drop --predictions")
     of_all = f" of {split.size:,}" if len(indices) < split.size else ""
-    judged = "the data's check of each greedy answer" if split.check else "exact match"
+    can_write = hasattr(model, "generate_batch") or decodable.is_decodable(model, split.rows(indices[:1]))
+    if out and not can_write:
+        raise UserError(decodable.why_not(model))
+    judged = "the data's check of each greedy answer" if split.check and can_write else "exact match"
     unit = f"rows ({name}), by {judged}" if has_answers else f"windows of {split.width - 1} tokens ({name})"
     say(f"scoring {len(indices):,}{of_all} {unit}")
 

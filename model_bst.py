@@ -2,11 +2,12 @@
 
 f[i] encodes a document up to and including token i, and b[j] encodes it from token j on. From a
 pair (f[i], b[j]) the head predicts token i + 1 and token j - 1. A lone EOS encodes the empty prefix
-or the empty suffix. nanobst/nn/pairs.py chooses the pairs; docs/bst.md explains the loss.
+or the empty suffix. docs/bst.md explains the loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,23 +15,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model_gpt import GPT as GPT
-from model_gpt import Encoder, LanguageModel, make_norm, matrix_size, swiglu, swiglu_width
+from model_gpt import Encoder, LanguageModel, make_encoder, make_norm, matrix_size, swiglu, swiglu_width
 from nanobst.batch import Batch, Inputs, Loss, Pairs, token_sums
 from nanobst.config import Config
-from nanobst.fast.fused import pair_cross_entropy, pairs_per_chunk, score_predictions
+from nanobst.fast.pair_paths import fastest_pair_loss
 from nanobst.models import build_model as build_model
 from nanobst.models import model_from_weights as model_from_weights
-from nanobst.nn import agreement
-from nanobst.nn.attention import LayerCache
-from nanobst.nn.chunked import sum_in_chunks
+from nanobst.nn.attention import LayerCache, MaskFunction, planned
+from nanobst.nn.chunked import score_predictions
 from nanobst.nn.pairs import choose_pairs, open_goal_positions
 
 
-class PairHead(nn.Module):
-    """x = [f; b], then norm(x + mlp(x)). The first half goes on to the next token, the second to the previous.
+def all_pairs_loss(model: "BST", tokens: Tensor) -> Tensor:
+    """The paper's loss on (B, T) documents, each with an EOS at both ends. `BST.forward` gives it faster."""
+    f = model.encode(tokens)  # (B, T, C)
+    b = model.encode(tokens.flip(1), reverse=True).flip(1)
+    i, j = torch.triu_indices(tokens.size(1), tokens.size(1), offset=1)  # every i < j
+    targets = torch.stack([tokens[:, i + 1], tokens[:, j - 1]], dim=-1)  # (B, P, 2)
+    targets[:, j - i == 1] = model.config.eos_id  # nothing lies between: this is where a fill-in stops
+    return pair_losses(model, f[:, i], b[:, j], targets).mean()
 
-    Change it freely. nanobst/fast/fused.py repeats it by hand for speed, and is used only while the two agree.
-    """
+
+def pair_losses(model: "BST", f: Tensor, b: Tensor, targets: Tensor) -> Tensor:
+    """(..., 2) cross-entropies of the next and the previous token. Change this, and the change is what trains."""
+    logits = torch.stack([model.predict(f, b, False), model.predict(f, b, True)], dim=-2)  # (..., 2, V)
+    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="none").view_as(
+        targets
+    )
+
+
+class PairHead(nn.Module):
+    """x = [f; b], then norm(x + mlp(x)). The first half goes on to the next token, the second to the previous."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -52,116 +67,76 @@ class BST(LanguageModel):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.forward_encoder = Encoder(config)
+        self.forward_encoder = make_encoder(config)
         shallow = replace(config, n_layer=config.bst_backward_layers or config.n_layer)
-        self.backward_encoder = Encoder(shallow) if config.bst_backward_encoder else None
+        self.backward_encoder = make_encoder(shallow) if config.bst_backward_encoder else None
         self.head = PairHead(config)
         self.gap_embedding = (
             nn.Embedding(config.bst_told_gaps, 2 * config.n_embd) if config.bst_told_gaps else None
         )
         self.reset_parameters()
 
+    def encoders(self) -> list[Encoder]:
+        return [encoder for encoder in (self.forward_encoder, self.backward_encoder) if encoder is not None]
+
+    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
+        if not self.config.bst_backward_encoder:
+            backward = torch.zeros_like(forward if backward is None else backward)
+        elif backward is None:
+            backward = self.encode(torch.full((1, 1), self.config.eos_id, device=forward.device), True)[0, 0]
+        x = self.head(*torch.broadcast_tensors(forward, backward))[..., int(reverse), :]
+        if self.config.bst_head_only_with_goal and not reverse:
+            x = torch.where(backward.any(dim=-1, keepdim=True), x, forward)
+        return self.lm_head(x)
+
+    # ---- Training
+
+    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
+        config, scored = self.config, self.scored(batch)
+        rightward, leftward = self._readings(batch.tokens)
+        used_leftward = scored[:, config.context_length :].flip(1)
+        masked = self.needs_mask(rightward, scored), self.needs_mask(leftward, used_leftward, reverse=True)
+        pairs, count, tallies = choose_pairs(batch.tokens.numpy(), scored.numpy(), seeds, config)
+        inputs = Inputs(batch.tokens, scored, batch.graded, count, masked, pairs, tallies)
+        if share := config.bst_open_goal_share:
+            positions, width = (
+                self.positions(leftward, True).numpy(),
+                config.block_size - config.context_length,
+            )
+            inputs.backward_positions = torch.from_numpy(open_goal_positions(positions, seeds, share, width))
+        return inputs
+
+    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
+        return self.pair_loss(*self.states(inputs), inputs.pairs, scale)
+
     def _readings(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """What each encoder reads. No pair uses f[T], or b[j] up to j = context_length."""
         return tokens[:, :-1], tokens[:, self.config.context_length + 1 :].flip(1)
 
-    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
-        scored = self.scored(batch)
-        rightward, leftward = self._readings(batch.tokens)
-        used_leftward = scored[:, self.config.context_length :].flip(1)
-        masked = self.needs_mask(rightward, scored), self.needs_mask(leftward, used_leftward, reverse=True)
-        pairs, count, tallies = choose_pairs(batch.tokens.numpy(), scored.numpy(), seeds, self.config)
-        inputs = Inputs(batch.tokens, scored, batch.graded, count, masked, pairs, tallies)
-        if share := self.config.bst_open_goal_share:
-            positions = open_goal_positions(self.positions(leftward, True).numpy(), seeds, share)
-            inputs.backward_positions = torch.from_numpy(positions)
-        return inputs
-
     def states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Two (B, S + 1, C), S = T - context_length: f rightward, b leftward, and the empty state last."""
+        # A subclass with both a `states` and an `encode` makes its change in each, and must not get it twice.
+        encode: Callable[..., Tensor] = (
+            self.encode if type(self).states is BST.states else partial(BST.encode, self)
+        )
         states = []
-        for reverse, encoder, tokens in zip(
-            (False, True), self.encoders(), self._readings(inputs.tokens), strict=False
+        for reverse, tokens in zip(
+            (False, True), self._readings(inputs.tokens)[: len(self.encoders())], strict=False
         ):
             positions, masked = self.positions(tokens, reverse), inputs.masked[reverse]
             if reverse and self.training and inputs.backward_positions is not None:
                 positions, masked = inputs.backward_positions, True
-            tokens = F.pad(tokens, (0, 1), value=self.config.eos_id)
-            x = encoder(self.token_embedding(tokens), F.pad(positions, (0, 1)), masked, lone_last=True)
-            states.append(self._zero_if_no_goal(x, tokens) if reverse else x)
+            positions = planned(F.pad(positions, (0, 1)), masked, lone_last=True)
+            states.append(encode(F.pad(tokens, (0, 1), value=self.config.eos_id), reverse, positions))
         f = states[0][:, self.config.context_length :]
         return f, torch.zeros_like(f) if self.backward_encoder is None else states[1]
 
     _states = states  # the name that earlier subclasses call
 
-    def encode(
-        self,
-        tokens: Tensor,
-        reverse: bool = False,
-        positions: Tensor | None = None,
-        cache: Sequence[LayerCache] | None = None,
-    ) -> Tensor:
-        x = super().encode(tokens, reverse, positions, cache)
-        return self._zero_if_no_goal(x, tokens[:, -x.size(1) :]) if reverse else x
-
-    def _zero_if_no_goal(self, b: Tensor, tokens: Tensor) -> Tensor:
-        """With bst_head_only_with_goal, the empty suffix is all zeros, which is how `predict` knows it."""
-        return b * (tokens != self.config.eos_id)[:, :, None] if self.config.bst_head_only_with_goal else b
-
-    def _gap_table(self) -> Tensor | None:
-        """(G + 1, 2C). Row 0 is for a gap that is not told, and adds nothing."""
-        return None if self.gap_embedding is None else F.pad(self.gap_embedding.weight, (0, 0, 1, 0))
-
-    def tell_gap(self, forward: Tensor, backward: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:
-        """Two (..., C) states for `predict`, which now say that j - i is `gaps` (...), or nothing where it is 0."""
-        if (table := self._gap_table()) is None:
-            return forward, backward
-        for_forward, for_backward = F.embedding(gaps.clamp(max=len(table) - 1), table).chunk(2, dim=-1)
-        return forward + for_forward, backward + for_backward
-
-    def _matches_fused_loss(self) -> bool:
-        is_ours = type(self.head).forward is PairHead.forward  # another may change as training goes on
-        return (
-            super()._matches_fused_loss() and is_ours and agreement.head_matches_fused(self.head, self.config)
-        )
-
-    def _plain_loss(
-        self,
-        f: Tensor,
-        b: Tensor,
-        prefix: Tensor,
-        suffix: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        gaps: Tensor | None = None,
-    ) -> Tensor:
-        """The definition, for some tiles of pairs."""
-        f, b = torch.broadcast_tensors(F.embedding(prefix, f)[:, :, None], F.embedding(suffix, b)[:, None])
-        f, b = f.flatten(0, 2), b.flatten(0, 2)  # (P, C)
-        if gaps is not None:
-            f, b = self.tell_gap(f, b, gaps)
-        if self._predict_is_plain:
-            logits = self.lm_head(self.head(f, b))  # (P, 2, V)
-        else:
-            logits = torch.stack([self.predict(f, b, False), self.predict(f, b, True)], dim=1)
-        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten().long(), reduction="none")
-        return (losses * weights.flatten()).sum()
-
     def pair_loss(self, f: Tensor, b: Tensor, pairs: Pairs | None, scale: Tensor | float) -> Tensor:
+        """The weighted sum of `pair_losses` over the chosen pairs."""
         assert pairs is not None
-        f, b, head, config = f.flatten(0, 1), b.flatten(0, 1), self.head, self.config
-        if config.use_fused_kernels and self._fused_loss_is_right:
-            layers = head.up, head.down, head.norm, self.lm_head
-            return pair_cross_entropy(f, b, pairs, scale, *layers, config, self._gap_table())
-        rows = [*pairs._replace(weights=pairs.weights * scale)]
-        rows += [] if (gaps := getattr(pairs, "gaps", None)) is None else [gaps]
-        if not config.use_fused_kernels:
-            return self._plain_loss(f, b, *rows)
-        tiles = max(1, pairs_per_chunk(f, config) // pairs.prefix.size(1) ** 2)
-        return sum_in_chunks(self, self._plain_loss, rows, tiles, whole=[f, b])
-
-    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
-        return self.pair_loss(*self.states(inputs), inputs.pairs, scale)
+        return fastest_pair_loss(self, pair_losses, f.flatten(0, 1), b.flatten(0, 1), pairs, scale)
 
     def measure(self, inputs: Inputs) -> dict[str, Tensor]:
         f, b = self.states(inputs)
@@ -184,18 +159,39 @@ class BST(LanguageModel):
             **token_sums("loss_prev_token", inputs, previous_losses),
         }
 
-    def encoders(self) -> list[Encoder]:
-        return [encoder for encoder in (self.forward_encoder, self.backward_encoder) if encoder is not None]
+    def flops(self, inputs: Inputs) -> int:
+        """With the fused loss, in which the head's first layer runs once a token and not once a pair."""
+        B, T = inputs.scored.shape
+        S, first_layer = T - self.config.context_length, matrix_size(self.head.up)
+        pairs, half_pairs = inputs.tallies["avg_sampled_pairs"], inputs.tallies.get("avg_half_pairs", 0)
+        products = B * S * first_layer + pairs * (matrix_size(self.head) - first_layer)
+        products += (2 * pairs - half_pairs) * matrix_size(self.lm_head)
+        backward = 0 if self.backward_encoder is None else self.encoder_flops(B, S, reverse=True)
+        return self.encoder_flops(B, T) + backward + 6 * products
 
-    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
-        if not self.config.bst_backward_encoder:
-            backward = torch.zeros_like(forward if backward is None else backward)
-        elif backward is None:
-            backward = self.encode(torch.full((1, 1), self.config.eos_id, device=forward.device), True)[0, 0]
-        x = self.head(*torch.broadcast_tensors(forward, backward))[..., int(reverse), :]
-        if self.config.bst_head_only_with_goal and not reverse:
-            x = torch.where(backward.any(dim=-1, keepdim=True), x, forward)
-        return self.lm_head(x)
+    # ---- Options beyond the paper
+
+    def encode(
+        self,
+        tokens: Tensor,
+        reverse: bool = False,
+        positions: Tensor | None = None,
+        cache: Sequence[LayerCache] | None = None,
+        mask: MaskFunction | None = None,
+    ) -> Tensor:
+        """With bst_head_only_with_goal, the empty suffix is all zeros, which is how `predict` knows it."""
+        x = super().encode(tokens, reverse, positions, cache, mask)
+        if reverse and self.config.bst_head_only_with_goal:
+            x = x * (tokens[:, -x.size(1) :, None] != self.config.eos_id)
+        return x
+
+    def tell_gap(self, forward: Tensor, backward: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:
+        """Two (..., C) states for `predict`, which now say that j - i is `gaps` (...), or nothing where it is 0."""
+        if self.gap_embedding is None:
+            return forward, backward
+        table = F.pad(self.gap_embedding.weight, (0, 0, 1, 0))  # row 0 adds nothing
+        for_forward, for_backward = F.embedding(gaps.clamp(max=len(table) - 1), table).chunk(2, dim=-1)
+        return forward + for_forward, backward + for_backward
 
     def learns_to_write_leftward(self) -> bool:
         return self.config.bst_backward_encoder and self.config.bst_previous_token_loss
@@ -210,13 +206,3 @@ class BST(LanguageModel):
         return names + (
             ["loss_next_token", "bits_per_byte"] if has_prompts and not self.learns_to_stop() else []
         )
-
-    def flops(self, inputs: Inputs) -> int:
-        B, T = inputs.scored.shape
-        S = T - self.config.context_length
-        per_token = matrix_size(self.head.up) if self._fused_loss_is_right else 0  # see pair_cross_entropy
-        per_pair = matrix_size(self.head) - per_token + 2 * matrix_size(self.lm_head)
-        head = B * S * per_token + inputs.tallies["avg_sampled_pairs"] * per_pair
-        head -= inputs.tallies.get("avg_half_pairs", 0) * matrix_size(self.lm_head)
-        backward = 0 if self.backward_encoder is None else self.encoder_flops(B, S, reverse=True)
-        return self.encoder_flops(B, T) + backward + 6 * head

@@ -2,6 +2,7 @@
 
     arch='llama'   RMSNorm (LayerNorm if bias), rotary positions, SwiGLU, untied output layer
     arch='gpt2'    LayerNorm, learned positions, GELU, output layer tied to the embedding
+    arch=FILE.py   your own stack, which starts from llama's pieces
 
 Attention and positions stay inside a document: an EOS is position 0 of the next one, and so is a
 row's first token. Shapes: B rows, T positions, C = n_embd, D = a head's size, V = vocab_size.
@@ -9,8 +10,6 @@ row's first token. Shapes: B rows, T positions, C = n_embd, D = a head's size, V
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,17 +18,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nanobst import construction
+from nanobst import models
 from nanobst.batch import Batch, Inputs, Loss, token_sums
 from nanobst.config import Config
-from nanobst.errors import UserError, say
+from nanobst.fast import check
 from nanobst.fast.activations import gelu
-from nanobst.fast.fused import linear_cross_entropy, rows_per_chunk, score_predictions
+from nanobst.fast.token_loss import linear_cross_entropy
 from nanobst.hardware import compute_dtype
-from nanobst.nn import agreement, attention, norms
-from nanobst.nn.attention import LayerCache, Mask
-from nanobst.nn.chunked import sum_in_chunks
-from nanobst.randomness import derive_seed
+from nanobst.language_model import LanguageModel as LanguageModel
+from nanobst.language_model import matrix_size as matrix_size
+from nanobst.nn import attention, norms
+from nanobst.nn.attention import LayerCache, Mask, MaskFunction
+from nanobst.nn.chunked import rows_per_chunk, score_predictions, sum_in_chunks
 
 
 def make_norm(config: Config, width: int) -> nn.LayerNorm | nn.RMSNorm:
@@ -46,16 +46,6 @@ def swiglu_width(width: int) -> int:
 def swiglu(x: Tensor) -> Tensor:
     gate, value = x.chunk(2, dim=-1)
     return F.silu(gate) * value
-
-
-def matrix_size(*modules: nn.Module) -> int:
-    """Multiply-adds that the matrices of these modules cost for one input."""
-    return sum(
-        layer.weight.numel()
-        for module in modules
-        for layer in module.modules()
-        if isinstance(layer, nn.Linear)
-    )
 
 
 def rotary_tables(positions: Tensor, config: Config, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -83,9 +73,9 @@ def shift_tokens(x: Tensor, positions: Tensor) -> Tensor:
 
     x is (B, T, C), or (B, T + 1, C) if it starts with a token that a cache has read already.
     """
-    T, (own, lent) = positions.size(1), x.tensor_split(2, dim=-1)
-    lent = F.pad(lent, (0, 0, 1, 0))[:, -T - 1 : -1] * (positions > 0)[:, :, None]
-    return torch.cat([own[:, -T:], lent], dim=-1)
+    T, (own, passed_on) = positions.size(1), x.tensor_split(2, dim=-1)
+    passed_on = F.pad(passed_on, (0, 0, 1, 0))[:, -T - 1 : -1] * (positions > 0)[:, :, None]
+    return torch.cat([own[:, -T:], passed_on], dim=-1)
 
 
 class Layout(NamedTuple):
@@ -123,6 +113,8 @@ class Attention(nn.Module):
 
         dropout = self.config.dropout if self.training else 0.0
         if cache is not None:
+            if layout.mask is not None:
+                raise NotImplementedError("the cache knows only causal attention")
             y = cache.attend(q, k, v).transpose(1, 2)
         elif layout.lone_last:  # a token that sees only itself gets its own value
             y = attention.attend(q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], layout.mask, dropout)
@@ -136,7 +128,7 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        C, self.gated = config.n_embd, config.arch == "llama"
+        C, self.gated = config.n_embd, config.arch != "gpt2"
         self.approximate = "tanh" if config.gelu == "tanh" else "none"
         width = config.mlp_width or (swiglu_width(C) if self.gated else 4 * C)
         self.up = nn.Linear(C, 2 * width if self.gated else width, bias=config.bias)  # gate rows first
@@ -148,6 +140,8 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
+    is_block = True  # compiled and sharded by itself, wherever in a model it stands
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.attn_norm = make_norm(config, config.n_embd)
@@ -164,6 +158,10 @@ class Block(nn.Module):
 class Encoder(nn.Module):
     """A causal stack of blocks. A BST's backward encoder is one of these, fed the tokens in reverse."""
 
+    reads_tokens = False  # True in a subclass whose forward also takes `tokens`, the (B, T) ids
+    notes_last_block = False  # if True, `last_block_inputs` holds what the latest block to run was given
+    last_block_inputs: tuple[Tensor, Layout] | None = None
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
@@ -177,7 +175,7 @@ class Encoder(nn.Module):
         self,
         x: Tensor,  # (B, T, C) embedded tokens
         positions: Tensor,  # (B, T) inside each document
-        masked: bool,  # False promises that plain causal attention is right
+        masked: bool | MaskFunction,  # False promises that plain causal attention is right
         lone_last: bool = False,
         cache: Sequence[LayerCache] | None = None,
     ) -> Tensor:
@@ -187,7 +185,7 @@ class Encoder(nn.Module):
         return self.norm(x)
 
     def begin(
-        self, x: Tensor, positions: Tensor, masked: bool, lone_last: bool = False
+        self, x: Tensor, positions: Tensor, masked: bool | MaskFunction, lone_last: bool = False
     ) -> tuple[Tensor, Layout]:
         """What the first block reads."""
         if self.config.token_shift:
@@ -197,219 +195,46 @@ class Encoder(nn.Module):
             x = x + self.position_embedding(positions)
         return self.dropout(x), layout
 
-    def layout(self, x: Tensor, positions: Tensor, masked: bool, lone_last: bool = False) -> Layout:
-        config, dtype, mask = self.config, compute_dtype(x), None
+    def layout(
+        self, x: Tensor, positions: Tensor, masked: bool | MaskFunction, lone_last: bool = False
+    ) -> Layout:
+        config, dtype, (B, T, _) = self.config, compute_dtype(x), x.shape
         rotary = rotary_tables(positions, config, dtype) if self.position_embedding is None else None
-        if masked:
-            # FlexAttention is fast only when compiled, trains only on CUDA, and has no dropout.
-            flex = x.is_cuda and self.training and config.compile and config.dropout == 0
-            flex = flex and x.size(1) >= attention.FLEX_FROM_LENGTH and config.head_size >= 16
-            mask = attention.document_mask(positions[:, :-1] if lone_last else positions, dtype, flex)
+        # FlexAttention is fast only when compiled, trains only on CUDA, and has no dropout.
+        flex = x.is_cuda and self.training and config.compile and config.dropout == 0
+        flex = flex and T >= attention.FLEX_FROM_LENGTH and config.head_size >= 16
+        if callable(masked):
+            mask = attention.custom_mask(masked, positions.expand(B, T), config.n_head, dtype, flex)
+            return Layout(rotary, mask, lone_last=False)
+        mask = (
+            attention.document_mask(positions[:, :-1] if lone_last else positions, dtype, flex)
+            if masked
+            else None
+        )
         return Layout(rotary, mask, lone_last)
 
     def run(self, block: nn.Module, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
+        if self.notes_last_block:
+            self.last_block_inputs = x, layout
         if self.config.activation_checkpointing and self.training:
             return checkpoint(block, x, layout, use_reentrant=False)
         return block(x, layout, cache)
 
+    def cache_size(self) -> int:
+        """How many LayerCaches `forward` uses."""
+        return len(self.blocks)
 
-class LanguageModel(nn.Module):
-    """What all models share. The training loop and the sampler use these methods and no others."""
 
-    reads_both_ways = False  # it has a backward encoder too, and needs an EOS to stand for an empty side
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        if config.vocab_size < 1:
-            raise UserError("a model needs its vocabulary's size; set vocab_size")
-        self.config = config
-        self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
-        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
-        self.tie_weights()
-
-    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
-        """Do on the host all that depends on a batch's contents, so that `forward` never waits for it."""
-        raise NotImplementedError
-
-    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
-        """`scale` times the summed loss of `inputs.count` terms; or a dict of that "loss" and other terms to log."""
-        raise NotImplementedError
-
-    def measure(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Validation metrics, each as a (sum, count) pair."""
-        raise NotImplementedError
-
-    def encoders(self) -> list[Encoder]:
-        """The forward encoder, then the backward one if there is one."""
-        raise NotImplementedError
-
-    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
-        """Logits (..., V) of the token after the prefix or, if `reverse`, of the one before the suffix."""
-        raise NotImplementedError
-
-    def flops(self, inputs: Inputs) -> int:
-        """Matrix-product FLOPs of a forward and backward pass, for MFU and max_flops."""
-        raise NotImplementedError
-
-    def encode(
-        self,
-        tokens: Tensor,
-        reverse: bool = False,
-        positions: Tensor | None = None,
-        cache: Sequence[LayerCache] | None = None,
-    ) -> Tensor:
-        """(B, T) tokens -> (B, T, C) states. With `reverse`, pass the text's last token first.
-
-        A cache decides what each token sees, and comes with the new tokens' `positions`.
-        """
-        if positions is None:
-            positions = self.positions(tokens, reverse)
-        masked = cache is None and self.needs_mask(tokens, torch.ones_like(tokens, dtype=torch.bool), reverse)
-        return self.encoders()[reverse](self.token_embedding(tokens), positions, masked, cache=cache)
-
-    def learns_to_write_leftward(self) -> bool:
-        return len(self.encoders()) == 2
-
-    def learns_to_stop(self) -> bool:
-        """Whether its loss ever asks for the EOS that ends a text."""
-        return True
-
-    def meaningless_metrics(self, has_prompts: bool) -> list[str]:
-        """Those of `measure` that say nothing on this kind of data, and so are not shown."""
-        return []
-
-    def document_boundary(self, reverse: bool = False) -> int:
-        """The id at which an encoder starts afresh, or -1. A suffix always ends at the next EOS."""
-        return self.config.eos_id if self.config.document_mask or reverse else -1
-
-    def positions(self, tokens: Tensor, reverse: bool = False) -> Tensor:
-        return attention.document_positions(tokens, self.document_boundary(reverse))
-
-    def needs_mask(self, tokens: Tensor, used: Tensor, reverse: bool = False) -> bool:
-        return attention.crosses_documents(tokens, used, self.document_boundary(reverse))
-
-    def scored(self, batch: Batch) -> Tensor:
-        return batch.scored & (torch.arange(batch.scored.size(1)) >= self.config.context_length)
-
-    def blocks(self) -> list[Block]:
-        return [module for module in self.modules() if isinstance(module, Block)]
-
-    def tie_weights(self) -> None:
-        if self.config.tied:
-            self.lm_head.weight = self.token_embedding.weight
-
-    def initial_weight(self, name: str, shape: torch.Size) -> Tensor:
-        """One whole parameter, from the seed and its name alone: the same however the model is sharded."""
-        config = self.config
-        if len(shape) == 1:
-            return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-        std = config.init_std
-        if "embedding" in name and config.embedding_init_std is not None:
-            std = config.embedding_init_std
-        if name.endswith(("out.weight", "down.weight")):  # these add to the residual, 2 n_layer times in all
-            scaled = config.init_std / math.sqrt(2 * config.n_layer)
-            std = scaled if config.residual_init_std is None else config.residual_init_std
-        generator = torch.Generator().manual_seed(derive_seed(config.seed, name))
-        return torch.randn(shape, generator=generator).mul_(std)
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Give the standard layers their initial weights. Parameters of other kinds keep their values."""
-        if construction.UNDER_WAY.get():  # then this happens later, once the model is sharded
-            return
-        for name, parameter in self.named_parameters():
-            layer = self.get_submodule(name.rpartition(".")[0])
-            if isinstance(layer, construction.STANDARD_LAYERS) and not parameter.is_meta:
-                parameter.copy_(self.initial_weight(name, parameter.shape))
-
-    @cached_property
-    def _predict_is_plain(self) -> bool:
-        return agreement.predict_only_applies_lm_head(self)
-
-    def _matches_fused_loss(self) -> bool:
-        return self._predict_is_plain and agreement.is_bare_matrix(self.lm_head)
-
-    @cached_property
-    def _fused_loss_is_right(self) -> bool:
-        """Checked once, when training starts, so that an edit to the last layers is what trains."""
-        if not (matches := self._matches_fused_loss()):
-            say(
-                "this model's last layers differ from the hand-written loss, so they run in chunks under autograd"
-            )
-        return matches
-
-    def num_parameters(self, embeddings: bool = True) -> int:
-        """With `embeddings=False`, leaves out the token and position tables and the output layer."""
-        tables = ("embedding.weight", "lm_head.weight")
-        return sum(
-            p.numel() for name, p in self.named_parameters() if embeddings or not name.endswith(tables)
-        )
-
-    @cached_property
-    def _encoder_matrix_sizes(self) -> list[int]:
-        return [matrix_size(encoder) for encoder in self.encoders()]
-
-    def encoder_flops(self, rows: int, length: int, reverse: bool = False) -> int:
-        """One encoder's share of `flops`. Attention counts in full, as in the PaLM paper's MFU."""
-        config = self.config
-        layers = (reverse and config.bst_backward_layers) or config.n_layer
-        attending = layers * 2 * length * config.n_head * config.head_size
-        return 6 * rows * length * (self._encoder_matrix_sizes[reverse] + attending)
-
-    def crop_block_size(self, block_size: int) -> None:
-        """Shorten the context, as when fine-tuning a pretrained model on shorter windows."""
-        if block_size > self.config.block_size:
-            raise UserError(f"block_size={block_size} exceeds the model's {self.config.block_size}; lower it")
-        self.config = replace(self.config, block_size=block_size)
-        for encoder in self.encoders():
-            encoder.config = replace(encoder.config, block_size=block_size)
-            if encoder.position_embedding is not None:
-                table = encoder.position_embedding.weight.detach()[:block_size].clone()
-                encoder.position_embedding = nn.Embedding.from_pretrained(table, freeze=False)
+def make_encoder(config: Config) -> Encoder:
+    """Every objective gets its stacks here, so that any of them runs on any `arch`."""
+    return (models.encoder_class(config) or Encoder)(config)
 
 
 class GPT(LanguageModel):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.encoder = Encoder(config)
+        self.encoder = make_encoder(config)
         self.reset_parameters()
-
-    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
-        scored = self.scored(batch)
-        masked = self.needs_mask(batch.tokens[:, :-1], scored)
-        return Inputs(batch.tokens, scored, batch.graded, count=int(scored.sum()), masked=(masked,))
-
-    def states(self, inputs: Inputs) -> Tensor:
-        """(B, T, C) after the last norm. State t has read the tokens up to and including t."""
-        tokens = inputs.tokens[:, :-1]
-        return self.encoder(self.token_embedding(tokens), self.positions(tokens), inputs.masked[0])
-
-    def _with_targets(self, states: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
-        """(N, C) states from context_length on, with their (N,) next tokens and which of them count."""
-        first = self.config.context_length
-        return tuple(t[:, first:].flatten(0, 1) for t in (states, inputs.tokens[:, 1:], inputs.scored))
-
-    def next_token_loss(self, states: Tensor, inputs: Inputs, scale: Tensor | float) -> Tensor:
-        def loss(x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-            return (F.cross_entropy(self.predict(x).float(), targets, reduction="none") * weights).sum()
-
-        x, targets, scored = self._with_targets(states, inputs)
-        if not self.config.use_fused_kernels:
-            return loss(x, targets, scored * scale)
-        if self._fused_loss_is_right:
-            return linear_cross_entropy(x, self.lm_head.weight, targets, scored * scale, self.config.compile)
-        return sum_in_chunks(
-            self, loss, [x, targets, scored * scale], rows_per_chunk(x, self.config.vocab_size)
-        )
-
-    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
-        return self.next_token_loss(self.states(inputs), inputs, scale)
-
-    def measure(self, inputs: Inputs) -> dict[str, Tensor]:
-        x, targets, _ = self._with_targets(self.states(inputs), inputs)
-        return token_sums(
-            "loss", inputs, *score_predictions(self.predict, x, targets, self.config.vocab_size)
-        )
 
     def encoders(self) -> list[Encoder]:
         return [self.encoder]
@@ -417,8 +242,51 @@ class GPT(LanguageModel):
     def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
         return self.lm_head(forward)
 
+    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
+        scored = self.scored(batch)
+        masked = self.needs_mask(batch.tokens[:, :-1], scored)
+        return Inputs(batch.tokens, scored, batch.graded, count=int(scored.sum()), masked=(masked,))
+
+    def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
+        return self.next_token_loss(self.states(inputs), inputs, scale)
+
+    def states(self, inputs: Inputs) -> Tensor:
+        """`encode` for a batch: (B, T, C). State t has read the tokens up to and including t."""
+        tokens = inputs.tokens[:, :-1]
+        # A subclass with both a `states` and an `encode` makes its change in each, and must not get it twice.
+        encode = self.encode if type(self).states is GPT.states else super().encode
+        return encode(tokens, False, attention.planned(self.positions(tokens), inputs.masked[0]))
+
+    def next_token_loss(self, states: Tensor, inputs: Inputs, scale: Tensor | float) -> Tensor:
+        first = self.config.context_length
+        x, targets, scored = (
+            t[:, first:].flatten(0, 1) for t in (states, inputs.tokens[:, 1:], inputs.scored)
+        )
+        return self.prediction_loss(x, targets, scored * scale)
+
+    def prediction_loss(self, x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of the cross-entropies of `predict` on (N, C) states."""
+
+        def plain(x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+            return (F.cross_entropy(self.predict(x).float(), targets, reduction="none") * weights).sum()
+
+        def fused(x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+            return linear_cross_entropy(x, self.lm_head.weight, targets, weights, self.config.compile)
+
+        if not self.config.use_fused_kernels:
+            return plain(x, targets, weights)
+        if check.token_loss(self, fused, plain, x, targets):
+            return fused(x, targets, weights)
+        return sum_in_chunks(self, plain, [x, targets, weights], rows_per_chunk(x, self.config.vocab_size))
+
+    def measure(self, inputs: Inputs) -> dict[str, Tensor]:
+        first = self.config.context_length
+        x, targets = (t[:, first:].flatten(0, 1) for t in (self.states(inputs), inputs.tokens[:, 1:]))
+        return token_sums(
+            "loss", inputs, *score_predictions(self.predict, x, targets, self.config.vocab_size)
+        )
+
     def flops(self, inputs: Inputs) -> int:
-        """Layers that a subclass adds count as if each ran once on every state, as the output layer does."""
         B, T = inputs.scored.shape
         heads = matrix_size(*(layer for layer in self.children() if layer is not self.encoder))
         return self.encoder_flops(B, T) + 6 * B * (T - self.config.context_length) * heads

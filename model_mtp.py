@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from model_gpt import GPT, Block, Layout, make_norm, matrix_size
+from model_gpt import GPT, Layout, make_encoder, make_norm, matrix_size
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
-from nanobst.fast.fused import linear_cross_entropy
+from nanobst.errors import UserError
+from nanobst.fast.token_loss import linear_cross_entropy
 from nanobst.keys import key
 from nanobst.nn.attention import LayerCache
 from nanobst.nn.lookahead import Past, reaches, shifted
@@ -38,7 +39,8 @@ class Head(nn.Module):
         if kind == "linear":
             self.lm_head = nn.Linear(C, config.vocab_size, bias=False)
         else:
-            self.block, self.norm = Block(config), make_norm(config, C)
+            self.block, self.norm = make_encoder(replace(config, n_layer=1)).blocks[0], make_norm(config, C)
+            self.block.is_block = True  # type: ignore[assignment]
         if kind == "sequential":
             self.state_norm, self.token_norm = make_norm(config, C), make_norm(config, C)
             self.join = nn.Linear(2 * C, C, bias=False)
@@ -76,19 +78,16 @@ class MTP(GPT):
         if self.keys.mtp_heads == "linear":
             return earlier, head.lm_head.weight, earlier
         if self.keys.mtp_heads == "sequential":
-            joined = torch.cat(
-                [head.state_norm(earlier), head.token_norm(self.token_embedding(told))], dim=-1
-            )
+            joined = torch.cat([head.state_norm(earlier), head.token_norm(self.embed(told))], dim=-1)
             x = head.join(joined).to(below.dtype)
         x = self.encoder.run(head.block, x, layout, cache)
         return head.norm(x), self.lm_head.weight, x
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> dict[str, Tensor]:
-        config, encoder, tokens = self.config, self.encoder, inputs.tokens[:, :-1]
-        below, layout = encoder.begin(self.token_embedding(tokens), self.positions(tokens), inputs.masked[0])
-        for block in encoder.blocks[:-1]:
-            below = encoder.run(block, below, layout)
-        earlier = encoder.norm(encoder.run(encoder.blocks[-1], below, layout))
+        config, tokens, is_linear = self.config, inputs.tokens[:, :-1], self.keys.mtp_heads == "linear"
+        self.encoder.notes_last_block = not is_linear
+        earlier = self.states(inputs)
+        below, layout = (earlier, Layout(None, None, False)) if is_linear else self._take_last_block_inputs()
         next_token, later = (
             self.next_token_loss(earlier, inputs, scale),
             torch.zeros((), device=tokens.device),
@@ -99,16 +98,27 @@ class MTP(GPT):
             weights = reaches(inputs, k, config.eos_id, inputs.scored) * inputs.scale_for(f"head {k}", scale)
             first = max(config.context_length - k, 0)  # no earlier position reaches a scored one
             x, targets, weights = (
-                t[:, first:].flatten(0, 1) for t in (states, shifted(inputs.tokens[:, 1:], k), weights)
+                t[:, first:].flatten(0, 1)
+                for t in (states, shifted(inputs.tokens[:, 1:], k), weights / len(self.offsets))
             )
-            later = later + linear_cross_entropy(
-                x, matrix, targets, weights / len(self.offsets), config.compile
-            )
+            if is_linear:
+                later = later + linear_cross_entropy(x, matrix, targets, weights, config.compile)
+            else:
+                later = later + self.prediction_loss(x, targets, weights)
         return {
             "loss": next_token + self.keys.mtp_weight * later,
             "next_token": next_token,
             "later_tokens": later,
         }
+
+    def _take_last_block_inputs(self) -> tuple[Tensor, Layout]:
+        noted = self.encoder.last_block_inputs
+        self.encoder.notes_last_block, self.encoder.last_block_inputs = False, None
+        if noted is None:
+            raise UserError(
+                "these heads need an encoder that calls its blocks through `run`; use mtp_heads=linear"
+            )
+        return noted
 
     def draft(self, past: Past) -> Iterator[Tensor]:
         # The blocks read what is new since the last draft. Before that, a few positions were told drafted tokens.
@@ -124,6 +134,7 @@ class MTP(GPT):
             past.caches[k].length = start
             told = torch.tensor([past.tokens[start + k : end + k]], device=below.device)
             states, matrix, earlier = self.run_head(k, below, earlier, told, layout, past.caches[k])
+            past.caches[k].length = end
             yield matrix @ states[0, -1]
 
     def flops(self, inputs: Inputs) -> int:

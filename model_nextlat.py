@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from model_gpt import GPT, make_norm, matrix_size
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
-from nanobst.fast.fused import rows_per_chunk
 from nanobst.keys import key
-from nanobst.nn.chunked import sum_in_chunks
-from nanobst.nn.lookahead import Past, reaches, shifted
+from nanobst.nn.chunked import rows_per_chunk, sum_in_chunks
+from nanobst.nn.lookahead import Past, held_still, reaches, shifted
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,12 @@ class NextLat(GPT):
 
     def divergence(self, guessed: Tensor, true: Tensor, weights: Tensor) -> Tensor:
         """It moves the guessed states only, and not the output layer that reads them."""
-        ours, theirs = (
-            F.linear(x, self.lm_head.weight.detach()).float().log_softmax(-1) for x in (guessed, true)
-        )
+        with held_still(self.lm_head):
+            ours, theirs = (self.predict(x).float().log_softmax(-1) for x in (guessed, true))
         return ((theirs.exp() * (theirs - ours)).sum(dim=-1) * weights).sum()
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> dict[str, Tensor]:
-        h, embedded = self.states(inputs), self.token_embedding(inputs.tokens[:, :-1])
+        h, embedded = self.states(inputs), self.embed(inputs.tokens[:, :-1])
         guessed, state, kl = h, torch.zeros((), device=h.device), torch.zeros((), device=h.device)
         for i in self.offsets:
             guessed, true = self.dynamics(guessed, shifted(embedded, i)), shifted(h.detach(), i)
@@ -94,7 +92,9 @@ class NextLat(GPT):
     def draft(self, past: Past) -> Iterator[Tensor]:
         state = past.states[0, -1]
         while True:
-            state = self.dynamics(state, self.token_embedding.weight[past.tokens[-1]])
+            state = self.dynamics(
+                state, self.embed(torch.tensor([past.tokens[-1:]], device=state.device))[0, 0]
+            )
             yield self.predict(state)
 
     def flops(self, inputs: Inputs) -> int:

@@ -19,8 +19,8 @@ import gc
 import math
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -35,9 +35,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from model_gpt import LanguageModel
 from nanobst import atomic, hardware, models
-from nanobst.batch import Batch, Inputs
+from nanobst.batch import Batch, Inputs, named_losses
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.run_folder import BEST, LATEST, POINTERS, RECOVERY
 from nanobst.checkpoint.saving import Saver
@@ -45,12 +44,11 @@ from nanobst.data.datasets import Dataset
 from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
 from nanobst.fast import cuda_graphs
-from nanobst.memory import layouts
-from nanobst.memory.dry_run import dry_run
+from nanobst.language_model import LanguageModel
 from nanobst.nn import norms
-from nanobst.overrides import read_overrides
+from nanobst.overrides import Setting, read_overrides
 from nanobst.randomness import reseed
-from nanobst.training import counting, hooks, schedule, signals, startup, validation
+from nanobst.training import flops, hooks, schedule, signals, startup, validation
 from nanobst.training.log import Log
 from nanobst.training.optimizers import build_optimizers, freeze, parameter_groups, state_by_name
 from nanobst.training.profiling import profiled
@@ -95,10 +93,12 @@ class Run:
 # ---- The run, from start to end
 
 
-def main(argv: list[str]) -> dict[str, float]:
+def main(argv: Sequence[str | Setting]) -> dict[str, float]:
     """Train, and return the metrics of the last step."""
     given = read_overrides(Config, argv, __doc__, ALIASES)
     if given.get("dry_run"):
+        from nanobst.training.dry_run import dry_run
+
         return dry_run(given)
     world = join_ranks(startup.launch_config(given))
     with ExitStack() as cleanup:
@@ -121,10 +121,9 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
             return progress.metrics
 
     dtype = hardware.pick_dtype(config.dtype, world.device)
-    config = layouts.settle(config, dataset.train, world, dtype)  # what auto means, and whether it fits
-    if config.compile and (config.eval_only or not hardware.can_compile(world.device)):
-        config = replace(config, compile=False)
     model, wrapped = build(config, world, dtype)
+    if not config.eval_only:
+        progress.flop_rates = flops.measure_rates(model, dataset, dtype, progress)
     optimizers = [] if config.eval_only else build_optimizers(model, config)
     if checkpoint is not None:
         checkpoint.load_into(model.state_dict(), state_by_name(model, optimizers) if resuming else {})
@@ -145,7 +144,18 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     saver = cleanup.enter_context(closing(Saver(config.checkpoint_format, world)))
     peak = hardware.peak_flops(world.device, dtype) * world.size
     run = Run(
-        config, world, dtype, dataset, model, wrapped, optimizers, progress, log, saver, peak, kept=kept
+        config,
+        world,
+        dtype,
+        dataset,
+        model,
+        wrapped,
+        optimizers,
+        progress,
+        log,
+        saver,
+        peak,
+        kept=kept,
     )
     if starts_in_place:
         save_recovery(run)
@@ -178,10 +188,10 @@ def train(run: Run, wants_to_stop: Callable[[], bool]) -> bool:
     while not stopping and not is_finished(config, run.dataset, progress):
         started = time.perf_counter()
         reseed(world.device, config.seed, progress.step, world.rank)
-        sequences, planned = next(steps)
-        run.batch = planned[-1][0]
+        sequences, batches = next(steps)  # this rank's share of them, each with the model's plan for it
+        run.batch = batches[-1][0]
 
-        totals = train_step(run, [inputs for _, inputs in planned], wants_to_stop)
+        totals = train_step(run, [inputs for _, inputs in batches], wants_to_stop)
         record_step(run, totals, sequences, time.perf_counter() - started)
         notify(run, "on_train_batch_end")  # callbacks still see the gradients
         run.model.zero_grad()
@@ -237,38 +247,55 @@ def every(interval: int, step: int) -> bool:
 
 
 def notify(run: Run, event: str) -> None:
-    shown = {"step": run.progress.step, "batch": run.batch, "model": run.model, "optimizers": run.optimizers}
-    hooks.notify(run.config.callbacks, event, run.progress.metrics, **shown)
+    if run.config.callbacks:
+        shown = {
+            "step": run.progress.step,
+            "batch": run.batch,
+            "model": run.model,
+            "optimizers": run.optimizers,
+        }
+        hooks.notify(run.config.callbacks, event, run.progress.metrics, **shown)
 
 
 # ---- One step
 
 
 def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]) -> dict[str, float]:
-    """One optimizer update. Returns totals over all ranks: loss, grad_norm, stop, tokens, flops and so on."""
+    """One update from this rank's batches. Returns totals over all ranks: loss, grad_norm, stop, tokens and so on."""
     config, world, model, progress = run.config, run.world, run.model, run.progress
     if config.decay_lr:
-        rate = learning_rate_at(progress.step, schedule.sized_by_budget(config, run.dataset, progress))
+        lr = learning_rate_at(progress.step, schedule.sized_by_budget(config, run.dataset, progress))
         for group in parameter_groups(run.optimizers):
-            group["lr"] = rate * group.get("rate_factor", 1)  # Muon's may differ from AdamW's
+            group["lr"] = lr * group.get("rate_factor", 1)  # Muon's may differ from AdamW's
 
-    # The loss is a mean over the whole step, so every rank needs the whole step's count of terms first.
-    counts, ratios = counting.count_step(model, passes, world)
-    loss_scale = progress.loss_scale if run.dtype == torch.float16 else 1.0
-    # DDP and FSDP divide the gradients by world.size.
-    scale = loss_scale * world.size / counts["terms"].float().clamp(min=1)
-
-    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
+    # The loss is a mean over the whole step, so every rank first needs the whole step's count of terms.
+    own_counts: Counter[str] = Counter()
     for inputs in passes:
-        sync_gradients(run.wrapped, on=inputs is passes[-1], reshard=bool(config.reshard))
+        own_counts.update(flops.sizes(model, inputs, progress.flop_rates))
+    counts = world.sum_counts(own_counts)
+    terms = counts["terms"].clamp(min=1)
+    loss_scale = (
+        progress.loss_scale if run.dtype == torch.float16 else 1.0
+    )  # keeps small gradients from vanishing
+    scale = loss_scale * world.size / terms.float()  # DDP and FSDP divide the gradients by world.size
+
+    # Forward and backward, accumulating the gradients.
+    losses: dict[str, Tensor] = {}
+    for micro_step, inputs in enumerate(passes):
+        sync_gradients(run.wrapped, on=micro_step == len(passes) - 1, reshard=bool(config.reshard))
         if config.cuda_graphs:
             cuda_graphs.begin_pass(model)
+        inputs = inputs.to(world.device)
+        inputs.ratios = {
+            name: (terms / counts[f"_terms of {name}"].clamp(min=1)).float() for name in inputs.counts
+        }
         with hardware.autocast(world.device, run.dtype):
-            terms = counting.named_terms(run.wrapped(replace(inputs, ratios=ratios).to(world.device), scale))
-        terms["loss"].backward()
-        for name, term in terms.items():
-            losses[name] += term.detach() / (loss_scale * world.size)
+            output = named_losses(run.wrapped(inputs, scale))
+        output["loss"].backward()
+        for name, loss in output.items():
+            losses[name] = losses.get(name, 0) + loss.detach().float() / (loss_scale * world.size)
 
+    # Unscale and clip.
     if loss_scale != 1:
         torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], loss_scale)
     limit = config.grad_clip or math.inf
@@ -276,12 +303,15 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
 
     # The step's only wait for the device. All ranks read the same numbers, so they decide alike.
     losses, stop = world.sum_each(losses), world.sum(torch.full_like(grad_norm, wants_to_stop()))
-    means, totals = counting.read(losses, counts | {"grad_norm": grad_norm, "stop": stop})
+    means, totals = hardware.read(losses, counts | {"grad_norm": grad_norm, "stop": stop})
     progress.add_losses(means)
+
+    # Update, unless the loss or a gradient is not finite.
     if progress.accept_update(means["loss"], totals["grad_norm"], scaling=run.dtype == torch.float16):
         for optimizer in run.optimizers:
             optimizer.step()
-    return totals | {"loss": means["loss"]}
+        model.after_step()
+    return totals | {"loss": means["loss"], "flops": flops.of_step(totals, progress.flop_rates)}
 
 
 def learning_rate_at(step: int, config: Config) -> float:
@@ -303,7 +333,7 @@ def learning_rate_at(step: int, config: Config) -> float:
 
 
 def sync_gradients(wrapped: nn.Module, on: bool, reshard: bool = False) -> None:
-    """Between the passes of a step, ranks exchange nothing, unless they lack the memory to wait."""
+    """Between the micro-steps of a step, ranks exchange nothing, unless they lack the memory to wait."""
     if isinstance(wrapped, FSDPModule):
         wrapped.set_requires_gradient_sync(on or reshard)
         wrapped.set_requires_all_reduce(on)  # HSDP's sum over replicas can always wait
@@ -319,8 +349,8 @@ def record_step(run: Run, totals: dict[str, float], sequences: int, seconds: flo
         seconds = run.world.from_rank_0(lambda: seconds)
     progress.advance(sequences, totals["tokens"], totals["flops"], seconds)
     sums = {"tokens_per_sec": (totals["tokens"], seconds), "mfu": (totals["flops"] / run.peak_flops, seconds)}
-    sums |= {name: (total, sequences) for name, total in counting.tallies(totals).items()}
-    progress.metrics = {
+    sums |= {name: (total, sequences) for name, total in totals.items() if flops.is_tally(name)}
+    metrics = {
         "step": progress.step,
         "epoch": 0.0 if split.endless else progress.sequences / split.size,
         "lr": float(run.optimizers[0].param_groups[0]["lr"]),
@@ -329,6 +359,8 @@ def record_step(run: Run, totals: dict[str, float], sequences: int, seconds: flo
         **progress.spent(),
         "peak_memory": hardware.peak_memory(run.world.device),
     }
+    is_counted = not math.isnan(progress.flops)
+    progress.metrics = {name: x for name, x in metrics.items() if is_counted or name not in ("flops", "mfu")}
 
 
 # ---- Ranks and sharding
@@ -355,6 +387,8 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
     parallel, shard_size = choose_parallelism(config, world)
     model, blank = models.blank_model(config)  # blank weights take no memory, so a rank holds only its share
     freeze(model, config.freeze)
+    if config.compile or parallel in ("fsdp", "hsdp"):
+        models.warn_of_loose_layers(model)
     if config.compile:
         for block in model.blocks():  # the blocks are alike, so they share one graph
             block.compile(dynamic=False)

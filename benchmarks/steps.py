@@ -14,13 +14,12 @@ from benchmarks.timing import Figure, Setup, fastest, race, race_rivals
 from model_bst import BST
 from model_gpt import LanguageModel
 from nanobst import hardware
-from nanobst.batch import Batch
+from nanobst.batch import Batch, named_losses
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import require, say
 from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
-from nanobst.training.counting import named_terms
 from nanobst.training.optimizers import build_optimizers
 from nanobst.world import World
 
@@ -49,7 +48,7 @@ def one_pass(model: LanguageModel, batch: Batch, dtype: torch.dtype) -> Callable
         model.zero_grad()
         inputs = model.plan(batch, np.arange(len(batch.tokens)))
         with hardware.autocast(device, dtype):
-            loss = named_terms(model(inputs.to(device), 1 / inputs.count))["loss"]
+            loss = named_losses(model(inputs.to(device), 1 / inputs.count))["loss"]
         loss.backward()
         return loss.detach()
 

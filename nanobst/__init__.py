@@ -1,6 +1,7 @@
 """Train and sample GPTs and Belief State Transformers.
 
 import nanobst
+nanobst.train("config/fill_in_cpu.py", dataset="stories.txt", out_dir="out")
 model = nanobst.load("out")
 print(model.generate("Once upon a time", goal="The end.")[0].text)
 """
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from nanobst.compat.paths import MOVED, OldPaths
 
 if TYPE_CHECKING:
-    from nanobst.api import BeliefStates, Filled, Model, Sample, UserError, load
+    from nanobst.api import BeliefStates, Filled, Model, Request, Sample, UserError, load
+    from nanobst.training.from_python import train
 
-__all__ = ["BeliefStates", "Filled", "Model", "Sample", "UserError", "load"]
+__all__ = ["BeliefStates", "Filled", "Model", "Request", "Sample", "UserError", "load", "train"]
 
 sys.meta_path.insert(0, OldPaths())
 
@@ -25,7 +27,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"nanobst.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nanobst' has no attribute {name!r}")
-    return getattr(importlib.import_module("nanobst.api"), name)
+    return getattr(
+        importlib.import_module("nanobst.training.from_python" if name == "train" else "nanobst.api"), name
+    )
 
 
 def __dir__() -> list[str]:

@@ -10,8 +10,9 @@
     nanobst report     RUN... [--out=FILE.png]
     nanobst probe      how far ahead a model's states see
     nanobst harness    standard benchmarks, through lm-evaluation-harness
+    nanobst keys       every key of a training run, as Markdown
 
-Each takes --help. On several devices: torchrun --nproc_per_node=N -m nanobst train ...
+Each but the last takes --help. On several devices: torchrun --nproc_per_node=N -m nanobst train ...
 """
 
 import runpy
@@ -29,6 +30,7 @@ SCRIPTS = {
     "compare": "compare.py",
 }
 MODULES = {
+    "keys": "nanobst.key_help",
     "report": "nanobst.experiments.report",
     "probe": "nanobst.evaluation.probes",
     "harness": "nanobst.evaluation.harness",

@@ -1,4 +1,4 @@
-"""The Python API: load a model, then generate, score, and read its belief states."""
+"""The Python API: train or load a model, then generate, score, and read its belief states."""
 
 import functools
 import os
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Precision
 from nanobst.errors import UserError, warn
+from nanobst.fast import check, decodable
 from nanobst.hardware import can_compile, pick_device, pick_dtype
 from nanobst.interop.opening import open_model
-from nanobst.models import model_from_weights, with_model
+from nanobst.keys import keys_of
+from nanobst.models import is_ours, is_shipped, model_from_weights, own_keys, with_model
 from nanobst.sampling import generation, templates
 from nanobst.sampling.arguments import (
     Texts,
@@ -28,17 +30,25 @@ from nanobst.sampling.arguments import (
 )
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import Sample
-from nanobst.sampling.kv_cache import check_cache
+from nanobst.sampling.kv_cache import fits_cache
 from nanobst.sampling.likelihood import likelihoods
+from nanobst.sampling.requests import Request as Request
 from nanobst.sampling.templates import Filled
 from nanobst.sampling.windows import Network, Passage, checked_layer, long_stride, read_passages
-from nanobst.sampling.writing_task import WritingTask, check_request, reads_both_ways, takes_length
+from nanobst.sampling.writing_task import (
+    WritingTask,
+    check_request,
+    decodes_itself,
+    reads_both_ways,
+    takes_length,
+)
 from nanobst.tokenizer.base import shared_start
 from nanobst.tokenizer.chat import chat_prompt, for_chats
 from nanobst.tokenizer.kinds import Tokenizer, load_tokenizer
-from nanobst.user_files import shipped_models
+from nanobst.user_files import name_of
 
 Source = str | os.PathLike[str] | Checkpoint
+Code = str | os.PathLike[str] | type  # a model or an architecture: its name, its file or its class
 
 
 class BeliefStates(NamedTuple):
@@ -53,6 +63,11 @@ class Model:
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer, self.config = network, tokenizer, network.config
         self._said: set[str] = set()
+        if is_ours(type(network)) and is_shipped(
+            self.config
+        ):  # `load` checks any model, and first use any other
+            for name in decodable.DECODES, decodable.CACHES:
+                check.answers(network).setdefault(name, True)
 
     def generate(self, start: Any = "", goal: Texts = "", num_samples: int = 1, **keys: Any) -> list[Sample]:
         """Write between `start` and `goal`: `num_samples` samples for each prompt in turn.
@@ -74,6 +89,9 @@ class Model:
         **keys: Any,
     ) -> Iterator[str | Sample]:
         """As `generate`, but each Sample comes after the pieces of its text, as they are written."""
+        if (own := self._with_own_keys(keys)) is not self:
+            yield from own.stream(start, goal, num_samples, progress, chat=chat, system=system, **keys)
+            return
         check_count(num_samples)
         if system and not chat:
             raise UserError("a system prompt belongs to a chat; set chat too")
@@ -91,14 +109,16 @@ class Model:
 
     def fill(self, template: str, num_samples: int = 1, **keys: Any) -> list[Filled]:
         """Write the gaps of a text such as "Tom ___ the ball. ___ The end.". `keys` hold for each gap."""
+        if (own := self._with_own_keys(keys)) is not self:
+            return own.fill(template, num_samples, **keys)
         check_count(num_samples)
         pieces, decoding = templates.split_template(as_text("template", template)), as_decoding(keys)
         if decoding.searches and num_samples > 1:
             self._warn_once("template", "a search fills a template in one way only, so there is one sample")
             num_samples = 1
 
-        def task(start: str, goal: str, own: Decoding) -> WritingTask:
-            if (made := self._text_task(start, goal, own)[0]).too_long:
+        def task(start: str, goal: str, decoding: Decoding) -> WritingTask:
+            if (made := self._text_task(start, goal, decoding)[0]).too_long:
                 self._warn_of_window(made)
             return made
 
@@ -138,6 +158,7 @@ class Model:
 
         `layer` 0 is the embeddings and n the output of block n. The default is the last, which the head reads.
         """
+        decodable.require(self.network)
         checked_layer(self.network, -1 if layer is None else layer)
         texts = for_each(lambda text: self.tokenizer.encode(as_text("text", text)), text=text)
         task = WritingTask(
@@ -157,6 +178,20 @@ class Model:
             backward = [x.float().cpu().flip(0) for x in read_passages(self.network, True, passages, layer)]
         states = list(map(BeliefStates, texts, forward, backward))
         return states if is_list(text) else states[0]
+
+    def _with_own_keys(self, keys: dict[str, Any]) -> "Model":
+        """Take the keys that the model's files declare out of `keys`. The same weights then run with those values."""
+        unknown = keys.keys() - keys_of(Decoding).keys()
+        if not (own := {name: keys.pop(name) for name in unknown and unknown & own_keys(self.config)}):
+            return self
+        network: Any = self.network
+        config = with_model(self.config, "", "", own)
+        weight = next(network.parameters())
+        twin = Model(
+            model_from_weights(config, network.state_dict()).to(weight.device, weight.dtype), self.tokenizer
+        )
+        twin._said = self._said
+        return twin
 
     def _reading(self, mode: Any) -> Decoding:
         return Decoding(sampling_mode=mode, window_stride=long_stride(self.config))
@@ -203,7 +238,11 @@ class Model:
             )
         goal_ids = tokenizer.encode_continued(goal) if goal else []
         task = WritingTask(self.network, tokenizer, prompt, goal_ids, decoding)
-        if decoding.length and task.fills_in and not takes_length(self.network):
+        if (
+            decoding.length
+            and task.fills_in
+            and not (takes_length(self.network) or decodes_itself(self.network))
+        ):
             self._warn_once(
                 "length",
                 "this model cannot be told a length, so its text is cut there and may not join the goal; "
@@ -250,24 +289,27 @@ def load(
     compile: bool = False,
     n_head: int = 0,
     tokenizer: str = "",
-    model: str | os.PathLike[str] = "",
+    model: Code = "",
+    arch: Code = "",
+    **keys: Any,
 ) -> Model:
     """A run folder, a checkpoint (ours, nanoGPT's or microsoft/BST's), gpt2*, or hf:NAME_OR_FOLDER.
 
-    `n_head` and `tokenizer` stand in for what another project's checkpoint does not hold. `model` is the
-    file of a model of your own, which is run only if you name it here.
+    `n_head` and `tokenizer` stand in for what another project's checkpoint does not hold. `model` and `arch`
+    are files or classes of your own, which are run only if you name them here, and `keys` are those they declare.
     """
     where = pick_device(str(device))
     precision = pick_precision(dtype, where)
     checkpoint = open_source(source, n_head, tokenizer)
-    config = with_model(checkpoint.config, os.fspath(model))
+    config = with_model(checkpoint.config, name_of(model), name_of(arch), keys)
     # Decoding is bound by reading the weights, so they are cast once rather than under autocast.
     network = model_from_weights(config, checkpoint.model).to(where, precision).requires_grad_(False)
-    if where.type == "cpu" and precision == torch.float32 and config.model_name in shipped_models():
+    if where.type == "cpu" and precision == torch.float32 and is_shipped(config):
         for layer in network.modules():
             if type(layer) is nn.Linear:  # the same matrix stored by columns multiplies a vector faster
                 layer.weight.data = layer.weight.data.T.contiguous().T
-    check_cache(network)
+    if decodable.is_decodable(network) and not decodes_itself(network):
+        fits_cache(network)
     if compile and can_compile(where):  # attention stays outside: its shapes change at every token
         for block in network.blocks():
             if isinstance(getattr(block, "mlp", None), nn.Module):

@@ -1,10 +1,14 @@
 """What a dataset hands to a model, and what the model plans from it before a forward pass."""
 
-from dataclasses import dataclass, field, replace
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from nanobst.errors import UserError
 
 
 @dataclass
@@ -14,6 +18,11 @@ class Batch:
     tokens: Tensor  # (B, T + 1) int64; short rows are padded on the right with EOS
     scored: Tensor  # (B, T) bool: token i + 1 counts in the loss (prompts and padding do not)
     graded: Tensor | None = None  # (B, T) bool: token i + 1 must be right for val_accuracy; None for text
+
+    def cut(self, T: int, rows: Any = slice(None)) -> "Batch":
+        """A copy of these rows' first T positions."""
+        graded = None if self.graded is None else self.graded[rows, :T].clone()
+        return Batch(self.tokens[rows, : T + 1].clone(), self.scored[rows, :T].clone(), graded)
 
 
 # What a model's forward returns: the scaled loss, or a dict of it as "loss" and of terms to log, scaled alike.
@@ -38,7 +47,7 @@ class PlannedPairs(Pairs):
 
 @dataclass
 class Inputs:
-    """A batch and all that was worked out from it on the host."""
+    """A batch and all that was worked out from it on the host. A subclass may add any fields."""
 
     tokens: Tensor
     scored: Tensor
@@ -51,24 +60,56 @@ class Inputs:
     counts: dict[str, int] = field(default_factory=dict)
     ratios: dict[str, Tensor] = field(default_factory=dict)
     backward_positions: Tensor | None = None  # (B, S) if a BST's suffixes also end inside documents
+    unpadded_lengths: Tensor | None = field(
+        default=None, kw_only=True
+    )  # (B,) set by the feed, to count FLOPs
 
     def scale_for(self, name: str, scale: Tensor | float) -> Tensor | float:
         """What turns the sum of `counts[name]` terms into their mean over the step, as `scale` does for `count`."""
         return scale * self.ratios.get(name, self.count / max(self.counts[name], 1))
 
     def to(self, device: torch.device) -> "Inputs":
-        def move(tensor: Tensor) -> Tensor:
-            if device.type == "cuda":  # from pinned memory the copy does not make the host wait
-                return tensor.pin_memory().to(device, non_blocking=True)
-            return tensor.to(device)
+        return self if device.type == "cpu" and self.tokens.is_cpu else _moved(self, device)
 
-        def moved(holder: object, *names: str) -> dict[str, Any]:
-            return {name: move(x) for name in names if (x := getattr(holder, name)) is not None}
 
-        pairs = None if self.pairs is None else type(self.pairs)(*map(move, self.pairs))
-        if isinstance(self.pairs, PlannedPairs):
-            vars(pairs).update(vars(self.pairs) | moved(self.pairs, "gaps"))
-        return replace(self, pairs=pairs, **moved(self, "tokens", "scored", "graded", "backward_positions"))
+def _moved(value: Any, device: torch.device) -> Any:
+    """A copy with every tensor on the device, at any depth of lists, tuples, dicts and dataclasses."""
+    if isinstance(value, Tensor) and value.is_cpu and device.type == "cuda":
+        return value.pin_memory().to(device, non_blocking=True)  # which does not make the host wait
+    if isinstance(value, dict):
+        return {name: _moved(item, device) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_moved(item, device) for item in value]
+        twin, names = getattr(value, "_make", type(value))(items), list(getattr(value, "__dict__", ()))
+    elif is_dataclass(value) and not isinstance(value, type):
+        twin, names = (
+            copy.copy(value),
+            list({*getattr(value, "__dict__", ()), *(f.name for f in fields(value))}),
+        )
+    else:
+        return value.to(device) if hasattr(value, "to") else value
+    for name in names:
+        object.__setattr__(twin, name, _moved(getattr(value, name), device))
+    return twin
+
+
+def unpadded_lengths(tokens: Tensor, scored: Tensor, eos_id: int) -> Tensor:
+    """(B,) positions in each row before its padding, which is the unscored EOSs at its end."""
+    is_used = scored | (tokens[:, : scored.size(1)] != eos_id)
+    return (is_used * torch.arange(1, scored.size(1) + 1)).amax(dim=1)
+
+
+def named_losses(output: Any) -> dict[str, Tensor]:
+    """What a model's forward returned, as scalars by name. The one to train on is "loss"."""
+    if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], Mapping):
+        output = {**output[1], "loss": output[0]}
+    losses = output if isinstance(output, Mapping) else {"loss": output}
+    if "loss" not in losses or not all(isinstance(x, Tensor) and x.numel() == 1 for x in losses.values()):
+        raise UserError(
+            'a model\'s forward must return its loss, or a dict such as {"loss": total, "extra": term}, and each '
+            "must be a tensor of one number; sum over the batch and multiply by `scale`"
+        )
+    return {name: x.reshape(()) for name, x in losses.items()}
 
 
 def token_sums(name: str, inputs: Inputs, losses: Tensor, right: Tensor | None = None) -> dict[str, Tensor]:

@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nanobst.errors import UserError
-from nanobst.keys import check_fields, checked, key, keys_of
+from nanobst.keys import check_fields, checked, key, keys_of, keys_with
+from nanobst.nn.bst_keys import BSTKeys
+from nanobst.tasks.stargraph_keys import StarGraphKeys
+from nanobst.user_files import is_arch_file
 
 if TYPE_CHECKING:  # this file imports no torch, so that --help comes at once
     from nanobst.batch import Batch
 
 FileKeys = TypeVar("FileKeys")
 RULES_VERSION = 2
+BUILT_IN_ARCHS = ("llama", "gpt2")
 SamplingMode = Literal["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -26,36 +30,22 @@ ALIASES = {
     "log_to_wandb": "wandb_log",
 }
 
-# The keys that say what a set of weights means. They travel with the weights.
-SHAPE_KEYS = (
-    "use_bst", "arch", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width", "block_size", "vocab_size",
-    "eos_id", "bias", "qk_norm", "tie_embeddings", "rope_base", "norm_eps", "gelu", "document_mask",
-    "bst_head_norm", "attention_head_size", "qkv_bias", "qk_norm_gain", "rope_scaling", "pretrained_block_size",
-    "bst_backward_encoder", "token_shift", "bst_backward_layers", "bst_head_width", "bst_told_gaps",
-    "bst_head_only_with_goal",
-)  # fmt: skip
-_SHARE_KEYS = (
-    "bst_pair_subsample_rate",
-    "bst_inner_pair_share",
-    "bst_backward_pair_share",
-    "bst_open_goal_share",
-    "bst_near_pair_share",
-    "bst_inner_previous_share",
-)
-# The keys that hold Python objects. They come from a config file and are never saved.
-CODE_KEYS = ("callbacks", "prepare_batch")
-
 
 @dataclass(frozen=True)
-class Config:
+class Config(StarGraphKeys, BSTKeys):
     dataset: Any = key(
         "openwebtext",
         "a name under data/, a prepared folder, text, rows or token files, a task's .py, or a list",
         heading="Data",
+        traits="common",
     )
-    val_dataset: Any = key("", "validation data, in any form of dataset; replaces the automatic split")
+    val_dataset: Any = key(
+        "", "validation data, in any form of dataset; replaces the automatic split", traits="common"
+    )
     test_dataset: Any = key("", "test data, in any form of dataset; scored once at the end")
-    tokenizer: str = key("auto", "char, byte, a tiktoken name, bpe:N, a tokenizer.json or a hub name")
+    tokenizer: str = key(
+        "auto", "char, byte, a tiktoken name, bpe:N, a tokenizer.json or a hub name", traits="common fixed"
+    )
     text_field: str = key("", "the JSON Lines field that holds the text; found by itself when obvious")
     prompt_template: str = key(
         "", "makes each row's prompt from its fields, as in '{context} Q: {question} A:'"
@@ -66,111 +56,93 @@ class Config:
     val_fraction: float = key(0.1, "share of raw text held out for validation", least=0, below=1)
     test_fraction: float = key(0.0, "share of raw text held out for the test", least=0, below=1)
     shift_windows: bool = key(False, "cut the training windows at a new offset each epoch")
-    stargraph_degree: int = key(2, "arms of a star graph", least=1)
-    stargraph_path_length: int = key(5, "nodes from the centre to a tip, both included", least=2)
-    stargraph_max_nodes: int = key(50, "node labels to draw from", least=2)
-    stargraph_curriculum: int = key(
-        0, "training graphs over which arms and labels grow to full size", least=0
+    batch_size: int = key(12, "most sequences in one forward pass", least=1, traits="common")
+    gradient_accumulation_steps: int = key(
+        40, "a step is this many batches, over all ranks", least=1, traits="common"
     )
-    stargraph_path_curriculum: int = key(
-        0, "training graphs over which the goal moves out from two edges to the tip", least=0
-    )
-    stargraph_fixed_graphs: int = key(
-        0, "train on this many graphs, over and over; 0 = always new ones", least=0
-    )
-    batch_size: int = key(12, "most sequences in one forward pass", least=1)
-    gradient_accumulation_steps: int = key(40, "a step is this many batches, over all ranks", least=1)
-    block_size: int = key(1024, "context length in tokens", least=1)
+    block_size: int = key(1024, "context length in tokens", least=1, traits="common shape")
 
     model: str = key(
-        "", "gpt (the default), bst, nextlat, mtp, or your own FILE.py", heading="Model", replaces="use_bst"
+        "",
+        "gpt (the default), bst, nextlat, mtp, or your own FILE.py",
+        heading="Model",
+        replaces="use_bst",
+        traits="common",
     )
-    use_bst: bool = key(False, "another way to say model=bst", replaces="model")
+    use_bst: bool = key(False, "another way to say model=bst", replaces="model", traits="shape")
     file_keys: dict[str, Any] | None = key(
         None, "holds the keys that a model or task declares; set each by its name"
     )
-    arch: Literal["llama", "gpt2"] = key(
-        "llama", "RMSNorm, RoPE, SwiGLU; or LayerNorm, learned positions, GELU"
+    arch: str = key(
+        "llama",
+        "llama (RMSNorm, RoPE, SwiGLU), gpt2 (LayerNorm, learned positions, GELU), or your own FILE.py",
+        traits="common shape",
     )
-    n_layer: int = key(12, "blocks in an encoder", least=1, below=2049)
-    n_head: int = key(12, "attention heads", least=1)
-    n_kv_head: int = key(0, "key/value heads, for grouped-query attention; 0 = n_head", least=0)
-    attention_head_size: int = key(0, "width of one attention head; 0 = n_embd / n_head", least=0)
-    n_embd: int = key(768, "width", least=1)
+    n_layer: int = key(12, "blocks in an encoder", least=1, below=2049, traits="common shape")
+    n_head: int = key(12, "attention heads", least=1, traits="common shape")
+    n_kv_head: int = key(
+        0, "key/value heads, for grouped-query attention; 0 = n_head", least=0, traits="shape"
+    )
+    attention_head_size: int = key(
+        0, "width of one attention head; 0 = n_embd / n_head", least=0, traits="shape"
+    )
+    n_embd: int = key(768, "width", least=1, traits="common shape")
     mlp_width: int = key(
-        0, "hidden width of a block's MLP; 0 = about 8/3 n_embd, or 4 n_embd for gpt2", least=0
+        0,
+        "hidden width of a block's MLP; 0 = about 8/3 n_embd, or 4 n_embd for gpt2",
+        least=0,
+        traits="shape",
     )
-    vocab_size: int = key(0, "embedding rows; 0 = the tokenizer's size, and more pads it", least=0)
-    eos_id: int = key(-1, "id that separates documents; -1 = the tokenizer's", least=-1)
-    dropout: float = key(0.0, "dropout rate", least=0, below=1)
-    bias: bool = key(False, "biases in linear layers and norms; turns RMSNorm into LayerNorm")
-    qkv_bias: bool = key(False, "biases on the queries, keys and values alone, as in Qwen2.5")
-    qk_norm: bool = key(False, "normalise each head's queries and keys")
-    qk_norm_gain: bool = key(False, "give qk_norm learned gains, as in Qwen3")
-    token_shift: bool = key(False, "half of each position's input channels come from the token before it")
-    tie_embeddings: bool | None = key(None, "share the embedding with the output layer; None = only for gpt2")
-    rope_base: float = key(10000.0, "base of the rotary frequencies", least=1)
+    vocab_size: int = key(
+        0, "embedding rows; 0 = the tokenizer's size, and more pads it", least=0, traits="shape"
+    )
+    eos_id: int = key(-1, "id that separates documents; -1 = the tokenizer's", least=-1, traits="shape")
+    dropout: float = key(0.0, "dropout rate", least=0, below=1, traits="common")
+    bias: bool = key(False, "biases in linear layers and norms; turns RMSNorm into LayerNorm", traits="shape")
+    qkv_bias: bool = key(False, "biases on the queries, keys and values alone, as in Qwen2.5", traits="shape")
+    qk_norm: bool = key(False, "normalise each head's queries and keys", traits="shape")
+    qk_norm_gain: bool = key(False, "give qk_norm learned gains, as in Qwen3", traits="shape")
+    token_shift: bool = key(
+        False, "half of each position's input channels come from the token before it", traits="shape"
+    )
+    tie_embeddings: bool | None = key(
+        None, "share the embedding with the output layer; None = only for gpt2", traits="shape"
+    )
+    rope_base: float = key(10000.0, "base of the rotary frequencies", least=1, traits="shape")
     rope_scaling: tuple[float, ...] = key(
-        (), "Llama 3's [factor, low_freq_factor, high_freq_factor, original context]", least=0
+        (), "Llama 3's [factor, low_freq_factor, high_freq_factor, original context]", least=0, traits="shape"
     )
     pretrained_block_size: int = key(
-        0, "an imported model's own context, which sampling and exports keep", least=0
+        0, "an imported model's own context, which sampling and exports keep", least=0, traits="shape"
     )
-    norm_eps: float = key(1e-5, "epsilon of the norms", least=0)
-    gelu: Literal["exact", "tanh"] = key("exact", "gpt2's activation: nanoGPT's exact one or OpenAI's tanh")
-    document_mask: bool = key(True, "keep attention and positions inside a document")
+    norm_eps: float = key(1e-5, "epsilon of the norms", least=0, traits="shape")
+    gelu: Literal["exact", "tanh"] = key(
+        "exact", "gpt2's activation: nanoGPT's exact one or OpenAI's tanh", traits="shape"
+    )
+    document_mask: bool = key(True, "keep attention and positions inside a document", traits="shape")
     init_std: float = key(0.02, "standard deviation of the initial matrices", least=0)
     embedding_init_std: float | None = key(None, "the same for embeddings; None = init_std", least=0)
     residual_init_std: float | None = key(
         None, "the same for layers that add to the residual; None = init_std / sqrt(2 n_layer)", least=0
     )
-    gpt_mode: Literal["next_token", "fim"] = key("next_token", "fim trains a GPT to fill in the middle")
+    gpt_mode: Literal["next_token", "fim"] = key(
+        "next_token", "fim trains a GPT to fill in the middle", traits="fixed"
+    )
     goal_range: tuple[int, ...] = key((25, 75), "fim: least and most tokens in a goal", least=0)
     context_length: int = key(0, "the loss starts at this position; earlier tokens are only read", least=0)
 
-    bst_pair_minimum_gap: int = key(1, "least j - i of a pair", least=1, heading="BST pairs")
-    bst_pair_maximum_gap: int = key(-1, "j - i stays below this; <= 0 = no limit")
-    bst_pairs_per_token: int = key(1, "pairs drawn per token besides the edge pairs; 0 = all pairs", least=0)
-    bst_pair_subsample_rate: float = key(
-        1.0, "below 1: draw this share of all pairs uniformly instead", least=0
-    )
-    bst_inner_pair_share: float = key(1.0, "keep this share of the pairs that have no empty side", least=0)
-    bst_inner_previous_share: float = key(1.0, "this share of those also train the previous token", least=0)
-    bst_backward_pair_share: float = key(1.0, "keep this share of the pairs with an empty prefix", least=0)
-    bst_whole_edge_pairs: bool = key(True, "False trains only the half of an edge pair that generation reads")
-    bst_told_gaps: int = key(
-        0, "tell the head j - i, up to this, on half of the inner pairs; 0 = never", least=0, below=2**16
-    )
-    bst_near_pair_share: float = key(
-        0.0,
-        "share of prefixes with one more pair, told its gap of 2 to 12, to learn how to join a goal",
-        least=0,
-    )
-    bst_open_goal_share: float = key(0.0, "share of rows whose suffixes end after a few words", least=0)
-    bst_single_gap_prediction_mode: Literal["eos", "next_token"] = key("eos", "targets when j - i = 1")
-    bst_backward_layers: int = key(0, "blocks in the backward encoder; 0 = n_layer", least=0, below=2049)
-    bst_head_width: int = key(0, "hidden width of the head's MLP; 0 = about 16/3 n_embd", least=0)
-    bst_head_only_with_goal: bool = key(
-        False, "with no goal, skip the head: a frozen GPT then writes exactly as it did"
-    )
-    bst_head_norm: bool = key(True, "normalise the head's output; off when warm-started from a GPT")
-    bst_previous_token_loss: bool = key(
-        True, "False is the paper's ablation that predicts only the next token"
-    )
-    bst_backward_encoder: bool = key(True, "False is the paper's ablation in which the head sees no suffix")
-    pair_batch_size: int = key(
-        0,
-        "pairs in one chunk of the head; 0 = 32768 on a GPU; on a CPU 1024, or up to 8192 if compiled",
-        least=0,
-    )
-
     optimizer: Literal["adamw", "muon"] = key(
-        "adamw", "muon takes the hidden matrices and leaves AdamW the rest", heading="Optimizer and schedule"
+        "adamw",
+        "muon takes the hidden matrices and leaves AdamW the rest",
+        heading="Optimizer and schedule",
+        traits="common fixed",
     )
-    learning_rate: float = key(6e-4, "peak rate; Muon's update is scaled to AdamW's size", least=0)
+    learning_rate: float = key(
+        6e-4, "peak rate; Muon's update is scaled to AdamW's size", least=0, traits="common"
+    )
     muon_learning_rate: float | None = key(None, "Muon's peak rate; None = learning_rate", least=0)
     freeze: tuple[str, ...] = key(
-        (), "weights not to train, by name or pattern, as in 'encoder.blocks.0,*norm*'"
+        (), "weights not to train, by name or pattern, as in 'encoder.blocks.0,*norm*'", traits="fixed"
     )
     weight_decay: float = key(0.1, "decay of matrices and embeddings", least=0)
     beta1: float = key(0.9, "AdamW's first moment", least=0, below=1)
@@ -189,9 +161,14 @@ class Config:
     )
     min_lr: float = key(6e-5, "floor of the rate; left out, at most a tenth of learning_rate", least=0)
 
-    max_iters: int = key(600000, "optimizer updates in the run", least=0, heading="When to stop")
+    max_iters: int = key(600000, "optimizer updates in the run", least=0, heading="Stopping", traits="common")
     max_epochs: int = key(0, "stop after this many epochs, and end the schedule there; 0 = off", least=0)
-    max_flops: float = key(0.0, "the same for training FLOPs", least=0)
+    max_flops: float = key(
+        0.0,
+        "stop after this many training FLOPs, and end the schedule there; 0 = off",
+        least=0,
+        traits="common",
+    )
     max_tokens: int = key(0, "the same for training tokens", least=0)
     max_seconds: float = key(
         0.0, "the same for seconds of training; the curve then depends on the machine", least=0
@@ -202,23 +179,41 @@ class Config:
     early_stopping_accuracy: float = key(0.0, "stop once val_accuracy reaches this; 0 = off", least=0)
 
     seed: int = key(
-        1337, "decides weights, data order, pairs and dropout", least=0, below=2**63, heading="Run"
+        1337,
+        "decides weights, data order, pairs and dropout",
+        least=0,
+        below=2**63,
+        heading="Run",
+        traits="common",
     )
-    device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
+    device: str = key(
+        "auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N", traits="common launch"
+    )
     dtype: Precision = key("auto", "precision of the matrix products; auto = the fastest safe one")
-    backend: Literal["auto", "nccl", "gloo"] = key("auto", "auto = NCCL on CUDA, else gloo")
-    parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = key("auto", "auto = the fastest that fits in memory")
-    shard_size: int = key(0, "hsdp: ranks that share one copy of the model; 0 = those of a node", least=0)
+    backend: Literal["auto", "nccl", "gloo"] = key("auto", "auto = NCCL on CUDA, else gloo", traits="launch")
+    parallel: Literal["auto", "ddp", "fsdp", "hsdp"] = key(
+        "auto", "auto = the fastest that fits in memory", traits="launch"
+    )
+    shard_size: int = key(
+        0, "hsdp: ranks that share one copy of the model; 0 = those of a node", least=0, traits="launch"
+    )
     reshard: bool | None = key(
         None,
         "fsdp, hsdp: keep only this rank's shards between uses, which is slower; None = if memory needs it",
+        traits="launch",
     )
-    memory_limit: float = key(0.0, "GB that a rank may plan to use; 0 = its device's", least=0)
-    rank_timeout: float = key(3600.0, "seconds to wait for another rank before giving up", least=1, below=1e8)
-    compile: bool = key(True, "torch.compile each block and the fused loss")
-    cuda_graphs: bool = key(
-        False, "compile each encoder whole and replay it as a CUDA graph; never run on a GPU"
+    memory_limit: float = key(
+        0.0, "GB that a rank may plan to use; 0 = its device's", least=0, traits="launch output"
     )
+    rank_timeout: float = key(
+        3600.0,
+        "seconds to wait for another rank before giving up",
+        least=1,
+        below=1e8,
+        traits="launch output",
+    )
+    compile: bool = key(True, "torch.compile each block and the fused loss", traits="common")
+    cuda_graphs: bool = key(False, "compile each encoder whole and replay it as a CUDA graph")
     activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
     use_fused_kernels: bool = key(
         True, "the chunked losses that never hold all logits; False = plain autograd"
@@ -231,45 +226,62 @@ class Config:
         "how files are read and split and the schedule fitted; a resumed run keeps its own",
         least=1,
         below=RULES_VERSION + 1,
+        traits="fixed",
     )
     callbacks: tuple[Any, ...] = key(
-        (), "objects with on_train_batch_end, on_validation_end or on_train_end (config file)"
+        (), "objects with on_train_batch_end, on_validation_end or on_train_end (config file)", traits="code"
     )
     prepare_batch: Callable[["Batch"], "Batch | None"] | None = key(
-        None, "function run on each batch before its forward pass (config file)"
+        None, "function run on each batch before its forward pass (config file)", traits="code"
     )
 
-    out_dir: str = key("out", "where the run folder goes", heading="Validation and saving")
-    experiment_name: str = key("", "the run folder is out_dir/experiment_name")
-    init_from: str = key("scratch", "scratch, resume, a checkpoint's path, gpt2*, or hf:NAME_OR_FOLDER")
-    overwrite: bool = key(False, "start afresh in a folder that holds a run, deleting its checkpoints")
-    eval_interval: int = key(2000, "steps between validations; 0 = only the first and the last", least=0)
+    out_dir: str = key(
+        "out", "where the run folder goes", heading="Validation and saving", traits="common launch output"
+    )
+    experiment_name: str = key("", "the run folder is out_dir/experiment_name", traits="launch output")
+    init_from: str = key(
+        "scratch", "scratch, resume, a checkpoint's path, gpt2*, or hf:NAME_OR_FOLDER", traits="common launch"
+    )
+    overwrite: bool = key(
+        False, "start afresh in a folder that holds a run, deleting its checkpoints", traits="launch output"
+    )
+    eval_interval: int = key(
+        2000, "steps between validations; 0 = only the first and the last", least=0, traits="common"
+    )
     eval_iters: int = key(200, "validation batches over all ranks; <= 0 = the whole split")
     eval_each_epoch: bool = key(False, "also validate and save when an epoch ends")
-    eval_only: bool = key(False, "validate, print the metrics as JSON and write nothing")
+    eval_only: bool = key(False, "validate, print the metrics as JSON and write nothing", traits="launch")
     save_last_checkpoint: bool = key(True, "keep the checkpoint of the latest validation")
     save_best_checkpoint: bool = key(True, "keep the checkpoint with the lowest val_loss")
     always_save_checkpoint: bool = key(False, "keep the checkpoint of every validation")
     keep_checkpoint_steps: tuple[int, ...] = key((), "steps whose checkpoints are kept for good", least=0)
-    save_recovery_checkpoint: int = key(-1, "write a recovery checkpoint every N steps; <= 0 = off")
+    save_recovery_checkpoint: int = key(
+        -1, "write a recovery checkpoint every N steps; <= 0 = off", traits="output"
+    )
     checkpoint_format: Literal["single", "sharded"] = key(
         "single", "one file, or a folder written by all ranks"
     )
 
-    log_interval: int = key(1, "steps between logged rows", least=1, heading="Output")
+    log_interval: int = key(1, "steps between logged rows", least=1, heading="Output", traits="output")
     log_to_file: bool = key(True, "write metrics.csv")
-    print_samples: bool = key(False, "print generated text at each validation")
-    sampling_mode: SamplingMode = key("AR", "how print_samples generates")
-    tensorboard_log: bool = key(False, "write TensorBoard events in the run folder")
-    wandb_log: bool = key(False, "log to Weights & Biases")
-    wandb_project: str = key("owt", "wandb project")
-    wandb_run_name: str = key("gpt2", "wandb run name")
+    print_samples: bool = key(False, "print generated text at each validation", traits="common output")
+    sampling_mode: SamplingMode = key("AR", "how print_samples generates", traits="output")
+    tensorboard_log: bool = key(False, "write TensorBoard events in the run folder", traits="output")
+    wandb_log: bool = key(False, "log to Weights & Biases", traits="common output")
+    wandb_project: str = key("owt", "wandb project", traits="output")
+    wandb_run_name: str = key("gpt2", "wandb run name", traits="output")
     profile_steps: int = key(
-        0, "write a torch.profiler trace of this many steps, after three to warm up", least=0
+        0,
+        "write a torch.profiler trace of this many steps, after three to warm up",
+        least=0,
+        traits="launch output",
     )
 
     dry_run: bool = key(
-        False, "say what the run would cost, without data, a GPU or any writes", heading="Dry run"
+        False,
+        "say what the run would cost, without data, a GPU or any writes",
+        heading="Dry run",
+        traits="common",
     )
     dry_run_ranks: int = key(0, "ranks to plan for; 0 = those of this launch", least=0, below=2**20)
     dry_run_gpu: str = key(
@@ -291,6 +303,10 @@ class Config:
     def _rules(self) -> list[tuple[bool, str]]:
         return [
             (
+                self.arch not in BUILT_IN_ARCHS and not is_arch_file(self.arch),
+                f"arch={self.arch!r} is not valid; it takes one of {', '.join(BUILT_IN_ARCHS)}, or a .py file",
+            ),
+            (
                 self.n_embd % self.n_head != 0 and not self.attention_head_size,
                 f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them",
             ),
@@ -299,7 +315,7 @@ class Config:
                 f"n_head={self.n_head} is not divisible by n_kv_head={self.n_kv_head}; change one of them",
             ),
             (
-                self.arch == "llama" and self.head_size % 2 != 0,
+                self.arch != "gpt2" and self.head_size % 2 != 0,
                 f"RoPE needs an even n_embd / n_head, not {self.head_size}; change one of them",
             ),
             (
@@ -311,7 +327,6 @@ class Config:
                 0 < self.bst_pair_maximum_gap <= self.bst_pair_minimum_gap,
                 "bst_pair_maximum_gap is exclusive, so it must exceed bst_pair_minimum_gap (or be -1)",
             ),
-            *((getattr(self, name) > 1, f"{name} is a share; use a value up to 1") for name in _SHARE_KEYS),
             (
                 self.use_bst and self.bst_near_pair_share > 0 and not self.bst_told_gaps,
                 "near pairs are told their gap; set bst_told_gaps, or bst_near_pair_share=0",
@@ -409,3 +424,6 @@ class Config:
         """The keys as plain data, for config.json and checkpoints. `Config(**d)` reads it back."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in CODE_KEYS}
         return plain | ({"lr_schedule": "cosine"} if callable(self.lr_schedule) else {})
+
+
+SHAPE_KEYS, CODE_KEYS = keys_with(Config, "shape"), keys_with(Config, "code")

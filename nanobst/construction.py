@@ -33,7 +33,7 @@ def construct(make: Callable[[], Model], seed: int) -> tuple[Model, list[str]]:
     def note(layer: nn.Module) -> None:
         layers[layer] = list(layer.parameters(recurse=False))
 
-    with _seeded(seed), _layers_start_with(note), _Blanks() as blanks:
+    with seeded(seed), _layers_start_with(note), _Blanks() as blanks:
         model = make()
 
     # If __init__ used a blank layer, as in `self.out.weight.mul_(0.5)`, it runs again with that layer filled in.
@@ -56,7 +56,7 @@ def construct(make: Callable[[], Model], seed: int) -> tuple[Model, list[str]]:
             elif is_used:  # a layer that is only copied from has no name
                 next(reset for kind, reset in default.items() if isinstance(layer, kind))(layer)  # type: ignore[arg-type]
 
-        with _seeded(seed), _layers_start_with(fill_if_used), _Blanks() as blanks:
+        with seeded(seed), _layers_start_with(fill_if_used), _Blanks() as blanks:
             model = make()
 
     for parameter in model.parameters():
@@ -113,7 +113,7 @@ def _layers_start_with(start: Callable[[nn.Module], None]) -> Iterator[None]:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Inside, random draws depend on the seed alone. The caller's generators go on as if there had been none."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):

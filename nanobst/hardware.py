@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -175,3 +176,9 @@ def device_name(device: torch.device) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
+
+
+def read(*groups: Mapping[str, torch.Tensor]) -> list[dict[str, float]]:
+    """Scalars on the device as Python numbers, in one transfer."""
+    values = iter(torch.stack([value for group in groups for value in group.values()]).tolist())
+    return [{name: next(values) for name in group} for group in groups]

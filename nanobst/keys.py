@@ -1,14 +1,12 @@
-"""A key is a field of a dataclass. This gives a value its key's type and range, and lists keys for --help."""
+"""A key is a field of a dataclass. This gives a value its key's type and range."""
 
 import ast
 import math
 import numbers
 import os
-import shutil
-import textwrap
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import MISSING, Field, field, fields
 from decimal import Decimal
 from typing import Any, Literal
@@ -31,10 +29,25 @@ def key(
     below: float | None = None,
     heading: str = "",  # starts a group in --help
     replaces: str = "",  # another spelling of the same choice: whichever is set last holds
+    most: float | None = None,
+    traits: str = "",
 ) -> Any:
-    """A dataclass field with its line of --help and, for numbers, its range."""
-    facts = {"meaning": meaning, "least": least, "below": below, "heading": heading, "replaces": replaces}
-    return field(default=default, metadata=facts)
+    """A dataclass field with its line of --help and, for numbers, its range. Its traits are any of these words:
+
+    common    a plain --help shows it
+    shape     it says what a set of weights means, and travels with them
+    new_part  it shapes a part that a BST adds to the GPT that it starts from
+    fixed     like the shape, it cannot change when a run is resumed
+    launch    it describes one launch, so a resumed run does not inherit it
+    output    it changes no result
+    code      it holds Python objects, which come from a config file and are never saved
+    """
+    facts = {"meaning": meaning, "heading": heading, "replaces": replaces, "traits": traits.split()}
+    return field(default=default, metadata=facts | {"least": least, "below": below, "most": most})
+
+
+def keys_with(schema: type, trait: str) -> tuple[str, ...]:
+    return tuple(spec.name for spec in fields(schema) if trait in spec.metadata.get("traits", ()))
 
 
 def keys_of(schema: type) -> dict[str, Field]:
@@ -60,13 +73,15 @@ def checked(spec: Field, value: Any) -> Any:
     try:
         converted = _convert(spec.type, value)
     except (ValueError, TypeError, SyntaxError, ArithmeticError):
-        raise UserError(f"{spec.name}={value!r} is not valid; it takes {_describe(spec.type)}") from None
-    least, below = spec.metadata.get("least"), spec.metadata.get("below")
+        raise UserError(f"{spec.name}={value!r} is not valid; it takes {describe(spec.type)}") from None
+    least, below, most = map(spec.metadata.get, ("least", "below", "most"))
     for number in converted if isinstance(converted, tuple | list) else [converted]:
         if number is not None and least is not None and number < least:
             raise UserError(f"{spec.name}={number} is too small; use {least} or more")
         if number is not None and below is not None and number >= below:
             raise UserError(f"{spec.name}={number} is too large; use less than {below}")
+        if number is not None and most is not None and number > most:
+            raise UserError(f"{spec.name}={number} is too large; use a value up to {most}")
     return converted
 
 
@@ -122,33 +137,12 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _describe(kind: Any) -> str:
+def describe(kind: Any) -> str:
     origin, options = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return ", or ".join("None" if option is type(None) else _describe(option) for option in options)
+        return ", or ".join("None" if option is type(None) else describe(option) for option in options)
     if origin is Literal:
         return f"one of {', '.join(map(str, options))}"
     if origin in (tuple, list) and options[0] in _ITEM_NAMES:
         return f"a list of {_ITEM_NAMES[options[0]]}"
     return _KIND_NAMES.get(kind, "Python objects, so set it in a config file")
-
-
-def help_lines(schema: type, aliases: Mapping[str, str]) -> list[str]:
-    """A key and its default, with its meaning beside it or, if there is no room, under it."""
-    width, lines = min(max(shutil.get_terminal_size((110, 0)).columns - 1, 60), 110), []
-    indent = " " * (40 if width >= 100 else 30)
-    for spec in keys_of(schema).values():
-        if heading := spec.metadata.get("heading"):
-            lines += ["", f"{heading}:"]
-        meaning = spec.metadata.get("meaning") or _describe(spec.type)
-        if typing.get_origin(spec.type) is Literal and spec.metadata.get("meaning"):
-            meaning += f" ({', '.join(map(str, typing.get_args(spec.type)))})"
-        meaning += "".join(f"; alias --{alias}" for alias, name in aliases.items() if name == spec.name)
-        flag = f"  --{spec.name}={default_of(spec)!r} "
-        if len(flag) > len(indent):
-            lines.append(flag.rstrip())
-            flag = ""
-        lines.append(
-            textwrap.fill(meaning, width, initial_indent=flag.ljust(len(indent)), subsequent_indent=indent)
-        )
-    return lines

@@ -1,85 +1,140 @@
 """From a config to its model: find the class in model_NAME.py or the user's file, build it, give it weights."""
 
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nanobst import user_files
-from nanobst.config import Config
-from nanobst.construction import construct
+from nanobst.config import BUILT_IN_ARCHS, Config
+from nanobst.construction import construct, seeded
 from nanobst.errors import UserError, warn
-from nanobst.file_keys import schema_of
-
-if TYPE_CHECKING:
-    from model_gpt import LanguageModel
+from nanobst.file_keys import model_schemas
+from nanobst.keys import keys_of
+from nanobst.language_model import LanguageModel
+from nanobst.randomness import derive_seed
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def model_class(config: Config) -> type["LanguageModel"]:
-    """The file's one subclass of LanguageModel. Classes that it builds on may stand in the same file."""
-    module, base = (
-        user_files.load_model_file(config.model_name),
-        user_files.load_model_file("gpt").LanguageModel,
-    )
-    classes = {
-        value for value in vars(module).values() if isinstance(value, type) and issubclass(value, base)
-    }
-    own = [kind for kind in classes if kind.__module__ == module.__name__]
+def model_class(config: Config) -> type[LanguageModel]:
+    return _only_subclass(config.model_name, "model", LanguageModel, "GPT, BST or LanguageModel")
+
+
+def encoder_class(config: Config) -> Any:
+    """The Encoder of the config's `arch`, or None for llama and gpt2, which are model_gpt.py's own."""
+    if config.arch in BUILT_IN_ARCHS:
+        return None
+    return _only_subclass(config.arch, "arch", user_files.load_model_file("gpt").Encoder, "Encoder")
+
+
+def _only_subclass(name: str, key: str, base: type, bases: str) -> Any:
+    """Classes that it builds on may stand in the same file."""
+    own = [kind for kind in user_files.classes_in(name, key) if issubclass(kind, base)]
     last = [kind for kind in own if not any(kind in other.__mro__[1:] for other in own)]
     if len(last) != 1:
         found = " and ".join(sorted(kind.__name__ for kind in last)) or "none"
-        raise UserError(
-            f"{config.model_name} must define one subclass of GPT, BST or LanguageModel, and has {found}"
-        )
+        raise UserError(f"{name} must define one subclass of {bases}, and has {found}")
     return last[0]
 
 
-def model_schemas(config: Config) -> list[type]:
-    """The `Keys` of the model's file, and of the files that it builds on."""
-    modules = [sys.modules.get(kind.__module__) for kind in model_class(config).__mro__[::-1]]
-    return list(dict.fromkeys(schema for module in modules if module and (schema := schema_of(module))))
+def is_shipped(config: Config) -> bool:
+    return config.model_name in user_files.shipped_models() and config.arch in BUILT_IN_ARCHS
+
+
+def is_ours(code: Any) -> bool:
+    """Whether a model's class or method is written in a file that ships with the project."""
+    return code.__module__ in (
+        LanguageModel.__module__,
+        *(f"model_{name}" for name in user_files.shipped_models()),
+    )
 
 
 def choose_model(config: Config, name: str) -> Config:
-    """The config with this model: its file spelt to be found again, and a value for each key that it declares."""
+    """The config with this model: its files spelt to be found again, and a value for each key that they declare."""
     config = replace(config, model=user_files.shipped_name(name) or name)
     kind, values = model_class(config), dict(config.file_keys or {})
-    for schema in model_schemas(config):
+    for schema in model_schemas(config.model_name, config.arch).values():
         values |= config.values_of(schema)
-    is_file = config.model and config.model not in user_files.shipped_models()
-    model = user_files.spelled(config.model) if is_file else config.model
-    return replace(config, model=model, use_bst=kind.reads_both_ways, file_keys=values or None)
+    model, arch = (
+        user_files.spelled(file) if file.lower().endswith(".py") else file
+        for file in (config.model, config.arch)
+    )
+    return replace(config, model=model, arch=arch, use_bst=kind.reads_both_ways, file_keys=values or None)
 
 
 def is_same_kind(config: Config, other: Config) -> bool:
-    """A model's file may have been moved or edited. Its name says which kind it is."""
-    return Path(config.model_name).name == Path(other.model_name).name
+    """A model's files may have been moved or edited. Their names say which kind it is."""
+    return kind_of(config) == kind_of(other)
 
 
-def with_model(config: Config, name: str) -> Config:
-    """A checkpoint's config with the model that the user named. If it needs a file, that has to be named."""
-    chosen = choose_model(config, name or config.model_name)
+def kind_of(config: Config) -> str:
+    model, arch = (
+        Path(name.removeprefix(user_files.SAVED)).name for name in (config.model_name, config.arch)
+    )
+    return model if arch in BUILT_IN_ARCHS else f"{model} on {arch}"
+
+
+def with_model(config: Config, name: str, arch: str = "", keys: Mapping[str, Any] | None = None) -> Config:
+    """A checkpoint's config with the files that the user named, as any of their own must be, and their `keys`."""
+    chosen = choose_model(replace(config, arch=arch or config.arch), name or config.model_name)
     if not is_same_kind(config, chosen):
-        warn(f"these weights were trained as {Path(config.model_name).name}, and are used as {name}")
-    return chosen
+        warn(f"these weights were trained as {kind_of(config)}, and are used as {kind_of(chosen)}")
+    for key in (keys or {}).keys() - own_keys(chosen):
+        raise UserError(f"{kind_of(chosen)} has no key {key}; drop it")
+    return (
+        choose_model(replace(chosen, file_keys={**(chosen.file_keys or {}), **keys}), chosen.model_name)
+        if keys
+        else chosen
+    )
 
 
-def blank_model(config: Config) -> tuple["LanguageModel", list[str]]:
+def own_keys(config: Config) -> set[str]:
+    """Those that the files of the model and its architecture declare."""
+    return {
+        key for schema in model_schemas(config.model_name, config.arch).values() for key in keys_of(schema)
+    }
+
+
+def constructed(config: Config) -> tuple[LanguageModel, list[str]]:
     """The model as its `__init__` leaves it, and the parameters that are still to get their `initial_weight`."""
-    if config.model:
-        config = choose_model(config, config.model)
-    kind = model_class(config)
-    return construct(lambda: kind(config), config.seed)
+    if config.model or config.arch not in BUILT_IN_ARCHS:
+        config = choose_model(config, config.model_name)
+    kind, stack = model_class(config), encoder_class(config)
+    model, blank = construct(lambda: kind(config), config.seed)
+    if stack and not any(isinstance(module, stack) for module in model.modules()):
+        raise UserError(
+            f"{config.model_name} builds encoders of its own; call make_encoder(config) there, or drop --arch"
+        )
+    return model, blank
+
+
+def blank_model(
+    config: Config, pretrained: Mapping[str, Tensor] | None = None, is_stand_in: bool = False
+) -> tuple[LanguageModel, list[str]]:
+    """`constructed`, and then changed by the model's `after_load`, if it has one. That sees whole weights:
+    the `pretrained` ones, or else the initial ones, or zeros in a stand-in whose weights will all be replaced.
+    """
+    model, blank = constructed(config)
+    if not hasattr(model, "after_load"):
+        return model, blank
+    with torch.no_grad():
+        for name in blank:
+            if not (p := model.get_parameter(name)).is_meta and name not in (pretrained or {}):
+                p.zero_() if is_stand_in else p.copy_(model.initial_weight(name, p.shape))
+        for name, tensor in model.state_dict().items():
+            if pretrained and name in pretrained:
+                tensor.copy_(pretrained[name][: len(tensor)] if tensor.dim() else pretrained[name])
+        with seeded(derive_seed(config.seed, "after_load")):
+            model.after_load()  # type: ignore[operator]
+    return model, []
 
 
 @torch.no_grad()
-def build_model(config: Config) -> "LanguageModel":
+def build_model(config: Config) -> LanguageModel:
     """A whole model with the initial weights that train.py gives it."""
     model, blank = blank_model(config)
     for name in blank:
@@ -88,9 +143,9 @@ def build_model(config: Config) -> "LanguageModel":
     return model
 
 
-def model_from_weights(config: Config, weights: dict[str, Tensor]) -> "LanguageModel":
+def model_from_weights(config: Config, weights: dict[str, Tensor]) -> LanguageModel:
     """A model for inference that uses these tensors as they are, with no copy."""
-    model, _ = blank_model(config)
+    model, _ = blank_model(config, is_stand_in=True)
     check_tensors(shapes_of(weights), shapes_of(model.state_dict()), "the checkpoint", config)
     is_tied = model.lm_head.weight is model.token_embedding.weight
     model.load_state_dict(weights, assign=True)
@@ -101,7 +156,7 @@ def model_from_weights(config: Config, weights: dict[str, Tensor]) -> "LanguageM
 
 def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """The state dict that a model of this config has. It takes no memory to find out."""
-    return shapes_of(blank_model(config)[0].state_dict())
+    return shapes_of(blank_model(config, is_stand_in=True)[0].state_dict())
 
 
 def shapes_of(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -134,3 +189,12 @@ def check_tensors(saved: Shapes, wanted: Shapes, source: str, config: Config) ->
 
 def listed(names: Collection[str], most: int = 6) -> str:
     return ", ".join(sorted(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def warn_of_loose_layers(model: LanguageModel) -> None:
+    """Only blocks are compiled, and sharded one by one."""
+    in_blocks = {p for block in model.blocks() for p in block.parameters()}
+    if any(in_blocks.isdisjoint(encoder.parameters()) for encoder in model.encoders()):
+        warn(
+            "an encoder has no blocks, so it is neither compiled nor sharded by layer; list its layers in `blocks`"
+        )

@@ -10,7 +10,7 @@ from nanobst.config_files import MAX_CONFIG_BYTES as MAX_CONFIG_BYTES
 from nanobst.config_files import Setting, refuse_yaml, run_config_file
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import named_schemas, shipped_schemas
-from nanobst.keys import TRUTH, checked, default_of, help_lines, keys_of
+from nanobst.keys import TRUTH, checked, default_of, keys_of
 from nanobst.keys import check_fields as check_fields
 from nanobst.keys import key as key
 
@@ -18,8 +18,12 @@ Options = TypeVar("Options")
 HELP = ("-h", "--help")
 
 
+def asks_for_help(word: object) -> bool:
+    return isinstance(word, str) and word.partition("=")[0] in HELP
+
+
 def read_overrides(
-    schema: type, argv: Sequence[str], usage: str = "", aliases: Mapping[str, str] | None = None
+    schema: type, argv: Sequence[str | Setting], usage: str = "", aliases: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
     """The keys of `schema` that the arguments set, applied left to right.
 
@@ -29,19 +33,18 @@ def read_overrides(
     keys |= {alias: keys[name] for alias, name in (aliases or {}).items()}
     given: dict[str, Any] = {}
     others: list[Setting] = []  # which files declare keys is known only at the end
-    for setting in _settings([word for word in argv if word not in HELP], keys, given):
+    for setting in _settings([word for word in argv if not asks_for_help(word)], keys, given):
         if spec := keys.get(setting.name):
             given.pop(spec.metadata.get("replaces", ""), None)
             given[spec.name] = _value(spec, setting)
         else:
             others.append(setting)
 
-    declared = named_schemas(given, keys) if "file_keys" in keys else {}
-    if any(word in HELP for word in argv):
-        lines = [usage.strip(), "", *help_lines(schema, aliases or {})]
-        for name, own in declared.items():
-            lines += ["", f"Keys of {name}:", *help_lines(own, {})]
-        print("\n".join(lines).replace("\n\n\n", "\n\n"))
+    declared = named_schemas(given) if "file_keys" in keys else {}
+    for word in filter(asks_for_help, argv):
+        from nanobst.key_help import help_text
+
+        print(help_text(schema, str(word).partition("=")[2], usage, aliases or {}, declared))
         sys.exit(0)
 
     own_keys = {name: spec for own in declared.values() for name, spec in keys_of(own).items()}
@@ -50,7 +53,7 @@ def read_overrides(
         if setting.name not in own_keys and not is_helper and "file_keys" in keys:
             # So that one config serves several models, and a resumed run need not name its own again.
             own_keys = {
-                name: spec for own in shipped_schemas() for name, spec in keys_of(own).items()
+                name: spec for own in shipped_schemas().values() for name, spec in keys_of(own).items()
             } | own_keys
         if spec := own_keys.get(setting.name):
             given["file_keys"] = (given.get("file_keys") or {}) | {spec.name: _value(spec, setting)}
@@ -72,10 +75,13 @@ def read_command(schema: type[Options], argv: Sequence[str], usage: str | None) 
     return operands, schema(**read_overrides(schema, flags, usage or ""))
 
 
-def _settings(rest: list[str], keys: Mapping[str, Field], given: Mapping[str, Any]) -> Iterator[Setting]:
+def _settings(rest: list[Any], keys: Mapping[str, Field], given: Mapping[str, Any]) -> Iterator[Setting]:
     """Lazily, so that a config file sees what `given` holds by then."""
     while rest:
         argument = rest.pop(0)
+        if isinstance(argument, Setting):
+            yield argument
+            continue
         if not argument.startswith("-"):
             current = {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
             yield from run_config_file(argument, current)

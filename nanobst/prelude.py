@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from types import TracebackType
 
 from nanobst.errors import run_script
-from nanobst.overrides import HELP, read_overrides
+from nanobst.overrides import asks_for_help, read_overrides
 
 
 def before_imports(schema: type, usage: str | None, aliases: Mapping[str, str] | None = None) -> None:
     """Answer --help at once, show a terminal that we have started, and let Ctrl-C end the imports quietly."""
-    if any(word in HELP for word in sys.argv[1:]):
+    if asking := list(filter(asks_for_help, sys.argv[1:])):
         takes_config_files = hasattr(schema, "file_keys")  # one may name a model, which has keys to list
         run_script(
-            lambda: read_overrides(schema, sys.argv[1:] if takes_config_files else HELP, usage or "", aliases)
+            lambda: read_overrides(
+                schema, sys.argv[1:] if takes_config_files else asking, usage or "", aliases
+            )
         )
     # Threads that spin between operators lose their cores to any other busy process, and all then wait for them.
     # A few microseconds of it cost little, and spare a wake-up between two small operators.

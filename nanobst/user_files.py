@@ -18,17 +18,29 @@ from nanobst.errors import USER_FILES, UserError, first_line
 from nanobst.paths import checkout_root
 
 MAX_SOURCE_BYTES = 1 << 20
+CLASS = "class "  # starts the name of a model or an architecture that is no file
 SAVED = "saved:"  # marks a path that came from a checkpoint, and so may not be run
 _DEFINES_EXAMPLE = re.compile(
     rb"^(def (example|make_task)\b|example *[=:]|from .* import .*\bexample\b)", re.MULTILINE
 )
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
+_classes: dict[str, type] = {}  # given from Python, in place of a file
 _our_models: dict[str, ModuleType] = {}
 
 
 def shipped_models() -> list[str]:
     """gpt, bst, and whatever other model_NAME.py stands beside them."""
     return sorted(path.stem.removeprefix("model_") for path in checkout_root().glob("model_*.py"))
+
+
+def shipped_archs() -> list[str]:
+    """Whatever arch_NAME.py stands beside them."""
+    return sorted(path.stem.removeprefix("arch_") for path in checkout_root().glob("arch_*.py"))
+
+
+def is_arch_file(name: str) -> bool:
+    """Whether this value of `arch` stands for code, and not for llama, gpt2 or a mistake."""
+    return name.lower().endswith(".py") or name.startswith((CLASS, SAVED)) or name in shipped_archs()
 
 
 def locate(name: str) -> Path:
@@ -76,6 +88,11 @@ def read_source(path: Path) -> bytes:
 
 def load(name: str, key: str) -> ModuleType:
     """The module of the file that `--key=name` names. It runs once, unless the file changes."""
+    if name.startswith(SAVED + CLASS):
+        raise UserError(
+            f"this run used the {name.removeprefix(SAVED)}, and a checkpoint holds no code; pass that class as "
+            f"{key}= in Python, or name a file that defines it with --{key}"
+        )
     if name.startswith(SAVED):
         raise UserError(
             f"this run used the file {name.removeprefix(SAVED)}, and a checkpoint never runs code by itself; "
@@ -133,6 +150,34 @@ def load_model_file(name: str) -> ModuleType:
             f"there is no model {name}; use {', '.join(shipped_models())} or the path of a .py file"
         )
     return load(name, "model")
+
+
+def classes_in(name: str, key: str) -> list[type]:
+    """Those that the file of `--model=name` or `--arch=name` defines."""
+    if name in _classes:
+        return [_classes[name]]
+    if key == "model":
+        module = load_model_file(name)
+    else:
+        module = load(str(checkout_root() / f"arch_{name}.py") if name in shipped_archs() else name, key)
+    found = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__ == module.__name__
+    ]
+    return list(dict.fromkeys(found))
+
+
+def name_of(value: Any) -> str:
+    """How a config spells a model or an architecture that is given as a path or as a class."""
+    if not isinstance(value, type):
+        return os.fspath(value)
+    if (
+        shipped := value.__module__.removeprefix("model_")
+    ) in shipped_models() and value.__name__.lower() == shipped:
+        return shipped
+    _classes[CLASS + value.__name__] = value
+    return CLASS + value.__name__
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -46,11 +46,18 @@ class World:
 
     def sum_each(self, scalars: dict[str, Tensor]) -> dict[str, Tensor]:
         """`sum` for named scalars, in one collective. Every rank must bring the same names."""
+        if self.size == 1 or not scalars:
+            return dict(scalars)
         names = sorted(scalars)
-        summed = (
-            dict(zip(names, self.sum(torch.stack([scalars[n] for n in names])), strict=True)) if names else {}
-        )
+        summed = dict(zip(names, self.sum(torch.stack([scalars[name] for name in names])), strict=True))
         return {name: summed[name] for name in scalars}
+
+    def sum_counts(self, counts: Mapping[str, int]) -> dict[str, Tensor]:
+        """`sum_each` for the host's numbers. The totals stay on the device, so that nothing waits for them."""
+        exact = torch.float32 if self.device.type == "mps" else torch.float64
+        values = torch.tensor(list(map(float, counts.values())), dtype=exact)
+        values = values.to(self.device, non_blocking=self.device.type == "cuda")
+        return self.sum_each(dict(zip(counts, values, strict=True)))
 
     def from_rank_0(self, function: Callable[[], Result]) -> Result:
         """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""

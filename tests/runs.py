@@ -19,6 +19,13 @@ TINY = dict(
     max_iters=10, warmup_iters=2, lr_decay_iters=20, learning_rate=1e-2, eval_interval=5, eval_iters=2,
     compile=False, device="cpu", dtype="float32",
 )  # fmt: skip
+EXAMPLES = {
+    **{
+        name: {"model": str(ROOT / f"examples/{name}.py")}
+        for name in ("registers", "teacherless", "ema_teacher", "lora")
+    },
+    **{name: {"arch": str(ROOT / f"examples/arch_{name}.py")} for name in ("looped", "recurrent")},
+}
 
 
 def keys_for(folder, dataset, **keys):

@@ -8,6 +8,7 @@ import torch
 from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
+from nanobst.fast import check
 
 SMALL = Config(
     vocab_size=11, eos_id=0, n_layer=2, n_head=4, n_embd=16, block_size=10, init_std=0.3, compile=False
@@ -43,3 +44,9 @@ def loss_and_gradients(model, loss):
 def our_loss(model, batch):
     inputs = model.plan(batch, np.arange(len(batch.tokens)))
     return model(inputs, 1 / inputs.count)
+
+
+def is_fused(model):
+    """Whether training has found that the fused loss may stand in for this model's."""
+    our_loss(model, random_batch(0))
+    return check.answers(model)[check.FUSED, True, True]

@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass, fields, replace
 
 import pytest
@@ -6,6 +7,7 @@ from runs import ROOT
 from nanobst import file_keys, user_files
 from nanobst.config import ALIASES, Config
 from nanobst.errors import UserError
+from nanobst.key_help import markdown
 from nanobst.overrides import read_overrides
 
 
@@ -144,11 +146,30 @@ def test_a_yaml_config_is_pointed_to_the_guide(tmp_path):
             parse(*arguments)
 
 
-def test_help_lists_every_key(capsys):
+def shown_keys(capsys, *arguments):
     with pytest.raises(SystemExit):
-        parse("--help")
-    shown = capsys.readouterr().out
-    assert all(f"--{spec.name}={spec.default!r}" in shown for spec in fields(Config))
+        parse(*arguments)
+    return re.findall(r"^  --(\w+)=", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_help_shows_the_common_keys_and_its_groups_show_each_key_once(capsys):
+    assert 20 <= len(common := shown_keys(capsys, "--help")) <= 26 and "learning_rate" in common
+    with pytest.raises(UserError, match="use one of (.*), all") as refusal:
+        parse("--help=nothing")
+    groups = re.search("one of (.*), all", str(refusal.value))[1].split(", ")
+    in_groups = [name for group in groups for name in shown_keys(capsys, f"--help={group}")]
+    assert (
+        sorted(in_groups)
+        == sorted(shown_keys(capsys, "--help=all"))
+        == sorted(f.name for f in fields(Config))
+    )
+    assert shown_keys(capsys, "--help=beta2") == ["beta2"]
+
+
+def test_the_page_of_keys_is_current():
+    assert (ROOT / "docs/keys.md").read_text() == markdown() + "\n", (
+        "run: python -m nanobst keys > docs/keys.md"
+    )
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.name)

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from runs import column, finish, fit, flags, start
+from runs import EXAMPLES, column, finish, fit, flags, keys_for, start
 
+import nanobst
 import sample
 import train
 from nanobst.nn import attention
@@ -42,6 +43,20 @@ def test_cuda_graphs_accumulate_and_follow_the_cpu(tmp_path, stories, use_bst):
     assert column(tmp_path / "cuda", "grad_norm") == pytest.approx(
         column(tmp_path / "cpu", "grad_norm"), rel=0.05
     )
+
+
+@pytest.mark.parametrize("name", [*EXAMPLES, "nextlat", "mtp"])
+def test_other_models_follow_the_cpu_and_are_charged_alike(tmp_path, stories, monkeypatch, name):
+    torch.compiler.reset()
+    monkeypatch.setattr(attention, "FLEX_FROM_LENGTH", 128)
+    shipped = {"model": name, "file_keys": {"mtp_heads": "sequential"} if name == "mtp" else None}
+    keys = SHAPE | EXAMPLES.get(name, shipped)
+    on_gpu = dict(device="cuda", dtype="bfloat16", compile=True, print_samples=True)
+    nanobst.train(keys_for(tmp_path / "cuda", stories, **keys | on_gpu))
+    assert_close_to_cpu(tmp_path, stories, keys)
+    assert column(tmp_path / "cuda", "flops") == pytest.approx(column(tmp_path / "cpu", "flops"), rel=0.05)
+    model = nanobst.load(tmp_path / "cuda", "cuda", **{k: keys[k] for k in ("model", "arch") if k in keys})
+    assert len(model.generate("the cat", length=5)[0].tokens) == 5
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import LEAN, make, random_batch
+from small_models import LEAN, is_fused, make, random_batch
 from torch._subclasses import FakeTensorMode
 
 from nanobst import hardware
-from nanobst.fast import fused
+from nanobst.batch import named_losses
+from nanobst.fast import token_loss
 from nanobst.nn import attention
-from nanobst.training.counting import named_terms
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_large_odd_vocabulary_gives_the_plain_loss_and_gradients(compile):
     x, weight = torch.randn(5, 8, requires_grad=True), torch.randn(8193, 8, requires_grad=True)
     targets, shares = torch.tensor([0, 7, 8192, 99, 8191]), torch.rand(5)
     plain = F.cross_entropy(x @ weight.T, targets, reduction="none") @ shares
-    fast = fused.linear_cross_entropy(x, weight, targets, shares, compile)
+    fast = token_loss.linear_cross_entropy(x, weight, targets, shares, compile)
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, [x, weight])] for loss in (fast, plain)))
 
 
@@ -84,12 +84,12 @@ def test_a_large_odd_vocabulary_gives_the_plain_loss_and_gradients(compile):
 def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(monkeypatch, keys, dtype, tolerance):
     results, large = [], {"vocab_size": 8193} if dtype == torch.float32 else {}
     for multiple in (1, 64):
-        monkeypatch.setattr(fused, "VOCABULARY_MULTIPLE", multiple)
+        monkeypatch.setattr(token_loss, "VOCABULARY_MULTIPLE", multiple)
         model = make(**keys | large)
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             loss = model(model.plan(random_batch(0), torch.arange(4).numpy()))
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
-    assert len(fused._aligned(model.lm_head.weight, dtype)) == (8256 if large else 64)
+    assert len(token_loss.padded_weight(model.lm_head.weight, dtype)) == (8256 if large else 64)
     assert all((a - b).norm() <= tolerance * a.norm() for a, b in zip(*results, strict=True))
 
 
@@ -107,13 +107,13 @@ def test_a_pass_stays_on_its_device_and_never_waits_for_it(keys, monkeypatch):
     """On the meta device a tensor left on the CPU is an error, and so is reading any value."""
     model, meta = make(**keys, token_shift=True), torch.device("meta")
     inputs = model.plan(random_batch(0), torch.arange(4).numpy()).to(meta)
-    assert model._fused_loss_is_right
+    assert is_fused(model)
     autocast, is_enabled = torch.autocast, torch.is_autocast_enabled
     monkeypatch.setattr(torch, "autocast", lambda _, **keys: autocast("cpu", **keys))
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: is_enabled("cpu"))
     model.to(meta)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        named_terms(model(inputs, torch.ones((), device=meta)))["loss"].backward()
+        named_losses(model(inputs, torch.ones((), device=meta)))["loss"].backward()
         with torch.no_grad():
             measured = model.eval().measure(inputs)
     assert all(

@@ -17,7 +17,7 @@ from torch import Tensor
 from nanobst import user_files
 from nanobst.atomic import atomic_file
 from nanobst.checkpoint import sharded
-from nanobst.config import Config
+from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.errors import UserError, first_line
 from nanobst.file_keys import DATA_KEYS
 from nanobst.tokenizer.kinds import Tokenizer, tokenizer_from_state
@@ -122,6 +122,8 @@ def _without_code(config: Config) -> Config:
         files["checker"] = config.checker
     if config.model and config.model not in user_files.shipped_models():
         files["model"] = config.model
+    if config.arch not in (*BUILT_IN_ARCHS, *user_files.shipped_archs()):
+        files["arch"] = config.arch
     marked: dict[str, Any] = {key: user_files.from_checkpoint(name) for key, name in files.items()}
     return replace(config, **marked) if marked else config
 

@@ -22,7 +22,7 @@ MOVED = {
     "feed": "data.feed",
     "fill_in": "evaluation.fill_in",
     "fim": "data.fim",
-    "fused": "fast.fused hardware",
+    "fused": "fast.pair_loss fast.token_loss nn.chunked hardware compat.first_release",
     "generation": "sampling.generation",
     "holdout": "ingest.holdout",
     "hooks": "training.hooks training.signals",
@@ -36,7 +36,7 @@ MOVED = {
     "metrics_file": "checkpoint.metrics_file",
     "operands": "overrides",
     "optimizers": "training.optimizers",
-    "pairs": "nn.pairs",
+    "pairs": "nn.pairs fast.tiles",
     "prepared": "data.prepared",
     "preparing": "ingest.tokenizing ingest.writing",
     "previews": "training.previews",
@@ -54,7 +54,7 @@ MOVED = {
     "sources": "interop.opening",
     "splits": "data.splits",
     "stargraph": "tasks.stargraph",
-    "startup": "training.startup training.schedule training.resuming file_keys",
+    "startup": "training.startup training.schedule training.resuming file_keys compat.first_release",
     "text_files": "ingest.text_files",
     "token_files": "data.token_files",
     "tokenizer": "tokenizer.kinds tokenizer.base",
@@ -68,6 +68,7 @@ MOVED = {
     "data.datasets": "data.spelling",
     "data.downloads": "ingest.downloads",
     "data.examples": "ingest.examples",
+    "data.feed": "",
     "data.fields": "ingest.fields",
     "data.finding": "ingest.finding data.spelling",
     "data.holdout": "ingest.holdout",
@@ -94,15 +95,19 @@ MOVED = {
     "evaluation.report": "experiments.report",
     "evaluation.results": "experiments.results",
     "nn.activations": "fast.activations",
-    "nn.fused": "fast.fused",
+    "nn.agreement": "compat.agreement",
+    "nn.fused": "fast.pair_loss fast.token_loss nn.chunked compat.first_release",
+    "nn.pairs": "fast.tiles",
+    "training.counting": "compat.counting",
     "training.costs": "memory.costs",
     "training.cuda_graphs": "fast.cuda_graphs",
-    "training.dry_run": "memory.dry_run",
     "training.layouts": "memory.layouts",
     "training.tracing": "memory.tracing",
 }
 # A released name -> its new one, where that differs.
 RENAMED = {
+    "feed.deal": "data.feed.batches",
+    "data.feed.deal": "data.feed.batches",
     "corpus.Corpus": "ingest.corpora.RawCorpus",
     "fill_in.evaluate": "evaluation.fill_in.score_fill_ins",
     "kv_cache.Reader": "sampling.kv_cache.CachedReader",
@@ -161,10 +166,10 @@ class _OldModule(ModuleType):
 
     def __delattr__(self, name: str) -> None:
         """mock.patch undoes itself this way, since it did not find the name in our `__dict__`."""
-        if (found := _find(self.__name__, name)) and found in _OVERRIDDEN:
-            setattr(*found, _OVERRIDDEN.pop(found))
-        else:
+        if not (found := _find(self.__name__, name)):
             super().__delattr__(name)
+        elif found in _OVERRIDDEN:
+            setattr(*found, _OVERRIDDEN.pop(found))
 
     def __dir__(self) -> list[str]:
         return self.__all__

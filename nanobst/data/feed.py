@@ -1,4 +1,4 @@
-"""Deal sequences out to ranks and forward passes, and have the next step's ready in time."""
+"""Split a step's sequences into batches for the ranks, and have the next step's ready in time."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,14 +7,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from nanobst.batch import Batch, Inputs
+from nanobst.batch import Batch, Inputs, unpadded_lengths
 from nanobst.config import Config
 from nanobst.data.splits import Split
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.world import World
 
 Planned = tuple[Batch, Inputs]
-SHORTEST_PASS = 16
+SHORTEST_BATCH = 16
 
 
 class Planner(Protocol):
@@ -30,7 +30,7 @@ def passes_and_rows(sequences: int, batch_size: int, ranks: int) -> tuple[int, i
     return passes, -(-per_rank // passes)
 
 
-def deal(
+def batches(
     numbers: np.ndarray, read: Callable[[np.ndarray], Batch], model: Planner, seed: int, world: World
 ) -> Iterator[Planned]:
     """This rank's share of the numbered sequences, a forward pass at a time.
@@ -41,28 +41,29 @@ def deal(
     passes, rows = passes_and_rows(len(numbers), model.config.batch_size, world.size)
     places = np.arange(passes * rows) * world.size + world.rank
     for place in places.reshape(passes, -1):
-        chosen = numbers[place % len(numbers)]
-        batch, real = read(chosen), torch.from_numpy(place < len(numbers))[:, None]
+        chosen, is_real = numbers[place % len(numbers)], place < len(numbers)
+        batch, real = read(chosen), torch.from_numpy(is_real)[:, None]
         batch = Batch(
             batch.tokens, batch.scored & real, None if batch.graded is None else batch.graded & real
         )
-        if model.config.prepare_batch is not None:
-            batch = model.config.prepare_batch(batch) or batch
         # Dropout draws by shape, so trimming would change the curve of a run that began without it.
-        batch = _trimmed(batch, model.config) if model.config.rules_version > 1 else batch
-        yield batch, model.plan(batch, row_seeds(seed, np.resize(chosen, len(batch.tokens))))
+        yield plan_batch(model, batch, row_seeds(seed, chosen), is_real, trim=model.config.rules_version > 1)
 
 
-def _trimmed(batch: Batch, config: Config) -> Batch:
-    """Rows without the padding that all of them have. T becomes a power of two, if that is less than it was."""
-    if batch.graded is None:  # running text fills its windows
-        return batch
-    # A row keeps the EOS after its last token, scored or not: a backward encoder starts there.
-    used = (batch.scored | (batch.tokens[:, :-1] != config.eos_id)).any(dim=0)
-    needed = max(config.context_length + 1, SHORTEST_PASS, *(used.nonzero()[-1:, 0] + 1).tolist())
-    T = 1 << (needed - 1).bit_length()
-    parts = batch.tokens[:, : T + 1], batch.scored[:, :T], batch.graded[:, :T]
-    return Batch(*(part.contiguous() for part in parts))
+def plan_batch(
+    model: Planner, batch: Batch, seeds: np.ndarray, is_real: np.ndarray | bool = True, trim: bool = False
+) -> Planned:
+    config = model.config
+    if config.prepare_batch is not None:
+        batch = config.prepare_batch(batch) or batch
+    B, lengths = len(batch.tokens), unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
+    if trim and batch.graded is not None:  # running text fills its windows
+        # T becomes a power of two. A row keeps the EOS after its last token: a backward encoder starts there.
+        T = 1 << (max(config.context_length + 1, SHORTEST_BATCH, int(lengths.max())) - 1).bit_length()
+        batch = batch.cut(T)
+    inputs = model.plan(batch, np.resize(seeds, B))
+    inputs.unpadded_lengths = lengths * torch.from_numpy(np.resize(is_real, B))
+    return batch, inputs
 
 
 def training_steps(
@@ -75,7 +76,7 @@ def training_steps(
     def load(first: int) -> tuple[int, list[Planned]]:
         numbers = np.arange(first, min(first + config.sequences_per_step, limit))
         seed = derive_seed(config.seed, "pairs")
-        passes = deal(numbers, lambda chosen: split.training_rows(config.seed, chosen), model, seed, world)
+        passes = batches(numbers, lambda chosen: split.training_rows(config.seed, chosen), model, seed, world)
         return len(numbers), list(passes)
 
     with ThreadPoolExecutor(1) as background:

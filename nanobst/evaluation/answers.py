@@ -1,25 +1,17 @@
 """Let a model answer the prompts of a split greedily, and judge what it writes."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from nanobst.data.splits import Split
+from nanobst.evaluation.scoring import Prediction
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many
 from nanobst.sampling.windows import Network
-from nanobst.sampling.writing_task import WritingTask
+from nanobst.sampling.writing_task import WritingTask, decodes_itself
 from nanobst.tokenizer.kinds import Tokenizer
 
 MOST_ROWS_PER_BATCH, MOST_CACHED_VALUES = 256, 1 << 28
 MOST_EXTRA_TOKENS = 256  # an answer may be this much longer than the row's own
-
-
-class Prediction(NamedTuple):
-    prompt: str
-    expected: str
-    generated: str
-    right: bool
 
 
 def rows_per_batch(model: Network, split: Split) -> int:
@@ -48,6 +40,7 @@ def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndar
         answer = expected[:-1] if expected[-1] in task.end_ids else expected
         if config.answer_length or answer == expected:  # with its length given, it need not stop in time
             task.limit, expected = len(answer), answer
+            task.least = task.limit if decodes_itself(model) else task.least
         else:
             task.limit = min(room - len(prompt), len(expected) + MOST_EXTRA_TOKENS)
         tasks.append(task)
@@ -55,9 +48,9 @@ def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndar
 
     predictions = []
     for task, (index, expected, answer), [sample] in zip(tasks, asked, generate_many(tasks), strict=True):
-        right = (
-            sample.tokens == expected if split.check is None else bool(split.check(index, sample.generated))
-        )
+        # A model that decodes itself need not write the EOS.
+        is_exact = sample.tokens == expected or (sample.ending == "eos" and sample.tokens == answer)
+        right = is_exact if split.check is None else bool(split.check(index, sample.generated))
         prompt_text = tokenizer.spell(task.prompt[len(task.opening) :] if _opens(task) else task.prompt)
         predictions.append(Prediction(prompt_text, task.text_of(answer), sample.generated, right))
     return predictions

@@ -7,7 +7,7 @@ A RUN is a run folder, or any other model that sample.py takes. docs/evaluating.
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -45,11 +45,14 @@ def probe_run(source: str, label: str, options: Options) -> list[Row]:
     from nanobst.evaluation.linear_probe import collect, fit_and_test
     from nanobst.evaluation.scoring import spread_rows
     from nanobst.evaluation.subject import open_subject
+    from nanobst.fast import decodable
     from nanobst.hardware import autocast, pick_device
     from nanobst.sampling.windows import checked_layer
 
     device, checkpoint = pick_device(options.device), open_source(source, options.n_head, options.tokenizer)
-    subject = open_subject(checkpoint, _model_file(checkpoint.config.model, options.model), options, device)
+    own = replace(options, arch=_model_file(checkpoint.config.arch, options.arch))
+    subject = open_subject(checkpoint, _model_file(checkpoint.config.model, options.model), own, device)
+    decodable.require(subject.model)  # or its states may have read the tokens that are asked for
     has_prompts = subject.split.rows(spread_rows(subject.split, 1)).graded is not None
     if options.positions == "prompt_end" and not has_prompts:
         raise UserError(f"the data of {label} is running text, with no prompts; use --positions=all")

@@ -4,7 +4,6 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,15 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from nanobst.batch import Inputs
+from nanobst.batch import Batch, Inputs
 from nanobst.data.datasets import Split
-from nanobst.data.feed import deal
-from nanobst.errors import UserError
-from nanobst.evaluation.answers import Prediction, predict, rows_per_batch
+from nanobst.data.feed import batches as planned_batches
+from nanobst.errors import UserError, warn
+from nanobst.fast import check, decodable
+from nanobst.fast.check import uncompiled
 from nanobst.hardware import autocast
 from nanobst.models import model_from_weights
 from nanobst.randomness import reseed
-from nanobst.sampling.kv_cache import check_cache
 from nanobst.tokenizer.kinds import Tokenizer
 from nanobst.world import World, whole
 
@@ -34,13 +33,15 @@ def spread_rows(split: Split, count: int) -> np.ndarray:
     return np.arange(count) * split.size // count
 
 
-def uncompiled(compile: bool) -> AbstractContextManager:
-    """Validation and sampling are brief and have their own shapes: compiling them costs more than it saves."""
-    return torch.compiler.set_stance("force_eager") if compile else nullcontext()
-
-
 class Stopped(Exception):
     """`should_stop` said so on some rank. Every rank raises this, with the model ready to train or be saved."""
+
+
+class Prediction(NamedTuple):
+    prompt: str
+    expected: str
+    generated: str
+    right: bool
 
 
 class Scores(NamedTuple):
@@ -86,31 +87,37 @@ def score_rows(
                 raise Stopped
             yield batch
 
-    reseed(world.device, "validation", world.rank)
     model.eval()
     try:
         with uncompiled(model.config.compile):
-            passes = -(-len(indices) // (world.size * model.config.batch_size))
-            dealt = watched(deal(indices, split.rows, model, 0, world), passes, f"scoring {name}")
             with autocast(world.device, dtype):
-                metrics = _measure(model, (inputs for _, inputs in dealt), tokenizer, world)
+                row = split.rows(indices[:1])
+                reads_as_trained = _check(model, row)
+                reseed(world.device, "validation", world.rank)
+                passes = -(-len(indices) // (world.size * model.config.batch_size))
+                planned = watched(
+                    planned_batches(indices, split.rows, model, 0, world), passes, f"scoring {name}"
+                )
+                metrics = _measure(
+                    model, (inputs for _, inputs in planned), tokenizer, world, reads_as_trained
+                )
             if "loss" not in metrics:
                 raise UserError(
                     f"the {name} split has nothing to score; lower context_length or bst_pair_minimum_gap"
                 )
-            if split.check is None and not predictions:
+
+            has_own_decoding = hasattr(model, "generate_batch")
+            if not (reads_as_trained or has_own_decoding):
+                if split.check is not None and "accuracy" in metrics:  # no answer has been put to the check
+                    metrics["exact_match"] = metrics.pop("accuracy")
+                return Scores(metrics, [])
+            if not (split.check or predictions or (has_own_decoding and row.graded is not None)):
                 return Scores(metrics, [])
             if not math.isfinite(metrics["loss"]):  # a diverged model can write nothing
                 return Scores(metrics | {"accuracy": 0.0}, [])
-
-            # The batches are the same on any number of ranks, so even their rounding errors are.
-            size = rows_per_batch(model, split)
-            firsts = range(world.rank * size, len(indices) + world.rank * size, world.size * size)
-            plain, answered = _unsharded(model), {}
-            check_cache(plain)
-            for first in watched(firsts, len(firsts), f"answering {name}"):
-                if first < len(indices):
-                    answered[first] = predict(plain, tokenizer, split, indices[first : first + size])
+            answered = _answer(
+                _unsharded(model), tokenizer, split, indices, world, watched, f"answering {name}"
+            )
     finally:
         model.train()
         _reshard(model)
@@ -120,7 +127,40 @@ def score_rows(
     return Scores(metrics, ordered)
 
 
-def _measure(model: Any, passes: Iterable[Inputs], tokenizer: Tokenizer, world: World) -> dict[str, float]:
+def _check(model: Any, row: Batch) -> bool:
+    """Whether the model can be decoded as it was trained. If it has no other way to write, this says so once."""
+    check.answers(model).pop(decodable.CACHES, None)  # the weights have changed since
+    is_decodable = decodable.is_decodable(model, row)
+    if not (is_decodable or hasattr(model, "generate_batch") or check.answers(model).get("warned")):
+        check.answers(model)["warned"] = True
+        warn(f"{decodable.why_not(model)}. Until then, only what its measure method gives is reported")
+    return is_decodable
+
+
+def _answer(
+    model: Any,
+    tokenizer: Tokenizer,
+    split: Split,
+    indices: np.ndarray,
+    world: World,
+    watched: Any,
+    doing: str,
+) -> dict[int, list[Prediction]]:
+    """This rank's batches of answers. They are the same on any number of ranks, so even their rounding errors are."""
+    from nanobst.evaluation.answers import predict, rows_per_batch  # only this needs the sampler
+
+    size = rows_per_batch(model, split)
+    firsts = range(world.rank * size, len(indices) + world.rank * size, world.size * size)
+    return {
+        first: predict(model, tokenizer, split, indices[first : first + size])
+        for first in watched(firsts, len(firsts), doing)
+        if first < len(indices)
+    }
+
+
+def _measure(
+    model: Any, passes: Iterable[Inputs], tokenizer: Tokenizer, world: World, is_next_token: bool
+) -> dict[str, float]:
     """The means over all ranks of what the model measures with the true text in front of it."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     text_bytes = torch.zeros(1, dtype=torch.float64)
@@ -133,8 +173,10 @@ def _measure(model: Any, passes: Iterable[Inputs], tokenizer: Tokenizer, world: 
     totals = dict(zip(sums, world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
     metrics = {name: total / count for name, (total, count) in totals.items() if count}
     if world.sum(text_bytes).item():
-        nats = totals.get("loss_next_token", totals["loss"])[0]
-        metrics["bits_per_byte"] = nats / math.log(2) / text_bytes.item()
+        likelihood = totals.get("loss_next_token", totals["loss"] if is_next_token else None)
+        for name, nats in ("bits_per_byte", likelihood), ("bits_per_byte_bound", totals.get("loss_bound")):
+            if nats is not None:
+                metrics[name] = nats[0] / math.log(2) / text_bytes.item()
     return metrics
 
 
@@ -151,7 +193,9 @@ def _unsharded(model: Any) -> Any:
         return model
     _reshard(model)
     weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
-    return model_from_weights(model.config, weights).to(next(model.parameters()).device)
+    plain = model_from_weights(model.config, weights).to(next(model.parameters()).device)
+    check.answers(plain).update(check.answers(model))
+    return plain
 
 
 def _from_all_ranks(answered: dict[int, list[Prediction]], world: World) -> list[Prediction]:

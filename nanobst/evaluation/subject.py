@@ -29,7 +29,7 @@ class Subject(NamedTuple):
 
 
 def open_subject(checkpoint: Checkpoint, model: str, keys: DataKeys, device: torch.device) -> Subject:
-    trained = with_model(checkpoint.config, model)
+    trained = with_model(checkpoint.config, model, getattr(keys, "arch", ""))
     if not keys.dataset and not checkpoint.loop and trained.dataset == Config.dataset:
         raise UserError("this checkpoint does not say what it was trained on; name the data with --dataset")
     config, tokenizer = _with_keys(trained, keys), checkpoint.tokenizer

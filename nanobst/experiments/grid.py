@@ -20,17 +20,14 @@ from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments.results import RECORD, read_json_object
 from nanobst.file_keys import DATA_KEYS
+from nanobst.keys import keys_with
 from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
 
 MAX_RUNS = 10_000
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
 # These change no result, so they may differ from one launch to the next.
-FREE_KEYS = (
-    "out_dir", "experiment_name", "overwrite", "log_interval", "print_samples", "sampling_mode", "tensorboard_log",
-    "wandb_log", "wandb_project", "wandb_run_name", "save_recovery_checkpoint", "profile_steps", "rank_timeout",
-    "memory_limit",
-)  # fmt: skip
+FREE_KEYS = keys_with(Config, "output")
 
 
 @dataclass
@@ -119,6 +116,7 @@ def _deciding_keys(arguments: list[str]) -> dict[str, Any]:
     files = {"model": given.get("model") or ("bst" if given.get("use_bst") else "gpt")}
     if files["model"] in user_files.shipped_models():
         files["model"] = str(checkout_root() / f"model_{files['model']}.py")
+    files |= {"arch": given["arch"]} if given.get("arch", "").lower().endswith(".py") else {}
     files |= {name: given[name] for name in DATA_KEYS if user_files.is_task_file(given.get(name))}
     files |= {"checker": given["checker"]} if given.get("checker") else {}
     keys = {f"the code of its {name}": _code_digest(path) for name, path in files.items()}

@@ -6,15 +6,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nanobst import models
-from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.feed import passes_and_rows
-from nanobst.fast import fused
+from nanobst.fast.pair_loss import PAIRS_PER_CHUNK
 from nanobst.memory import tracing
 from nanobst.training.optimizers import freeze, sort_parameters
 
@@ -44,7 +42,7 @@ class Costs:
     def __init__(self, config: Config, dtype: torch.dtype, for_gpu: bool) -> None:
         self.config, self.dtype, self.for_gpu, self.length = config, dtype, for_gpu, config.block_size
         with torch.device("meta"):
-            self.model: Any = models.blank_model(config)[0]
+            self.model: Any = models.blank_model(config, is_stand_in=True)[0]
         freeze(self.model, config.freeze)
         self._traced: dict[int, int] = {}
         # In numbers, not bytes.
@@ -106,17 +104,10 @@ class Costs:
         counts["all_to_all"] = 2 * len({p.shape for p in self.muon})
         return counts
 
-    def flops_per_step(self, row: Batch | None = None) -> int:
-        """If every row is like this one or, by default, a full window of running text."""
-        inputs = (
-            self.model.plan(row, np.arange(1)) if row else tracing.sample_inputs(self.model, 1, self.length)
-        )
-        return self.config.sequences_per_step * self.model.flops(inputs)
-
     @cached_property
     def _traced_rows(self) -> int:
         pairs = tracing.sample_inputs(self.model, 1, self.length).pairs
-        chunk = self.config.pair_batch_size or fused.PAIRS_PER_CHUNK["other" if self.for_gpu else "cpu"]
+        chunk = self.config.pair_batch_size or PAIRS_PER_CHUNK["other" if self.for_gpu else "cpu"]
         by_pairs = math.inf if pairs is None else TRACED_CHUNKS * chunk / max(1, pairs.weights.numel() / 2)
         return math.ceil(min(TRACED_TOKENS / self.length, by_pairs))
 

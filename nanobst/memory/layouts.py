@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from nanobst import hardware
+from nanobst.batch import unpadded_lengths
 from nanobst.config import Config
 from nanobst.data.splits import Split
 from nanobst.errors import UserError, first_line, say, warn
 from nanobst.memory.costs import Costs, Spread, share_of_step
-from nanobst.training.counting import scored_lengths
 from nanobst.world import World, choose_parallelism
 
 USABLE_SHARE = 0.85  # of a device's memory; the rest is for kernels, buffers and fragmentation
@@ -113,8 +113,10 @@ def _choose(config: Config, data: Split, world: World, dtype: torch.dtype) -> Sp
 
 def _row_length(data: Split, config: Config) -> int:
     """Rows of prompts and answers are often far shorter than block_size."""
-    scored = data.training_rows(config.seed, np.arange(16)).scored
-    return max(config.context_length + 1, int(scored_lengths(scored).max()))
+    rows = data.training_rows(config.seed, np.arange(16))
+    return max(
+        config.context_length + 1, int(unpadded_lengths(rows.tokens, rows.scored, config.eos_id).max())
+    )
 
 
 def _refuse_large_weights(costs: Costs, smallest: Spread, memory: float) -> None:

@@ -4,6 +4,7 @@ This follows any model, a user's too. Blocks are alike, so only two of each enco
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,11 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nanobst import hardware, models
-from nanobst.batch import Batch, Inputs
-from nanobst.config import Config
-from nanobst.fast import fused
-from nanobst.nn import attention
-from nanobst.training.counting import named_terms
+from nanobst.batch import Batch, Inputs, named_losses
+from nanobst.fast import pair_loss
+from nanobst.nn import attention, chunked
 from nanobst.training.optimizers import freeze
 
 TRACED_BLOCKS = 2
@@ -56,50 +55,57 @@ def sample_inputs(model: Any, rows: int, length: int) -> Inputs:
     return model.plan(Batch(tokens, torch.ones(rows, length, dtype=torch.bool)), np.arange(rows))
 
 
-def pass_bytes(model: Any, rows: int, length: int, dtype: torch.dtype, for_gpu: bool) -> int:
-    """The most that an uncompiled pass holds at once, beyond the weights and the untraced blocks' gradients."""
-    config: Config = model.config
-    depths = {name: min(getattr(config, name), TRACED_BLOCKS) for name in ("n_layer", "bst_backward_layers")}
-    twin = models.blank_model(replace(config, compile=False, **depths))[0]  # type: ignore[arg-type]
+@contextmanager
+def fake_twin(model: Any, **changes: Any) -> Iterator[Any]:
+    """A model like this one, whose tensors have shapes and no contents. Use it inside the block."""
+    twin = models.blank_model(replace(model.config, compile=False, **changes), is_stand_in=True)[0]
     frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
     freeze(twin, [name for name, _ in twin.named_parameters() if name in frozen])
-    inputs, live, kept = sample_inputs(twin, rows, length), LiveBytes(), dict[nn.Module, int]()
-    # Finding these out takes real numbers.
-    twin._predict_is_plain, twin._fused_loss_is_right = model._predict_is_plain, model._fused_loss_is_right
-    for encoder in twin.encoders():
-        _note_growth(encoder.blocks[-1], live, kept)
-    with _kernels_of(for_gpu), FakeTensorMode(allow_non_fake_inputs=True) as fake:
-        for layer in twin.modules():  # a real parameter would be given a real gradient
-            for name, parameter in layer.named_parameters(recurse=False):
-                layer._parameters[name] = fake.from_tensor(parameter)  # type: ignore[assignment]
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    for layer in twin.modules():  # a real parameter would be given a real gradient
+        for name, parameter in layer.named_parameters(recurse=False):
+            layer._parameters[name] = fake.from_tensor(parameter)  # type: ignore[assignment]
+    with fake:
+        yield twin
+
+
+def pass_bytes(model: Any, rows: int, length: int, dtype: torch.dtype, for_gpu: bool) -> int:
+    """The most that an uncompiled pass holds at once, beyond the weights and the untraced blocks' gradients."""
+    depths = {
+        name: min(getattr(model.config, name), TRACED_BLOCKS) for name in ("n_layer", "bst_backward_layers")
+    }
+    inputs, live, kept = sample_inputs(model, rows, length), LiveBytes(), Counter[nn.Module]()
+    with _kernels_of(for_gpu), fake_twin(model, **depths) as twin:
+        stacks = [
+            (whole.blocks, part.blocks) for whole, part in zip(model.encoders(), twin.encoders(), strict=True)
+        ]
+        hooks = [hook for _, blocks in stacks for hook in _note_growth(blocks[-1], live, kept)]
         with live:
             with hardware.autocast(torch.device("cpu"), dtype):
-                loss = named_terms(twin(inputs, 1.0))["loss"]
+                loss = named_losses(twin(inputs, 1.0))["loss"]
+            for hook in hooks:  # or they would count what the backward pass recomputes
+                hook.remove()
             loss.backward()
-    return live.peak + sum(
-        (len(whole.blocks) - len(part.blocks)) * kept.get(part.blocks[-1], 0)
-        for whole, part in zip(model.encoders(), twin.encoders(), strict=True)
-    )
+    return live.peak + sum((len(whole) - len(part)) * kept[part[-1]] for whole, part in stacks)
 
 
-def _note_growth(block: nn.Module, live: LiveBytes, kept: dict[nn.Module, int]) -> None:
-    """Note what the block's forward pass leaves behind for the backward one."""
-    before: list[int] = []
-
-    def after(*_: Any) -> None:
-        kept.setdefault(block, live.now - before[0])
-
-    block.register_forward_pre_hook(lambda *_: before.append(live.now))
-    block.register_forward_hook(after)
+def _note_growth(block: nn.Module, live: LiveBytes, kept: Counter[nn.Module]) -> list[Any]:
+    """Note what the block leaves behind for the backward pass, however often it is run."""
+    return [
+        block.register_forward_pre_hook(lambda *_: kept.subtract({block: live.now})),
+        block.register_forward_hook(lambda *_: kept.update({block: live.now})),
+    ]
 
 
 @contextmanager
 def _kernels_of(gpu: bool) -> Iterator[None]:
     """The tensors claim to be on the CPU, whose fused attention holds what a GPU's does. Its chunks are smaller."""
-    usual = fused.LOGITS_PER_CHUNK["cpu"], fused.PAIRS_PER_CHUNK["cpu"], attention.MATMUL_UP_TO_LENGTH
-    wanted = (fused.LOGITS_PER_CHUNK["other"], fused.PAIRS_PER_CHUNK["other"], 0) if gpu else usual
-    fused.LOGITS_PER_CHUNK["cpu"], fused.PAIRS_PER_CHUNK["cpu"], attention.MATMUL_UP_TO_LENGTH = wanted
+    usual = chunked.LOGITS_PER_CHUNK["cpu"], pair_loss.PAIRS_PER_CHUNK["cpu"], attention.MATMUL_UP_TO_LENGTH
+    wanted = (chunked.LOGITS_PER_CHUNK["other"], pair_loss.PAIRS_PER_CHUNK["other"], 0) if gpu else usual
+    chunked.LOGITS_PER_CHUNK["cpu"], pair_loss.PAIRS_PER_CHUNK["cpu"], attention.MATMUL_UP_TO_LENGTH = wanted
     try:
         yield
     finally:
-        fused.LOGITS_PER_CHUNK["cpu"], fused.PAIRS_PER_CHUNK["cpu"], attention.MATMUL_UP_TO_LENGTH = usual
+        chunked.LOGITS_PER_CHUNK["cpu"], pair_loss.PAIRS_PER_CHUNK["cpu"], attention.MATMUL_UP_TO_LENGTH = (
+            usual
+        )

@@ -14,13 +14,24 @@ FLEX_FROM_LENGTH = 1024  # below this a dense mask is small
 MATMUL_UP_TO_LENGTH = 256
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Mask = Tensor | BlockMask | None  # None is plain causal attention
+MaskFunction = Callable[
+    [Tensor, Tensor, Tensor, Tensor], Tensor
+]  # (batch, head, query, key) -> may it attend?
 
 
 class LayerCache(Protocol):
-    """One layer's keys and values so far, for generation."""
+    """What one layer remembers of the texts so far, for generation."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Store the new k, v (B, kv_heads, T, D) and answer q (B, heads, T, D) from all that it may see."""
+
+    def keep(self, name: str, x: Tensor) -> None:
+        """Store any other (B, T, W) state of the new positions."""
+
+    def recall(self, name: str, count: int = 1) -> Tensor | None:
+        """What was kept at the `count` positions before the new ones: (B, count, W), with zeros before a text's
+        start. None if all the texts start here.
+        """
 
 
 def document_positions(tokens: Tensor, eos_id: int) -> Tensor:
@@ -33,6 +44,32 @@ def crosses_documents(tokens: Tensor, used: Tensor, eos_id: int) -> bool:
     """Would plain causal attention let a `used` position see an earlier document? Both are (B, T)."""
     past_an_eos = (tokens[:, 1:] == eos_id).cumsum(dim=1) > 0
     return bool((past_an_eos & used[:, 1:]).any())
+
+
+def planned(positions: Tensor, masked: bool, lone_last: bool = False) -> Tensor:
+    """These positions, noting what `plan` found out about them, so that `encode` need not wait for the device.
+
+    The note travels through any override of `encode`. A changed copy has none, and is looked at afresh.
+    """
+    vars(positions)["plan"] = masked, lone_last
+    return positions
+
+
+def custom_mask(allows: MaskFunction, positions: Tensor, heads: int, dtype: torch.dtype, flex: bool) -> Mask:
+    """Each token sees what `allows` says of its own document, which starts where `positions` (B, T) is 0."""
+    (B, T), device = positions.shape, positions.device
+    document = (positions == 0).cumsum(dim=1)
+
+    def visible(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (document[b, query] == document[b, key]) & allows(b, head, query, key)
+
+    if flex:
+        return _block_mask_builder()(visible, B, heads, T, T, device=device)
+    b, head, index = (torch.arange(size, device=device) for size in (B, heads, T))
+    seen = visible(
+        b[:, None, None, None], head[:, None, None], index[:, None], index
+    )  # (B, 1 or heads, T, T)
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
 def document_mask(positions: Tensor, dtype: torch.dtype, flex: bool) -> Mask:

@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+LOGITS_PER_CHUNK = {"cpu": 2**26, "other": 2**29}
+
+
+def rows_per_chunk(x: Tensor, vocab_size: int) -> int:
+    """How many rows of logits to hold at once on x's device."""
+    return max(1, LOGITS_PER_CHUNK["cpu" if x.is_cpu else "other"] // vocab_size)
 
 
 class WithGradients(torch.autograd.Function):
@@ -41,7 +49,8 @@ def sum_in_chunks(
     total, gradients = torch.zeros((), device=rows[0].device), dict[int, Tensor]()  # by place in `inputs`
     for number, chunk in enumerate(chunks):
         cut = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in (*chunk, *whole)]
-        part = loss(*cut[len(rows) :], *cut[: len(rows)]).float().sum()
+        views = [leaf.view_as(leaf) for leaf in cut]  # torch's FLOP counter fails if a module is given a leaf
+        part = loss(*views[len(rows) :], *views[: len(rows)]).float().sum()
         total += part.detach()
         if not part.requires_grad:  # all that it depends on is frozen
             continue
@@ -55,3 +64,16 @@ def sum_in_chunks(
                 own = slice(number * size, (number + 1) * size) if place < len(rows) else ...
                 gradients[place][own] += gradient
     return WithGradients.apply(total, list(gradients.values()), *(inputs[place] for place in gradients))
+
+
+@torch.no_grad()
+def score_predictions(
+    predict: Callable[[Tensor], Tensor], x: Tensor, targets: Tensor, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    """For x (N, C): each target's cross-entropy, and whether it was the top choice."""
+    losses, right, size = [], [], rows_per_chunk(x, vocab_size)
+    for rows, wanted in zip(x.split(size), targets.split(size), strict=True):
+        logits = predict(rows).float()
+        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
+        right.append(logits.argmax(dim=1) == wanted)
+    return torch.cat(losses), torch.cat(right)

@@ -1,10 +1,13 @@
 """For objectives that look beyond the next token: which later tokens count, and what a model drafts from."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from nanobst.batch import Inputs
 from nanobst.nn.attention import attend_to_any
@@ -21,19 +24,39 @@ def reaches(inputs: Inputs, k: int, eos_id: int, wanted: Tensor) -> Tensor:
     return shifted(wanted, k) & (shifted(eos_so_far, k) == eos_so_far)
 
 
+@contextmanager
+def held_still(layer: nn.Module) -> Iterator[None]:
+    """What is computed inside sends no gradient to this layer's weights."""
+    trained = [p.requires_grad_(False) for p in layer.parameters() if p.requires_grad]
+    try:
+        yield
+    finally:
+        for p in trained:
+            p.requires_grad_()
+
+
 class RewindingCache:
-    """The keys and values of one block for one text. Setting `length` lower forgets the positions after it."""
+    """One block's LayerCache for one text. Setting `length` lower forgets the positions after it."""
 
     def __init__(self) -> None:
-        self.length, self.memory = 0, torch.empty(0)  # (2, 1, kv_heads, positions, D)
+        self.length = 0  # of the text before the new positions
+        self.memory: dict[str, Tensor] = {}  # each (..., positions, W)
+
+    def keep(self, name: str, x: Tensor) -> None:
+        self.memory[name] = (
+            torch.cat([self.memory[name][..., : self.length, :], x], dim=-2) if self.length else x
+        )
+
+    def recall(self, name: str, count: int = 1) -> Tensor | None:
+        return (
+            F.pad(self.memory[name][:, : self.length], (0, 0, count, 0))[:, -count:] if self.length else None
+        )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start, new = self.length, torch.stack([k, v])
-        self.memory = torch.cat([self.memory[:, :, :, :start], new], dim=3) if start else new
-        self.length = self.memory.size(3)
-        index = torch.arange(self.length, device=q.device)
-        keys, values = self.memory
-        return attend_to_any(q, keys, values, index <= index[start:, None])
+        self.keep("keys and values", torch.stack([k, v]))
+        keys, values = self.memory["keys and values"]
+        index = torch.arange(keys.size(2), device=q.device)
+        return attend_to_any(q, keys, values, index <= index[self.length :, None])
 
 
 @dataclass

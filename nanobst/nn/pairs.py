@@ -1,122 +1,173 @@
 """Choose the prefix-suffix pairs (i, j) that a BST trains on. Runs on the host, for a whole batch at once.
 
 The valid suffixes of a prefix i are one range of j, so the rules below are arithmetic on (B, S) arrays,
-S = T - context_length, and only the chosen pairs are ever listed.
+S = T - context_length, and only the chosen pairs are ever listed. A row's pairs depend on its tokens and its
+seed alone: random draws are laid out for `width`, the largest S of the run, and not for the batch's own.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
+from nanobst.fast import tiles
 from nanobst.randomness import mix, uniform
 
 GAP_SHIFT = 8
 NEAR_GAP = 12
 OPEN_GOAL_TOKENS = 24  # the mean distance between the cuts that end open goals
-TILE_SIDE = 8
 TILES_FROM_LENGTH = 128  # in shorter rows, too many tiles would be part empty
+# Kinds of pair. Where the window cut a document there is no EOS to pair with, so the last two use the empty state.
+USUAL, NEAR, CUT_RIGHT, CUT_LEFT = range(4)
 
 Indices = tuple[np.ndarray, np.ndarray]  # flat positions in (B, S), and the j that goes with each
+
+
+class _Chosen(NamedTuple):
+    """Each of these is (P,), with an entry for each pair."""
+
+    row: np.ndarray
+    i: np.ndarray
+    j: np.ndarray
+    kind: np.ndarray
+    no_prefix: np.ndarray
+    no_suffix: np.ndarray
+
+    def states(self, S: int) -> tuple[np.ndarray, np.ndarray]:
+        """The columns of f and of b, whose states are in the order read. Column S is the empty state."""
+        return np.where(self.kind == CUT_LEFT, S, self.i), np.where(self.kind == CUT_RIGHT, S, S - self.j)
 
 
 def choose_pairs(
     tokens: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config
 ) -> tuple[Pairs, int, dict[str, int]]:
-    """The pairs, how many rows have any, and the totals to log. A row's pairs depend on its seed alone."""
+    """The pairs, how many rows have any, and the totals to log."""
     tokens, scored = tokens[:, config.context_length :].astype(np.int32), scored[:, config.context_length :]
     B, S = scored.shape
+    width = max(S, config.block_size - config.context_length)
+    chosen, valid = _choose(tokens == config.eos_id, scored, seeds, config, width)
+    is_trained, gaps = _trained_halves(chosen, config), None
+    is_thinned = (
+        min(config.bst_inner_pair_share, config.bst_inner_previous_share, config.bst_backward_pair_share) < 1
+    )
+    if is_thinned or config.bst_told_gaps:
+        is_trained, gaps = _thin_and_tell(chosen, is_trained, seeds, config, width)
+
+    terms = np.bincount(chosen.row, is_trained.sum(axis=1), minlength=B)
+    weights = is_trained / np.maximum(terms, 1).astype(np.float32)[chosen.row, None]  # a row's add up to 1
+    prefix, suffix = (chosen.row * (S + 1) + column for column in chosen.states(S))
+    pairs = _listed(prefix, suffix, _targets(chosen, tokens, config), weights, gaps)
+    tallies = {
+        "avg_valid_pairs": valid,
+        "avg_sampled_pairs": len(pairs.prefix),
+        "avg_half_pairs": pairs.next_only + pairs.previous_only,
+    }
+
+    # Decided from the config alone, so that the shapes stay the same from batch to batch.
+    are_all = config.bst_pairs_per_token == 0 and config.bst_pair_subsample_rate == 1 and not is_thinned
+    fill_tiles = (
+        are_all and config.bst_pair_maximum_gap <= 0 and config.bst_previous_token_loss and gaps is None
+    )
+    if fill_tiles and S >= TILES_FROM_LENGTH:
+        pairs = tiles.in_tiles(pairs, B, S + 1)
+    return pairs, int(np.count_nonzero(terms)), tallies
+
+
+def _choose(
+    is_eos: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config, width: int
+) -> tuple[_Chosen, int]:
+    """The edge pairs, a draw from the inner ones, and those at a cut; and how many valid pairs there are in all."""
+    B, S = scored.shape
     i = np.arange(S)
-    is_eos = tokens == config.eos_id
 
     # A suffix starts no later than the next EOS, or the end of the scored text.
     is_end = is_eos[:, 1:] | ~np.pad(scored[:, 1:], ((0, 0), (0, 1)))  # of j = i + 1
     end = np.minimum.accumulate(np.where(is_end, i + 1, S)[:, ::-1], axis=1)[:, ::-1]
-    closed = np.take_along_axis(is_eos, end, axis=1)
+    ends_in_eos = np.take_along_axis(is_eos, end, axis=1)
     lowest = np.broadcast_to(i + config.bst_pair_minimum_gap, (B, S))
     highest = np.minimum(end, i + config.bst_pair_maximum_gap - 1) if config.bst_pair_maximum_gap > 0 else end
     valid = np.maximum(highest - lowest + 1, 0) * scored
 
     # Edge pairs have an empty prefix (i is an EOS) or an empty suffix (j is). They are always kept.
-    inner = np.where(is_eos[:, :-1], 0, np.maximum(valid - (closed & (highest == end)), 0))
+    inner = np.where(is_eos[:, :-1], 0, np.maximum(valid - (ends_in_eos & (highest == end)), 0))
     edges = _ranges(lowest + inner, valid - inner)
     if config.bst_pair_subsample_rate < 1:
         room = (config.bst_pair_subsample_rate * valid.sum(axis=1)).astype(int) - (valid - inner).sum(axis=1)
-        others = _draw_uniformly(lowest, inner, room, seeds)
+        drawn = _draw_uniformly(lowest, inner, room, seeds)
     elif config.bst_pairs_per_token > 0:
-        others = _draw_favouring_short_gaps(lowest, inner, config.bst_pairs_per_token, seeds)
+        drawn = _draw_favouring_short_gaps(lowest, inner, config.bst_pairs_per_token, seeds)
     else:
-        others = _ranges(lowest, inner)
-    near = _draw_near(lowest, inner, config.bst_near_pair_share if config.bst_told_gaps else 0, seeds)
+        drawn = _ranges(lowest, inner)
+    near = _draw_near(lowest, inner, config.bst_near_pair_share if config.bst_told_gaps else 0, seeds, width)
 
-    # Where the window cut a document there is no EOS to pair with, so these use the empty state in
-    # column S. The target on the far side of the cut is unknown.
-    cut_right = np.flatnonzero(scored & ~closed)
     starts_mid_document = scored[:, :1] & ~is_eos[:, :1] & (config.context_length == 0)
+    cut_right = np.flatnonzero(scored & ~ends_in_eos)
     cut_left = np.flatnonzero(starts_mid_document & (end == end[:, :1]) & config.bst_previous_token_loss)
 
-    at = np.concatenate([edges[0], others[0], near[0], cut_right, cut_left], dtype=np.int32)
-    j = np.concatenate([edges[1], others[1], near[1], cut_right % S + 1, cut_left % S + 1], dtype=np.int32)
+    groups = edges, drawn, near, (cut_right, cut_right % S + 1), (cut_left, cut_left % S + 1)
+    kind = np.repeat(
+        np.array([USUAL, USUAL, NEAR, CUT_RIGHT, CUT_LEFT], np.int8), [len(at) for at, _ in groups]
+    )
+    at, j = (np.concatenate(column, dtype=np.int32) for column in zip(*groups, strict=True))
     row, i = np.divmod(at, S)
-    whole = len(at) - len(cut_right) - len(cut_left)
-    next_only, previous_only = slice(whole, whole + len(cut_right)), slice(whole + len(cut_right), None)
+    no_prefix = np.where(kind >= CUT_RIGHT, kind == CUT_LEFT, is_eos[row, i])
+    no_suffix = np.where(kind >= CUT_RIGHT, kind == CUT_RIGHT, is_eos[row, j])
+    return _Chosen(row, i, j, kind, no_prefix, no_suffix), int(valid.sum()) + len(cut_right) + len(cut_left)
 
+
+def _targets(chosen: _Chosen, tokens: np.ndarray, config: Config) -> np.ndarray:
+    """(P, 2): the token after the prefix, and the one before the suffix."""
+    row, i, j, kind, _, _ = chosen
     targets = np.stack([tokens[row, i + 1], tokens[row, j - 1]], axis=1)
     if config.bst_single_gap_prediction_mode == "eos":  # nothing lies between: a fill-in stops here
-        targets[:whole][(j - i == 1)[:whole]] = config.eos_id
-    weights = np.ones((len(at), 2), dtype=np.float32)
-    weights[next_only, 1] = weights[previous_only, 0] = 0
-    weights[:, 1] *= config.bst_previous_token_loss
-    suffix = S - j  # the backward states are in the order in which they were read
-    no_prefix, no_suffix = is_eos[row, i], is_eos[row, j]
-    no_prefix[whole:], no_suffix[whole:] = False, False
-    no_suffix[next_only] = no_prefix[previous_only] = True
-    suffix[next_only] = i[previous_only] = S
-
-    shares = config.bst_inner_pair_share, config.bst_inner_previous_share, config.bst_backward_pair_share
-    gaps, is_thinned = None, min(shares) < 1
-    _drop_unread_halves(weights, no_prefix, no_suffix, config)
-    if is_thinned or config.bst_told_gaps:  # three draws for each pair, from its row's seed and its place
-        keeping, telling, halving = uniform(mix(seeds)[row] ^ mix(i.astype(np.int64) * (S + 1) + suffix), 3).T
-        keeping[whole - len(near[0]) : whole] = telling[whole - len(near[0]) : whole] = -1  # kept, and told
-        is_inner = ~no_prefix & ~no_suffix
-        share = np.where(no_prefix, config.bst_backward_pair_share, config.bst_inner_pair_share)
-        weights[~no_suffix & (keeping >= share)] = 0
-        weights[is_inner & (halving >= config.bst_inner_previous_share), 1] = 0
-        if config.bst_told_gaps:  # with near pairs, which are all told, the others need it less
-            is_told = is_inner & (telling < (0.2 if config.bst_near_pair_share else 0.5))
-            gaps = np.minimum(j - i, config.bst_told_gaps) * is_told
-    terms = np.bincount(row, weights.sum(axis=1), minlength=B)
-    weights /= np.maximum(terms, 1).astype(np.float32)[row, None]
-
-    # Decided from the config alone, so that the shapes stay the same from batch to batch.
-    dense = config.bst_pairs_per_token == 0 and config.bst_pair_subsample_rate == 1 and not is_thinned
-    tallies = {"avg_valid_pairs": int(valid.sum()) + len(at) - whole, "avg_sampled_pairs": len(at)}
-    if dense and config.bst_pair_maximum_gap <= 0 and gaps is None and S >= TILES_FROM_LENGTH:
-        pairs = PlannedPairs(*map(torch.from_numpy, _in_tiles(row, i, suffix, targets, weights, B, S + 1)))
-    else:
-        pairs = _listed(row * (S + 1) + i, row * (S + 1) + suffix, targets, weights, gaps)
-        tallies["avg_sampled_pairs"] = len(pairs.prefix)
-    if not config.bst_whole_edge_pairs:
-        tallies["avg_half_pairs"] = pairs.next_only + pairs.previous_only
-    return pairs, int(np.count_nonzero(terms)), tallies
+        targets[(j - i == 1) & (kind < CUT_RIGHT)] = config.eos_id
+    return targets
 
 
-def open_goal_positions(positions: np.ndarray, seeds: np.ndarray, share: float) -> np.ndarray:
-    """The backward encoder's (B, S) positions, started afresh at random places in a share of the rows."""
-    index, draws = np.arange(positions.shape[1]), uniform(mix(~mix(seeds)), positions.shape[1] + 1)
-    is_cut = (draws[:, :1] < share) & (draws[:, 1:] < 1 / OPEN_GOAL_TOKENS)
-    return index - np.maximum.accumulate(np.where(is_cut | (positions == 0), index, 0), axis=1)
-
-
-def _drop_unread_halves(
-    weights: np.ndarray, no_prefix: np.ndarray, no_suffix: np.ndarray, config: Config
-) -> None:
-    """Zero those of the (P, 2) weights whose predictions generation will not read, if the config says so."""
-    if not config.bst_whole_edge_pairs:
-        weights[no_prefix & ~no_suffix, 0] = weights[no_suffix & ~no_prefix, 1] = 0
+def _trained_halves(chosen: _Chosen, config: Config) -> np.ndarray:
+    """(P, 2): whether each of those targets counts. The one on the far side of a cut is unknown."""
+    next_token = chosen.kind != CUT_LEFT
+    previous_token = (chosen.kind != CUT_RIGHT) & config.bst_previous_token_loss
+    if not config.bst_whole_edge_pairs:  # generation reads only the other half
+        next_token &= ~chosen.no_prefix | chosen.no_suffix
+        previous_token &= ~chosen.no_suffix | chosen.no_prefix
     if config.bst_head_only_with_goal:  # without a goal, the next token is the forward encoder's business
-        weights[no_suffix, 0] = 0
+        next_token &= ~chosen.no_suffix
+    return np.stack([next_token, previous_token], axis=1)
+
+
+def _thin_and_tell(
+    chosen: _Chosen, is_trained: np.ndarray, seeds: np.ndarray, config: Config, width: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The halves that a lean BST keeps, and the (P,) gaps that its head is told."""
+    prefix, suffix = chosen.states(width)
+    place = prefix.astype(np.int64) * (width + 1) + suffix
+    keep_draw, tell_draw, previous_draw = uniform(mix(seeds)[chosen.row] ^ mix(place), 3).T
+    is_inner, is_near = ~chosen.no_prefix & ~chosen.no_suffix, chosen.kind == NEAR
+
+    share = np.where(chosen.no_prefix, config.bst_backward_pair_share, config.bst_inner_pair_share)
+    is_kept = chosen.no_suffix | is_near | (keep_draw < share)
+    keeps_previous = ~is_inner | (previous_draw < config.bst_inner_previous_share)
+    is_trained = is_trained & np.stack([is_kept, is_kept & keeps_previous], axis=1)
+
+    told_share = (
+        0.2 if config.bst_near_pair_share else 0.5
+    )  # near pairs are all told, so the others need it less
+    is_told = is_inner & (is_near | (tell_draw < told_share))
+    gaps = np.minimum(chosen.j - chosen.i, config.bst_told_gaps) * is_told
+    return is_trained, gaps if config.bst_told_gaps else None
+
+
+def open_goal_positions(positions: np.ndarray, seeds: np.ndarray, share: float, width: int = 0) -> np.ndarray:
+    """The backward encoder's (B, S) positions, started afresh at random places in a share of the rows."""
+    S = positions.shape[1]
+    index, draws = np.arange(S), uniform(mix(~mix(seeds)), max(S, width) + 1)
+    is_cut = (draws[:, :1] < share) & (
+        draws[:, -S:] < 1 / OPEN_GOAL_TOKENS
+    )  # a row starts in the last column
+    return index - np.maximum.accumulate(np.where(is_cut | (positions == 0), index, 0), axis=1)
 
 
 def _listed(
@@ -133,27 +184,6 @@ def _listed(
     pairs.next_only, pairs.previous_only = len(groups[1]), len(groups[2])
     pairs.gaps = None if gaps is None else torch.from_numpy(gaps[order].astype(np.int32))
     return pairs
-
-
-def _in_tiles(
-    row: np.ndarray,
-    prefix: np.ndarray,
-    suffix: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-    B: int,
-    states: int,
-) -> tuple[np.ndarray, ...]:
-    """Pack pairs that lie close together into tiles, whose gradients add up before they go back to the states."""
-    side, across = TILE_SIDE, -(-states // TILE_SIDE)
-    cell = (row * across + prefix // side) * across + suffix // side
-    used = np.bincount(cell, minlength=B * across**2) > 0
-    place = ((used.cumsum() - 1)[cell] * side + prefix % side) * side + suffix % side
-    tile_row, *corners = np.unravel_index(np.flatnonzero(used), (B, across, across))
-    edges = [np.minimum(corner[:, None] * side + np.arange(side), states - 1) for corner in corners]
-    tiled = [np.zeros((len(tile_row), side, side, 2), values.dtype) for values in (targets, weights)]
-    tiled[0].reshape(-1, 2)[place], tiled[1].reshape(-1, 2)[place] = targets, weights
-    return *((tile_row[:, None] * states + edge).astype(np.int32) for edge in edges), *tiled
 
 
 def _ranges(lowest: np.ndarray, counts: np.ndarray) -> Indices:
@@ -181,7 +211,9 @@ def _draw_favouring_short_gaps(lowest: np.ndarray, counts: np.ndarray, k: int, s
     return np.flatnonzero(kept) // k, (lowest[:, :, None] + offset)[kept]
 
 
-def _draw_near(lowest: np.ndarray, counts: np.ndarray, share: float, seeds: np.ndarray) -> Indices:
+def _draw_near(
+    lowest: np.ndarray, counts: np.ndarray, share: float, seeds: np.ndarray, width: int
+) -> Indices:
     """For a share of the prefixes, a suffix at a gap of 2 to NEAR_GAP, with odds of about 1 / gap.
 
     The last few tokens decide whether a text joins its goal. These pairs are told their gap, so however many
@@ -190,7 +222,7 @@ def _draw_near(lowest: np.ndarray, counts: np.ndarray, share: float, seeds: np.n
     if not share:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     S = counts.shape[1]
-    taking, quantile = np.split(uniform(mix(mix(seeds)), 2 * S), 2, axis=1)
+    taking, quantile = (half[:, :S] for half in np.split(uniform(mix(mix(seeds)), 2 * width), 2, axis=1))
     j = np.arange(S) + (2 * ((NEAR_GAP + 1) / 2) ** quantile).astype(np.int64)
     kept = (taking < share) & (lowest <= j) & (j < lowest + counts)
     return np.flatnonzero(kept), j[kept]

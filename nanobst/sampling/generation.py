@@ -8,12 +8,12 @@ from itertools import chain
 import torch
 from tqdm import tqdm
 
-from nanobst.sampling import joining
+from nanobst.sampling import joining, requests
 from nanobst.sampling.drafts import Draft, draw
 from nanobst.sampling.search import search
 from nanobst.sampling.speculation import speculate
 from nanobst.sampling.windows import Window
-from nanobst.sampling.writing_task import Ending, WritingTask
+from nanobst.sampling.writing_task import Ending, WritingTask, decodes_itself
 
 PROGRESS_AFTER_SECONDS = 2
 BATCHES_PER_ROUND = 8  # this many are sorted by length together, and then come out in order
@@ -25,7 +25,7 @@ class Sample:
     goal: str
     tokens: list[int]  # the generated ids in reading order, with the EOS that ended them
     generated: str  # their text, without that EOS
-    score: float  # their log-probability, or a plan's score
+    score: float  # their log-probability, or a plan's score; NaN from a model's own generate_batch
     ending: Ending  # why it ended: "eos", "stop" or "length"
     passes: int = field(default=0, compare=False)  # of the model, with draft_tokens; else 0
 
@@ -93,6 +93,8 @@ def generate_many(
 
 def _write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
     """As one batch or, since each text accepts its own number of drafted tokens, one after another."""
+    if decodes_itself(task.model):
+        return requests.write(task, drafts)
     if task.decoding.draft_tokens:
         return chain.from_iterable(speculate(draft.task or task, draft) for draft in drafts)
     has_choice = any(joining.tries(draft.task or task) > 1 for draft in drafts)
@@ -134,7 +136,7 @@ def _events(task: WritingTask, count: int, progress: bool) -> Iterator[str | Dra
                 for _ in ticks:
                     tokens.update()
         for draft in drafts:  # the others are written alongside, so their turn is soon over
-            while not task.ending(draft.tokens):
+            while not (draft.ending or task.ending(draft.tokens)):
                 # A character that the next token will complete decodes as U+FFFD for now.
                 yield task.text_of(draft.tokens).rstrip("\ufffd")
                 next(ticks)
@@ -142,10 +144,9 @@ def _events(task: WritingTask, count: int, progress: bool) -> Iterator[str | Dra
 
 
 def _sample(task: WritingTask, draft: Draft, prompt: str, goal: str) -> Sample:
-    ending = task.ending(draft.tokens)
-    text = task.text_of(
-        task.in_reading_order(draft.tokens[:-1] if ending == "eos" else draft.tokens), task.goal
-    )
+    own_ending = task.ending(draft.tokens)  # none if generate_batch stopped without writing an EOS
+    ending, written = own_ending or draft.ending, draft.tokens[:-1] if own_ending == "eos" else draft.tokens
+    text = task.text_of(task.in_reading_order(written), task.goal)
     for stop in task.stops:
         if ending == "stop" and stop in text:  # the last token may reach past it
             text = text[text.rindex(stop) :] if task.reverse else text[: text.index(stop) + len(stop)]

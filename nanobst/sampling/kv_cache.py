@@ -5,54 +5,62 @@ rule covers the prompt, a branch of a search, a new document and a window that h
 """
 
 import functools
-import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nanobst.errors import warn
-from nanobst.hardware import compute_dtype
+from nanobst.fast import check, decodable
 from nanobst.nn import attention
 from nanobst.sampling.windows import Network, Passage, Window, padded, passes, read_passages
 
 FIRST_SLOTS = 32
-_UNCACHED: weakref.WeakSet[Network] = weakref.WeakSet()  # the models that `check_cache` found it wrong for
 
 
 class Snapshot(NamedTuple):
     """The start of one row, kept so that a branch can go on from it."""
 
     tokens: list[int]
-    memory: Tensor  # (n_layer, 2, kv_heads, len(tokens), D)
+    memory: dict[Any, Tensor]  # each (layers, heads, len(tokens), D)
 
 
-class _Fill(NamedTuple):
-    """One layer's cache while whole texts are encoded, each into the first slots of its row."""
+class _Layer(NamedTuple):
+    """One layer's LayerCache, while the given rows each gain T tokens."""
 
-    memory: Tensor  # (2, B, kv_heads, slots, D)
-    rows: Tensor
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.memory[0, self.rows, :, : k.size(2)] = k
-        self.memory[1, self.rows, :, : v.size(2)] = v
-        return attention.attend(q, k, v, None, 0.0)
-
-
-class _Append(NamedTuple):
-    """One layer's cache while each row gains the same number of tokens."""
-
-    memory: Tensor  # (2, B, kv_heads, slots in use, D)
+    reader: "CachedReader"
+    layer: int
     rows: Tensor  # (B, 1)
     slots: Tensor  # (B, T) where the new tokens go
-    mask: Tensor | None  # (B, 1, T, slots in use); None if every token sees every slot
+    used: int = 0  # slots that the texts fill afterwards; 0 if they are encoded whole, from their starts
+    mask: Tensor | None = None  # (B, 1, T, used); None if every token sees every slot
+
+    def _store(self, name: str, x: Tensor) -> Tensor:
+        """x is (B, heads, T, D). Returns (B, heads, used, D), which is of use only if the rows are the first B."""
+        memory = self.reader.memory_for(name, self.layer, x)
+        memory[self.rows, :, self.slots] = x.transpose(1, 2)
+        return memory[: len(x), :, : self.used]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self.memory
-        keys[self.rows, :, self.slots] = k.transpose(1, 2)
-        values[self.rows, :, self.slots] = v.transpose(1, 2)
-        return attention.attend_to_any(q, keys, values, self.mask)
+        keys, values = self._store("keys", k), self._store("values", v)
+        return (
+            attention.attend_to_any(q, keys, values, self.mask)
+            if self.used
+            else attention.attend(q, k, v, None, 0.0)
+        )
+
+    def keep(self, name: str, x: Tensor) -> None:
+        self._store(name, x[:, None])
+
+    def recall(self, name: str, count: int = 1) -> Tensor | None:
+        if not self.used or (kept := self.reader.kept.get((name, self.layer))) is None:
+            return None
+        before = self.slots[:, :1] + torch.arange(-count, 0, device=self.slots.device)
+        return (
+            self.reader.memory[kept][self.layer, self.rows, 0, before.clamp(min=0)]
+            * (before >= 0)[:, :, None]
+        )
 
 
 class CachedReader:
@@ -60,21 +68,30 @@ class CachedReader:
 
     def __init__(self, model: Network, reverse: bool, window: Window, rows: int, length: int) -> None:
         self.model, self.reverse, self.window = model, reverse, window
-        config, weight = model.config, next(model.parameters())
-        self.most_slots = min(length, window.size)
-        shape = (len(model.encoders()[reverse].blocks), 2, rows, config.kv_heads, 0, config.head_size)
-        # Zeros, because a masked slot is still multiplied by its weight of 0.
-        self.memory = torch.zeros(shape, dtype=compute_dtype(weight), device=weight.device)
+        self.device, self.layers = next(model.parameters()).device, _cache_size(model.encoders()[reverse])
+        self.slots, self.most_slots = 0, min(length, window.size)
+        self.memory: dict[Any, Tensor] = {}  # by name and shape, each (layers, rows, heads, slots, D)
+        self.kept: dict[tuple[str, int], Any] = {}  # for a name and a layer, its key in `memory`
         self.held: list[list[int]] = [[] for _ in range(rows)]
+
+    def memory_for(self, name: str, layer: int, x: Tensor) -> Tensor:
+        """(rows, heads, slots, D), for tensors like x. It is made when a layer first asks for it."""
+        key = self.kept[name, layer] = name, x.size(1), x.size(3), x.dtype
+        if key not in self.memory:  # zeros, because a masked slot is still multiplied by its weight of 0
+            self.memory[key] = x.new_zeros(self.layers, len(self.held), x.size(1), self.slots, x.size(3))
+        return self.memory[key][layer]
 
     def read(self, texts: list[list[int]], count: int = 1) -> Tensor:
         """(B, count, C) states at each text's last `count` tokens. Text i takes row i.
 
         A `count` of one more than a text's length starts with the state of the empty text.
         """
-        if self.model in _UNCACHED:
+        if not fits_cache(self.model):
             passages = [Passage(self.window, text, count) for text in texts]
             return torch.stack(read_passages(self.model, self.reverse, passages))
+        return self._read_cached(texts, count)
+
+    def _read_cached(self, texts: list[list[int]], count: int) -> Tensor:
         parts = []
         while count:
             run, windows = self._next_run(texts, count)
@@ -84,10 +101,11 @@ class CachedReader:
 
     def save(self, row: int, length: int) -> Snapshot:
         tokens = self.held[row][:length]
-        return Snapshot(tokens, self.memory[:, :, row, :, : len(tokens)].clone())
+        return Snapshot(tokens, {key: x[:, row, :, : len(tokens)].clone() for key, x in self.memory.items()})
 
     def restore(self, row: int, snapshot: Snapshot) -> None:
-        self.memory[:, :, row, :, : len(snapshot.tokens)] = snapshot.memory
+        for key, x in snapshot.memory.items():
+            self.memory[key][:, row, :, : len(snapshot.tokens)] = x
         self.held[row] = snapshot.tokens
 
     def swap(self, a: int, b: int) -> None:
@@ -99,9 +117,12 @@ class CachedReader:
 
     def _make_room(self, slots: int) -> None:
         """Grow by doubling: most texts end long before their limit, and need not pay for it."""
-        if slots > self.memory.size(4):
-            wanted = max(slots, min(max(2 * slots, FIRST_SLOTS), self.most_slots))
-            self.memory = F.pad(self.memory, (0, 0, 0, wanted - self.memory.size(4)))
+        if slots > self.slots:
+            more = max(slots, min(max(2 * slots, FIRST_SLOTS), self.most_slots)) - self.slots
+            self.slots, self.memory = (
+                self.slots + more,
+                {key: F.pad(x, (0, 0, 0, more)) for key, x in self.memory.items()},
+            )
 
     def _next_run(self, texts: list[list[int]], count: int) -> tuple[int, list[list[int]]]:
         """How many of the last `count` tokens can be read before some row's window moves, and the windows."""
@@ -123,7 +144,7 @@ class CachedReader:
             if len(stale) == len(windows):
                 return states
 
-        device, lengths = self.memory.device, [len(w) for w in windows]
+        device, lengths = self.device, [len(w) for w in windows]
         B, used = len(windows), max(lengths)
         shown = run + self.model.config.token_shift  # a shifted token is half the one before it
         tokens = torch.tensor([[0, *w[-shown:]][-shown:] for w in windows], device=device)
@@ -131,13 +152,13 @@ class CachedReader:
         rows, mask = torch.arange(B, device=device)[:, None], None
         if run > 1 or min(lengths) < used:
             mask = torch.arange(used, device=device) <= slots[:, None, :, None]
-        cache = [_Append(layer, rows, slots, mask) for layer in self.memory[:, :, :B, :, :used]]
+        cache = [_Layer(self, layer, rows, slots, used, mask) for layer in range(self.layers)]
         return self.model.encode(tokens, self.reverse, slots, cache)
 
     def _fill(self, rows: list[int], run: int) -> Tensor:
         """Encode all that these rows should hold. Rows with the same text, as at a prompt, share the work."""
         texts = [tuple(self.held[row]) for row in rows]
-        owners, device = dict(zip(texts, rows, strict=True)), self.memory.device
+        owners, device = dict(zip(texts, rows, strict=True)), self.device
         states: dict[tuple[int, ...], Tensor] = {}
         for group in passes(list(owners)):
             tokens, index = (
@@ -145,38 +166,52 @@ class CachedReader:
                 torch.tensor([owners[text] for text in group], device=device),
             )
             positions = torch.arange(tokens.size(1), device=device)[None]
-            encoded = self.model.encode(
-                tokens, self.reverse, positions, [_Fill(x, index) for x in self.memory]
-            )
+            cache = [_Layer(self, layer, index[:, None], positions) for layer in range(self.layers)]
+            encoded = self.model.encode(tokens, self.reverse, positions, cache)
             states |= {text: x[: len(text)][-run:] for text, x in zip(group, encoded, strict=True)}
         for text, row in zip(texts, rows, strict=True):
             if row != owners[text]:
-                self.memory[:, :, row, :, : len(text)] = self.memory[:, :, owners[text], :, : len(text)]
+                for x in self.memory.values():
+                    x[:, row, :, : len(text)] = x[:, owners[text], :, : len(text)]
         return torch.stack([states[text] for text in texts])
 
 
-@torch.no_grad()
-def check_cache(model: Network) -> None:
-    """An edited model may mix positions in a way that the cache knows nothing of. It then writes without one."""
-    config = model.config
-    text = [token for token in range(min(7, config.vocab_size)) if token != config.eos_id][
-        : config.block_size
-    ]
-    if model in _UNCACHED or len(text) < 2:
-        return
+def _cache_size(encoder: Any) -> int:
+    """An encoder of the user's need not have `blocks`, and is then found not to fit the cache."""
+    if not hasattr(encoder, "blocks"):
+        return 0
+    return encoder.cache_size() if hasattr(encoder, "cache_size") else len(encoder.blocks)
+
+
+def fits_cache(model: Any) -> bool:
+    """A model may mix positions in a way that the cache knows nothing of. It then writes without one."""
+    answers = check.answers(model)
+    if decodable.CACHES not in answers:
+        with torch.inference_mode(False), torch.no_grad(), check.rehearsal(model):
+            text = decodable.made_up_row(model.eval()).tokens[0, :-1].tolist()
+            answers[decodable.CACHES] = all(
+                _reads_alike(model, bool(n), text) for n in range(len(model.encoders()))
+            )
+        if not answers[decodable.CACHES]:
+            _warn_once(model.__class__)
+    return answers[decodable.CACHES]
+
+
+def _reads_alike(model: Network, reverse: bool, text: list[int]) -> bool:
+    """Whether the last three states are the same if their tokens come one and then two at a time."""
+    if len(text) < 4:
+        return False
     window = Window(len(text))
-    for reverse in (False, True)[: len(model.encoders())]:
-        [plain] = read_passages(model, reverse, [Passage(window, text, 1)])
-        try:
-            reader = CachedReader(model, reverse, window, 1, len(text))
-            reader.read([text[:-1]])
-            error = (reader.read([text])[0] - plain).float().norm() / plain.float().norm()
-        except (RuntimeError, IndexError):  # its keys and values have shapes of their own
-            error = torch.tensor(torch.inf)
-        if error > (0.01 if plain.dtype == torch.float32 else 0.1):  # rounding stays far below this
-            _warn_once(type(model))
-            _UNCACHED.add(model)
-            return
+    [plain] = read_passages(model, reverse, [Passage(window, text, 3)])
+    try:
+        reader = CachedReader(model, reverse, window, 1, len(text))
+        cached = [
+            reader._read_cached([part], count)[0]
+            for part, count in ((text[:-3], 1), (text[:-2], 1), (text, 2))
+        ]
+    except (RuntimeError, IndexError, TypeError):  # it has a mask or shapes of its own, or takes no cache
+        return False
+    return check.agree(torch.cat(cached[1:]), plain, decodable.tolerance(model))
 
 
 @functools.cache  # training checks a new copy of the model at each validation

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nanobst.errors import UserError
+from nanobst.fast import decodable
 from nanobst.sampling.windows import Passage, read_passages
-from nanobst.sampling.writing_task import WritingTask
+from nanobst.sampling.writing_task import WritingTask, takes_goal
 
 TEXTS_PER_ROUND = 64  # bounds the states that are held
 LOGITS_PER_PASS = 512  # rows of them
@@ -30,6 +32,12 @@ def likelihoods(
     tasks: Sequence[WritingTask], texts: Sequence[list[int]], advance: Callable[[int], object] = int
 ) -> list[Likelihood]:
     """Of each text, in the order of writing, as its task's continuation. The tasks share a model and a mode."""
+    if tasks:
+        decodable.require(tasks[0].model)
+        if not takes_goal(tasks[0].model) and any(task.goal for task in tasks):
+            raise UserError(
+                "this model's probabilities take no goal, which only its generate_batch reads; drop it"
+            )
     found: dict[int, Likelihood] = {}
     order = sorted(range(len(tasks)), key=lambda n: (len(tasks[n].near) + len(texts[n]), tasks[n].near))
     for first in range(0, len(order), TEXTS_PER_ROUND):

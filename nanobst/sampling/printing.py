@@ -1,6 +1,7 @@
 """Print samples on stdout as they are written: as text, or as JSON Lines."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -35,7 +36,8 @@ def print_stream(events: Iterable[str | Sample], prompt: str, as_json: bool) -> 
             samples.append(event)
         if as_json:
             if isinstance(event, Sample):
-                show(json.dumps({name: getattr(event, name) for name in JSON_FIELDS}) + "\n")
+                fields = {name: getattr(event, name) for name in JSON_FIELDS}
+                show(json.dumps(fields | ({"score": None} if math.isnan(event.score) else {})) + "\n")
         elif isinstance(event, Sample):
             show(event.goal, GOAL_STYLE)
             show(SEPARATOR)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from nanobst.config import SamplingMode
 from nanobst.errors import UserError
+from nanobst.fast import decodable
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.windows import Network, Window, long_stride
@@ -30,6 +31,10 @@ def reads_both_ways(model: Network) -> bool:
     return len(model.encoders()) == 2
 
 
+def decodes_itself(model: Network) -> bool:
+    return hasattr(model, "generate_batch")
+
+
 def takes_goal(model: Network) -> bool:
     return reads_both_ways(model) or model.config.gpt_mode == "fim"
 
@@ -40,6 +45,11 @@ def takes_length(model: Network) -> bool:
 
 
 def check_request(model: Network, mode: str, has_goal: bool) -> None:
+    if decodes_itself(model):
+        if mode != "AR":
+            raise UserError(f"this model writes through its own generate_batch; drop sampling_mode={mode}")
+        return
+    decodable.require(model)
     modes = typing.get_args(SamplingMode) if reads_both_ways(model) else ("AR", "beam")
     if mode not in modes:
         raise UserError(f"sampling_mode={mode} needs a BST; this GPT can use {' or '.join(modes)}")
@@ -60,17 +70,19 @@ class WritingTask:
         self, model: Network, tokenizer: Tokenizer, prompt: list[int], goal: list[int], decoding: Decoding
     ) -> None:
         check_request(model, decoding.sampling_mode, bool(goal))
-        if decoding.draft_tokens and not hasattr(model, "draft"):
+        if decoding.draft_tokens and (decodes_itself(model) or not hasattr(model, "draft")):
             raise UserError(
                 "draft_tokens needs a model with a `draft` method, such as nextlat or mtp; drop it"
             )
         self.model, self.tokenizer, self.decoding, self.reverse = model, tokenizer, decoding, decoding.reverse
         config, eos = model.config, model.config.eos_id
         self.prompt, self.goal, self.limit = prompt, goal, decoding.max_new_tokens
+        least, needs_length = decoding.min_new_tokens, decodes_itself(model) or not model.learns_to_stop()
         if decoding.length:
             self.limit = decoding.length[-1]
-        elif not model.learns_to_stop() and (length := self._answer_length()) is not None:
+        elif needs_length and (length := self._answer_length()) is not None:
             self.limit = min(self.limit, max(0, length - len(goal)))
+            least = self.limit if decodes_itself(model) else least
         self.stops = [decoding.stop] if decoding.stop else []  # texts that end a sample
         self.spaces_given = 0  # spaces that the prompt's text ends in, but that the model is left to write
 
@@ -103,9 +115,7 @@ class WritingTask:
         # Whether there is text to write toward. Two whole sentences often join best with nothing between them,
         # which is never what was asked for.
         self.fills_in = self.far[-1] != eos if self.far else bool(goal)
-        self.least = max(
-            decoding.min_new_tokens, decoding.length[0] if decoding.length else int(self.fills_in)
-        )
+        self.least = max(least, decoding.length[0] if decoding.length else int(self.fills_in))
 
     def _answer_length(self) -> int | None:
         """How many tokens follow the prompt, if the data says."""

@@ -10,9 +10,14 @@ from nanobst.evaluation.answers import predict
 from nanobst.evaluation.scoring import spread_rows
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate
-from nanobst.sampling.kv_cache import check_cache
 from nanobst.sampling.windows import Network
-from nanobst.sampling.writing_task import WritingTask, first_document, last_document, reads_both_ways
+from nanobst.sampling.writing_task import (
+    WritingTask,
+    decodes_itself,
+    first_document,
+    last_document,
+    reads_both_ways,
+)
 from nanobst.tokenizer.kinds import Tokenizer
 
 ROWS, CONTEXT_TOKENS, NEW_TOKENS, ROLLOUTS = 3, 16, 64, 16
@@ -21,9 +26,8 @@ ROWS, CONTEXT_TOKENS, NEW_TOKENS, ROLLOUTS = 3, 16, 64, 16
 def preview_split(model: Network, tokenizer: Tokenizer, split: Split, mode: Any, seed: int) -> list[str]:
     """`preview` of a few rows spread over a split. If it has a check, that says which answers are right."""
     indices = spread_rows(split, ROWS + 1)[:ROWS]
-    if split.check is None:
+    if split.check is None and not (decodes_itself(model) and split.rows(indices[:1]).graded is not None):
         return preview(model, tokenizer, split.rows(indices), mode, seed)
-    check_cache(model)
     try:
         predictions = predict(model, tokenizer, split, indices)
     except UserError as error:  # a diverged model must not end its run here
@@ -36,7 +40,6 @@ def preview_split(model: Network, tokenizer: Tokenizer, split: Split, mode: Any,
 
 def preview(model: Network, tokenizer: Tokenizer, batch: Batch, mode: Any, seed: int) -> list[str]:
     """One line per sample, from prompts and goals cut out of these rows. Touches no global random state."""
-    check_cache(model)
     lines = []
     for row, tokens in enumerate(batch.tokens[:ROWS].tolist()):
         graded = [] if batch.graded is None else (batch.graded[row].nonzero()[:, 0] + 1).tolist()

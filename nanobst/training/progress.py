@@ -47,6 +47,7 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0  # in training steps, so without starting, validating and saving
     fitted: list[str] = field(default_factory=list)  # the schedule's keys that the user left to us
+    flop_rates: dict[str, float] = field(default_factory=dict)  # what a token costs, and so on: see flops.py
 
     def advance(self, sequences: int, tokens: float, flops: float, seconds: float) -> None:
         # A checkpoint without totals: its steps were like this one.

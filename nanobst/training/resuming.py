@@ -5,59 +5,72 @@ from pathlib import Path
 from typing import Any
 
 from nanobst import models, user_files
-from nanobst.checkpoint.format import Checkpoint
-from nanobst.config import CODE_KEYS, SHAPE_KEYS, Config
-from nanobst.data.datasets import Dataset, load_dataset
+from nanobst.checkpoint import run_folder
+from nanobst.checkpoint.format import Checkpoint, read_checkpoint
+from nanobst.config import BUILT_IN_ARCHS, CODE_KEYS, SHAPE_KEYS, Config
+from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
+from nanobst.keys import keys_with
+from nanobst.training.pretrained import open_source
 from nanobst.training.progress import Progress
-from nanobst.training.schedule import fit_schedule
-from nanobst.training.settling import fit_to_data, with_file_keys
 
-# These describe one launch, not the run, so a resumed run does not inherit them.
-LAUNCH_KEYS = (
-    "out_dir", "experiment_name", "init_from", "overwrite", "eval_only", "device", "backend", "parallel",
-    "shard_size", "reshard", "memory_limit", "rank_timeout", "profile_steps",
-)  # fmt: skip
-FIXED_ON_RESUME = (*SHAPE_KEYS, "tokenizer", "gpt_mode", "optimizer", "freeze", "rules_version")
+LAUNCH_KEYS, FIXED_ON_RESUME = keys_with(Config, "launch"), (*SHAPE_KEYS, *keys_with(Config, "fixed"))
 
 
-def resume(given: dict[str, Any], checkpoint: Checkpoint, path: Path) -> tuple[Config, Dataset, Progress]:
-    saved = {name: value for name, value in checkpoint.config.to_dict().items() if name not in LAUNCH_KEYS}
+def open_run(path: Path, given: dict[str, Any]) -> tuple[Checkpoint, Progress]:
+    is_nanogpt = path.name == run_folder.NANOGPT_CHECKPOINT
+    checkpoint = open_source(str(path), {}) if is_nanogpt else read_checkpoint(path, verify=False)
+    if not (checkpoint.loop or given.get("eval_only")):
+        raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
     position = checkpoint.step * checkpoint.config.sequences_per_step  # for nanoGPT's, which saves none
     progress = Progress(step=checkpoint.step, sequences=position, metrics={"step": checkpoint.step})
-    loop = checkpoint.loop
-    progress = replace(progress, **{f.name: loop[f.name] for f in fields(Progress) if f.name in loop})
-    if not (loop or given.get("eval_only")):
-        raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
-    _refuse_conflicts(given, checkpoint, progress, path)
+    saved = {
+        spec.name: checkpoint.loop[spec.name] for spec in fields(Progress) if spec.name in checkpoint.loop
+    }
+    return checkpoint, replace(progress, **saved)
 
-    file_keys = (saved["file_keys"] or {}) | (given.get("file_keys") or {})
+
+def saved_keys(
+    given: dict[str, Any], checkpoint: Checkpoint, progress: Progress, path: Path
+) -> dict[str, Any]:
+    _refuse_conflicts(given, checkpoint, progress, path)
+    saved = _inherited(checkpoint)
     fixed = {name: saved[name] for name in FIXED_ON_RESUME}
-    keys: dict[str, Any] = saved | given | fixed | {"file_keys": file_keys}
-    config = with_file_keys(Config(**keys))
-    dataset = load_dataset(config, checkpoint.tokenizer)
+    if saved["arch"] not in BUILT_IN_ARCHS:  # its file may have been moved
+        del fixed["arch"]
+    return saved | given | fixed | {"file_keys": (saved["file_keys"] or {}) | (given.get("file_keys") or {})}
+
+
+def check_run(
+    config: Config, dataset: Dataset, checkpoint: Checkpoint, progress: Progress, path: Path
+) -> None:
     if progress.data_fingerprint not in ("", dataset.fingerprint) and not config.eval_only:
         raise UserError(
             f"dataset={config.dataset!r} is not the data that {path} was trained on "
-            f"({_as_saved(saved['dataset'])!r} as it was then); restore it and its keys, or start a new run with "
-            f"--init_from={path}"
+            f"({_as_saved(checkpoint.config.dataset)!r} as it was then); restore it and its keys, or start a new run "
+            f"with --init_from={path}"
         )
-    config = fit_to_data(replace(config, **dataset.required), dataset)
     models.check_tensors(checkpoint.shapes(), models.tensor_shapes(config), str(path), config)
-    config = fit_schedule(config, dataset, progress, given, before=checkpoint.config)
 
-    changed = _changes(saved, config)
-    say(
-        f"resuming from {path} at step {progress.step}"
-        + (f"; changed: {', '.join(changed)}" if changed else "")
-    )
-    if missing := [name for name in loop.get("code_keys", []) if name in CODE_KEYS and name not in given]:
+
+def report_changes(
+    config: Config, given: dict[str, Any], checkpoint: Checkpoint, progress: Progress, path: Path
+) -> None:
+    saved = _inherited(checkpoint)
+    changed = ", ".join(_changes(saved, config))
+    say(f"resuming from {path} at step {progress.step}" + (changed and f"; changed: {changed}"))
+    if missing := [
+        name for name in checkpoint.loop.get("code_keys", []) if name in CODE_KEYS and name not in given
+    ]:
         say(f"the run had {' and '.join(missing)}, which only its config file can bring back")
     if any(
         getattr(config, name) != saved[name] for name in ("learning_rate", "muon_learning_rate", "decay_lr")
     ):
-        progress.learning_rates = []
-    return config, dataset, progress
+        progress.learning_rates = []  # the saved rates give way to the new keys
+
+
+def _inherited(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {name: value for name, value in checkpoint.config.to_dict().items() if name not in LAUNCH_KEYS}
 
 
 def _refuse_conflicts(given: dict[str, Any], checkpoint: Checkpoint, progress: Progress, path: Path) -> None:
@@ -71,10 +84,12 @@ def _refuse_conflicts(given: dict[str, Any], checkpoint: Checkpoint, progress: P
         ours = user_files.shipped_name(given["model"])
         if ours or saved.model_name in user_files.shipped_models():
             values["model"] = ours or given["model"], _as_saved(saved.model_name)
+    if "arch" in given and not {given["arch"], saved.arch} & set(BUILT_IN_ARCHS):
+        del values["arch"]
     for name, (value, old) in values.items():
         if value not in (old, progress.given.get(name, old), spelled_out.get(name, old)):
             raise UserError(
-                f"{name}={value!r} conflicts with {name}={old!r} in {path}; "
+                f"{name}={value!r} conflicts with {name}={_as_saved(old)!r} in {path}; "
                 "drop it, or start a new run in another --out_dir"
             )
     had_a_function = "lr_schedule" in checkpoint.loop.get("code_keys", [])
@@ -96,6 +111,5 @@ def _changes(saved: dict[str, Any], config: Config) -> list[str]:
 
 def _as_saved(value: Any) -> Any:
     """Without the marks that reading a checkpoint puts on the paths of Python files."""
-    if isinstance(value, str) and value.endswith(".py"):
-        return user_files.spelled(value.removeprefix(user_files.SAVED))
-    return value
+    value = value.removeprefix(user_files.SAVED) if isinstance(value, str) else value
+    return user_files.spelled(value) if isinstance(value, str) and value.endswith(".py") else value

@@ -1,51 +1,127 @@
-"""Claim the run folder, and settle a run's config, data and starting point from the user's keys."""
+"""From the user's keys to a run's final config, its data and its starting point."""
 
+import json
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nanobst import hardware, models, user_files
 from nanobst.checkpoint import run_folder
-from nanobst.checkpoint.format import Checkpoint, read_checkpoint
+from nanobst.checkpoint.format import Checkpoint
 from nanobst.checkpoint.metrics_file import last_row
 from nanobst.config import Config
-from nanobst.data.datasets import Dataset
+from nanobst.data.assembling import eos_of
+from nanobst.data.datasets import Dataset, load_dataset
+from nanobst.data.spelling import anchored
 from nanobst.errors import UserError, require, say, warn
-from nanobst.interop.opening import open_model
-from nanobst.training import hooks, schedule
-from nanobst.training.new_run import begin
+from nanobst.file_keys import DATA_KEYS, named_schemas
+from nanobst.keys import keys_of, keys_with
+from nanobst.memory import layouts
+from nanobst.training import hooks, pretrained, resuming, schedule
 from nanobst.training.progress import Progress
-from nanobst.training.resuming import FIXED_ON_RESUME, LAUNCH_KEYS, resume
 from nanobst.world import World
 
 
 def launch_config(given: dict[str, Any]) -> Config:
     """Enough of the config to find the device and the run folder. The rest may come from a checkpoint."""
-    return Config(**{name: given[name] for name in LAUNCH_KEYS if name in given})
+    return Config(**{name: given[name] for name in keys_with(Config, "launch") if name in given})
 
 
 def start_run(
     given: dict[str, Any], world: World, cleanup: ExitStack
 ) -> tuple[Config, Dataset, Checkpoint | None, Progress]:
     """Locks the run folder until `cleanup` closes, but changes nothing in it."""
-    launch = launch_config(given)
+    # 1. The keys given.
+    launch, keys = launch_config(given), given
+    progress = Progress(given={name: given[name] for name in resuming.FIXED_ON_RESUME if name in given})
     if launch.init_from == "scratch":
         Config(**given)  # a bad key is refused before any slow work
-    checkpoint: Checkpoint | None
     path = world.from_rank_0(lambda: _claim_folder(launch, "init_from" in given, cleanup))
+
+    # 2. The checkpoint's: all those of a run that is resumed, or the shape of the weights that this one starts from.
+    source = checkpoint = None
     if path is not None:
-        is_nanogpt = path.name == run_folder.NANOGPT_CHECKPOINT
-        checkpoint = open_model(str(path)) if is_nanogpt else read_checkpoint(path, verify=False)
-        config, dataset, progress = resume(given, checkpoint, path)
-    else:
-        config, dataset, checkpoint = begin(given)
-        progress = Progress(given={name: given[name] for name in FIXED_ON_RESUME if name in given})
-        config = schedule.fit_schedule(config, dataset, progress, given, before=None)
+        checkpoint, progress = resuming.open_run(path, given)
+        keys = resuming.saved_keys(given, checkpoint, progress, path)
+    elif launch.init_from not in ("scratch", "resume"):
+        source = pretrained.open_source(launch.init_from, given)
+        keys, checkpoint = pretrained.shape_keys(given, source)
+
+    # 3. The data's.
+    config, dataset = with_data(keys, checkpoint)
+    if path is not None and checkpoint is not None:
+        resuming.check_run(config, dataset, checkpoint, progress, path)
+    elif source is not None and checkpoint is not None:
+        checkpoint = pretrained.weights_for(config, source, checkpoint)
+
+    # 4. Those that are fitted to the run's length and to the machine.
+    config = schedule.fit_schedule(
+        config, dataset, progress, given, checkpoint.config if path and checkpoint else None
+    )
+    if path is not None and checkpoint is not None:
+        resuming.report_changes(config, given, checkpoint, progress, path)
+    config = layouts.settle(config, dataset.train, world, hardware.pick_dtype(config.dtype, world.device))
+    if config.compile and (config.eval_only or not hardware.can_compile(world.device)):
+        config = replace(config, compile=False)
+
     if config.tensorboard_log and not config.eval_only:
         require("tensorboard", "tensorboard")
     hooks.start_callbacks(config.callbacks, progress.callback_states)
     progress.data_fingerprint = dataset.fingerprint
     progress.run_id = world.from_rank_0(lambda: progress.run_id)
     return config, dataset, checkpoint, progress
+
+
+def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """With a value for each key that the run's model, architecture, tasks and checker declare, and for no other."""
+    config = Config(**keys)
+    config, values = models.choose_model(config, config.model_name), dict[str, Any]()
+    for file, schema in named_schemas(config.to_dict() | {"model": config.model_name}).items():
+        if clashes := keys_of(schema).keys() & keys_of(Config).keys():
+            raise UserError(f"{file} declares {min(clashes)}, which is a key of nanoBST already; rename it")
+        values |= config.values_of(schema)
+    if ignored := (config.file_keys or {}).keys() - values.keys():
+        say(f"this model and data have no use for {models.listed(ignored)}")
+    for name, value in values.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise UserError(
+                f"the key {name} is saved with the weights; make it a number, text or a list"
+            ) from None
+    return keys | {
+        "model": config.model,
+        "arch": config.arch,
+        "use_bst": config.use_bst,
+        "file_keys": values or None,
+    }
+
+
+def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
+    """The data may suggest keys and require others. Its tokenizer is that of `start`, if there is one."""
+    keys = with_file_keys(keys)
+    dataset = load_dataset(Config(**keys), start.tokenizer if start else None)
+    config, size = Config(**dataset.defaults | keys | dataset.required), dataset.tokenizer.vocab_size
+    if start is not None and config.block_size > start.config.context_size:
+        raise UserError(
+            f"this data needs block_size={config.block_size}, and the model has {start.config.context_size}"
+        )
+    if 0 < config.vocab_size < size:
+        raise UserError(
+            f"vocab_size={config.vocab_size} is too small for this data's {size} tokens; "
+            "leave it out, or use data and a gpt_mode that fit the model"
+        )
+    vocab_size, eos_id = config.vocab_size or size, eos_of(config, dataset.tokenizer)
+    if eos_id >= vocab_size:
+        raise UserError(
+            f"eos_id={eos_id} is not a token of this vocabulary; set it to one below {vocab_size}"
+        )
+    if config.bst_head_only_with_goal and not config.freeze:
+        warn("bst_head_only_with_goal never trains writing without a goal; freeze a trained forward encoder")
+    paths = {name: anchored(getattr(config, name)) for name in DATA_KEYS}  # to resume from anywhere
+    checker = config.checker and user_files.spelled(config.checker)
+    return replace(config, vocab_size=vocab_size, eos_id=eos_id, checker=checker, **paths), dataset
 
 
 def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> Path | None:
@@ -97,10 +173,3 @@ def has_work_left(config: Config, dataset: Dataset, progress: Progress) -> bool:
     if dataset.test is None or not config.log_to_file:
         return False
     return "test_loss" not in last_row(config.run_dir / "metrics.csv")
-
-
-def is_finished(config: Config, dataset: Dataset, progress: Progress) -> bool:
-    """The stopping rule for copies of an earlier train.py, which know no budgets. Ours has its own."""
-    out_of_patience = 0 < config.early_stopping_patience <= progress.validations_since_best
-    solved = 0 < config.early_stopping_accuracy <= progress.metrics.get("val_accuracy", 0)
-    return out_of_patience or solved or progress.step >= schedule.last_step(config, dataset, progress)

@@ -19,6 +19,7 @@ class Terminal:
         """`steps` runs from the step that this launch starts at to the run's last."""
         self.steps, self.started = steps, time.monotonic()
         self.hidden: Collection[str] = ()  # metrics that mean nothing for this data
+        self.has_bar = sys.stderr.isatty()
         self.bar: tqdm | None = None
 
     def text(self, message: str) -> None:
@@ -27,7 +28,7 @@ class Terminal:
 
     def advance(self, metrics: Mapping[str, float], last_step: int | None) -> None:
         self.steps = range(self.steps.start, self.steps.stop if last_step is None else last_step)
-        if not sys.stderr.isatty():
+        if not self.has_bar:
             return
         if self.bar is None:
             self.bar = tqdm(

@@ -15,7 +15,6 @@ from nanobst.errors import say
 from nanobst.evaluation.scoring import Stopped as Stopped
 from nanobst.evaluation.scoring import evaluate, spread_rows
 from nanobst.models import model_from_weights
-from nanobst.training.previews import preview_split
 from nanobst.world import World
 
 ShouldStop = Callable[[], bool] | None  # asked between batches; if it says yes on any rank, all raise Stopped
@@ -56,6 +55,8 @@ def score_only(model: Any, dataset: Dataset, dtype: torch.dtype, world: World, s
 
 def samples(model: Any, dataset: Dataset, world: World) -> list[str]:
     """Generate from a plain copy of the model on rank 0, so that no other rank has to keep pace."""
+    from nanobst.training.previews import preview_split  # only this needs the sampler
+
     config, weights = model.config, gather(model.state_dict(keep_vars=True), world)
     if world.rank > 0:
         return []

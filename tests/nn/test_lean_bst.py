@@ -9,10 +9,11 @@ import plain_models
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
+from small_models import LEAN, SMALL, is_fused, loss_and_gradients, make, our_loss, random_batch
 from torch.utils.flop_counter import FlopCounterMode
 
 from nanobst.errors import UserError
+from nanobst.fast import check
 from nanobst.nn.pairs import choose_pairs
 
 
@@ -59,10 +60,15 @@ def test_loss_and_gradients_equal_the_definition(keys, monkeypatch):
     monkeypatch.setattr("nanobst.nn.pairs.OPEN_GOAL_TOKENS", 3)
     batch, model = random_batch(1, eos_rate=0.1), make(**LEAN | keys)
     expected = loss_and_gradients(model, plain_loss(model, batch))
-    assert model._fused_loss_is_right
-    for variant in ({"pair_batch_size": 7}, {"use_fused_kernels": False}, {"changed": True}):
-        model = make(**LEAN | keys | ({} if "changed" in variant else variant))
-        model._fused_loss_is_right = "changed" not in variant
+    assert is_fused(model)
+    for variant in (
+        {"pair_batch_size": 7},
+        {"use_fused_kernels": False},
+        {"refused": [check.FUSED]},
+        {"refused": [check.FUSED, check.ONE_HEAD_PASS]},
+    ):
+        model = make(**LEAN | keys | ({} if "refused" in variant else variant))
+        check.answers(model).update({(path, True, True): False for path in variant.get("refused", ())})
         torch.testing.assert_close(
             loss_and_gradients(model, our_loss(model, batch)), expected, atol=2e-5, rtol=1e-4
         )
@@ -142,7 +148,7 @@ def test_validation_reads_whole_suffixes():
 def test_logits_with_no_weight_are_not_made_and_flops_says_so():
     model, batch = make(**LEAN, vocab_size=20000), random_batch(0, eos_rate=0)
     inputs = model.plan(batch, np.arange(4))
-    assert model._fused_loss_is_right
+    assert is_fused(model)
     with FlopCounterMode(display=False) as counter:
         model(inputs).backward()
     with_weight = int((inputs.pairs.weights > 0).sum())

@@ -12,8 +12,8 @@ from benchmarks.reference import head_loss, reference_step
 from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.fast import fused
-from nanobst.nn import attention, pairs
+from nanobst.fast import pair_loss, tiles
+from nanobst.nn import attention, chunked, pairs
 from nanobst.training.optimizers import build_optimizers
 
 FLAVOURS = [
@@ -28,7 +28,7 @@ FLAVOURS = [
 @pytest.mark.parametrize("keys", FLAVOURS)
 @pytest.mark.parametrize("use_bst", [False, True])
 def test_loss_and_gradients_equal_the_definition(use_bst, keys, eos_rate, monkeypatch):
-    monkeypatch.setitem(fused.LOGITS_PER_CHUNK, "cpu", 100)
+    monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 100)
     batch, keys = random_batch(1, eos_rate=eos_rate), keys | dict(use_bst=use_bst, bst_pairs_per_token=0)
     model = make(**keys)
     expected = loss_and_gradients(
@@ -72,9 +72,9 @@ def test_compiled_tiles_equal_the_definition_and_compute_no_padding(monkeypatch)
     found = loss_and_gradients(model, our_loss(model, batch))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
-    chunks = fused._chunks(model.plan(batch, np.arange(3)).pairs, batch.tokens, model.config)
+    chunks = pair_loss._chunks(model.plan(batch, np.arange(3)).pairs, batch.tokens, model.config)
     weights = [own.weights[chunk] for own, chunk, _ in chunks]
-    assert [each.size(1) for each in weights] == [pairs.TILE_SIDE, 1]
+    assert [each.size(1) for each in weights] == [tiles.TILE_SIDE, 1]
     assert all(each.any(dim=-1).all() for each in weights)
 
 

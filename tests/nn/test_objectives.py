@@ -17,7 +17,7 @@ import convert
 import nanobst
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
-from nanobst.fast import fused
+from nanobst.nn import chunked
 
 RIVALS = {
     "nextlat": dict(
@@ -35,7 +35,7 @@ each_rival = pytest.mark.parametrize("name", RIVALS)
 @pytest.mark.parametrize("keys", [FLAVOURS[0], FLAVOURS[1] | {"activation_checkpointing": True}, FLAVOURS[3]])
 def test_loss_and_gradients_equal_the_formulas(name, keys, monkeypatch):
     """The plain versions read one document up to one position, so they also show that nothing else is seen."""
-    monkeypatch.setitem(fused.LOGITS_PER_CHUNK, "cpu", 200)
+    monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 200)
     model, batch = make(**RIVALS[name], **keys), random_batch(1, rows=3)
     plain = (plain_objectives.nextlat_loss if name == "nextlat" else plain_objectives.mtp_loss)(model, batch)
     ours = loss_and_gradients(model, our_loss(model, batch)["loss"])

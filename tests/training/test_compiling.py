@@ -9,7 +9,7 @@ from fake_ranks import LAYOUTS, MODELS, fake_world, prepared_step
 from runs import column, fit
 from small_models import LEAN, SMALL
 
-from nanobst.fast import fused
+from nanobst.fast import token_loss
 from nanobst.fast.activations import gelu
 
 
@@ -29,10 +29,10 @@ def calls(monkeypatch):
         return run
 
     monkeypatch.setattr(torch, "compile", functools.partial(compile, backend=backend))
-    for forget in (torch.compiler.reset, fused._compiled.cache_clear):
+    for forget in (torch.compiler.reset, token_loss.compiled.cache_clear):
         forget()
     yield counts
-    for forget in (torch.compiler.reset, fused._compiled.cache_clear):
+    for forget in (torch.compiler.reset, token_loss.compiled.cache_clear):
         forget()
 
 

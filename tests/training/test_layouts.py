@@ -23,7 +23,7 @@ from small_models import random_batch
 import train
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.fast import fused
+from nanobst.fast import pair_loss
 from nanobst.memory.costs import Costs, Spread, share_of_step
 from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
@@ -200,7 +200,10 @@ def test_few_of_a_ranks_pairs_are_padding(path):
     batch = random_batch(0, min(4, share_of_step(config, 8)[1]), config.block_size, eos_rate=1 / 200)
     pairs = choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), np.arange(len(batch.tokens)), config)[0]
     computed = torch.cat(
-        [own.weights[chunk] for own, chunk, _ in fused._chunks(pairs, torch.empty(0, device="meta"), config)]
+        [
+            own.weights[chunk]
+            for own, chunk, _ in pair_loss._chunks(pairs, torch.empty(0, device="meta"), config)
+        ]
     )
     assert computed.sum() == pytest.approx(len(batch.tokens), rel=1e-3)
     assert (computed.sum(dim=-1) == 0).float().mean() <= 0.25

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from runs import ROOT, assert_same_run, column, finish, fit, flags, keys_for, start
+from small_models import is_fused
 
 import convert
 import model_bst
@@ -133,7 +134,7 @@ def test_an_edit_to_the_pair_head_is_what_trains(edit, monkeypatch, capsys):
     "keys", [{}, {"bias": True}, {"arch": "gpt2", "bst_head_norm": False}, {"n_embd": 384}]
 )
 def test_the_papers_head_takes_the_hand_written_loss(keys):
-    assert build_model(Config(**SMALL | keys, use_bst=True))._fused_loss_is_right
+    assert is_fused(build_model(Config(**SMALL | keys, use_bst=True)))
 
 
 @pytest.mark.parametrize("base", ["GPT", "BST"])

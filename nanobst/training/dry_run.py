@@ -17,11 +17,12 @@ from nanobst.config import Config
 from nanobst.data.spelling import BUILT_IN
 from nanobst.errors import UserError, say
 from nanobst.interop.opening import hub_name, open_model
-from nanobst.memory import layouts
+from nanobst.memory import layouts, tracing
 from nanobst.memory.costs import Costs, share_of_step
 from nanobst.tokenizer.kinds import ids_tokenizer
-from nanobst.training.new_run import keys_for_weights, with_data
-from nanobst.training.settling import with_file_keys
+from nanobst.training.flops import count, without_tiles
+from nanobst.training.pretrained import shape_keys
+from nanobst.training.startup import with_data, with_file_keys
 from nanobst.world import World
 
 GPT2_VOCABULARY = 50257
@@ -44,7 +45,7 @@ def dry_run(given: dict[str, Any]) -> dict[str, Any]:
     else:  # such a model may be too large even to trace
         spread, rows = spreads[-1], 0
     needed = costs.peak_bytes(spread, passes, rows)
-    flops = costs.flops_per_step(row) if weights_fit else _plain_flops(costs)
+    flops = _flops_per_step(costs, row) if weights_fit else _plain_flops(costs)
     steps = _steps(config, flops)
     figures = {
         "parameters": costs.parameters,
@@ -70,8 +71,8 @@ def dry_run(given: dict[str, Any]) -> dict[str, Any]:
 
 def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
     """The config, with what data and weights would decide assumed; and a row, if one can be made."""
-    keys, start = keys_for_weights(given, source) if (source := _source(given)) else (given, None)
-    config = with_file_keys(Config(**keys))
+    keys, start = shape_keys(given, source) if (source := _source(given)) else (given, None)
+    config = Config(**with_file_keys(keys))
     if config.dataset in BUILT_IN:  # it is made on the fly
         config, dataset = with_data(keys, start)
         return config, dataset.val.rows(np.arange(1))
@@ -132,6 +133,19 @@ def _device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:
     dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
     peak = hardware.DATA_SHEET_FLOPS[name] * 2 / dtype.itemsize  # TF32 runs at half the rate
     return name, dtype, peak, hardware.DATA_SHEET_MEMORY[name], True
+
+
+def _flops_per_step(costs: Costs, row: Batch | None) -> int:
+    """If every row is like this one or, by default, a full window of running text."""
+    model, config = costs.model, costs.config
+    inputs = model.plan(row, np.arange(1)) if row else tracing.sample_inputs(model, 1, config.block_size)
+    if (models.is_shipped(config) and not config.freeze and config.use_fused_kernels) or not models.is_ours(
+        type(model).flops
+    ):
+        return config.sequences_per_step * model.flops(inputs)
+    inputs = without_tiles(inputs)
+    with tracing.fake_twin(model) as twin:
+        return config.sequences_per_step * count(twin, inputs)
 
 
 def _plain_flops(costs: Costs) -> int:

@@ -1,9 +1,9 @@
-"""The two losses, a chunk at a time. Each chunk runs forward and backward at once and is then forgotten,
-so memory is that of one chunk however many tokens or pairs there are.
+"""The BST's pair loss, fused: the head's forward and backward passes by hand, a chunk of pairs at a time.
+
+It repeats model_bst.py's PairHead and pair_losses, and is used only where `check` finds that it equals them.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,22 +12,11 @@ from torch import Tensor, nn
 
 from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
-from nanobst.hardware import compute_dtype
-from nanobst.nn.chunked import WithGradients
+from nanobst.fast import tiles
+from nanobst.fast.token_loss import compiled, cross_entropy_and_gradient, padded_logits, padded_weight
+from nanobst.nn.chunked import WithGradients, rows_per_chunk
 
-LOGITS_PER_CHUNK = {"cpu": 2**26, "other": 2**29}
 PAIRS_PER_CHUNK = {"cpu": 1024, "other": 32768}
-VOCABULARY_MULTIPLE = 64
-_LARGE_VOCABULARY = 2**13
-
-
-def _for_device(sizes: dict[str, int], x: Tensor) -> int:
-    return sizes.get(x.device.type, sizes["other"])
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
 
 
 def _of_any_length(tensors: list[Tensor]) -> None:
@@ -36,98 +25,12 @@ def _of_any_length(tensors: list[Tensor]) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
-def rows_per_chunk(x: Tensor, vocab_size: int) -> int:
-    """How many rows of logits to hold at once on x's device."""
-    return max(1, _for_device(LOGITS_PER_CHUNK, x) // vocab_size)
-
-
 def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2, tiled: bool = False) -> int:
     # Eager operators want their chunk in the cache. Fused ones make few trips to memory, and gain by larger products.
-    most = _for_device(PAIRS_PER_CHUNK, x) * ((8 if tiled else 4) if config.compile and x.is_cpu else 1)
+    most = PAIRS_PER_CHUNK["cpu" if x.is_cpu else "other"] * (
+        (8 if tiled else 4) if config.compile and x.is_cpu else 1
+    )
     return config.pair_batch_size or min(most, rows_per_chunk(x, halves * config.vocab_size))
-
-
-def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """(V, C) in `dtype`, with rows of zeros to make V round.
-
-    The fast 16-bit kernels need that. In float32, long rows of logits are written faster if each starts a cache line.
-    """
-    gains = dtype.itemsize == 2 or len(weight) >= _LARGE_VOCABULARY
-    spare = -len(weight) % VOCABULARY_MULTIPLE if gains else 0
-    return F.pad(weight.to(dtype), (0, 0, 0, spare)) if spare else weight.to(dtype)
-
-
-def _logits(x: Tensor, aligned: Tensor, vocab_size: int) -> Tensor:
-    """The added rows get no probability, and so no gradient."""
-    logits = x @ aligned.T
-    if len(aligned) > vocab_size:  # compiled, even an empty slice would be tested for at every logit
-        logits[:, vocab_size:] = -torch.inf
-    return logits
-
-
-def _spaced_logits(x: Tensor, weight: Tensor, vocab_size: int) -> Tensor:
-    """The speed of `_aligned` in float32 with no copy of the weight: the logits' rows are only spaced apart."""
-    wide = x.new_empty(len(x), vocab_size + -vocab_size % VOCABULARY_MULTIPLE)
-    return torch.mm(x, weight.T, out=wide[:, :vocab_size])
-
-
-def _cross_entropy_and_gradient(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted sum of N cross-entropies, and its gradient in the (N, V) logits, which may be overwritten."""
-    targets, weights = targets.long()[:, None], weights[:, None]
-    top = logits.amax(dim=1, keepdim=True).float()
-    target_logits = logits.gather(1, targets).float()
-    exps = logits.to(torch.float32, copy=torch.compiler.is_compiling()).sub_(top).exp_()
-    total = exps.sum(dim=1, keepdim=True)
-    loss = ((top + total.log() - target_logits) * weights).sum()
-    gradient = exps.mul_(weights / total).to(logits.dtype)
-    at_target = ((target_logits - top).exp() / total - 1) * weights
-    return loss, gradient.scatter_(1, targets, at_target.to(logits.dtype))
-
-
-def _token_chunks(x: Tensor, weight: Tensor) -> int:
-    return -(-len(x) * len(weight) // _for_device(LOGITS_PER_CHUNK, x))
-
-
-def linear_cross_entropy(
-    x: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, compile: bool
-) -> Tensor:
-    """sum(weights * cross_entropy(x @ weight.T, targets)) for x (N, C), without the (N, V) logits."""
-    step = _compiled(_cross_entropy_and_gradient) if compile else _cross_entropy_and_gradient
-    dtype, chunks = compute_dtype(x), _token_chunks(x, weight)
-    is_spaced = x.is_cpu and dtype == torch.float32 and len(weight) >= _LARGE_VOCABULARY
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        w, logits_of = (weight.to(dtype), _spaced_logits) if is_spaced else (_aligned(weight, dtype), _logits)
-        loss, d_x = torch.zeros((), device=x.device), []
-        d_weight: Any = None
-        for rows, wanted, share in zip(
-            *(t.chunk(chunks) for t in (x.to(dtype), targets, weights)), strict=True
-        ):
-            part, d_logits = step(logits_of(rows, w, len(weight)), wanted, share)
-            loss += part
-            d_x.append(d_logits @ w)
-            d_weight = (d_logits.T @ rows).float() if d_weight is None else d_weight.add_(d_logits.T @ rows)
-            del d_logits  # before the next chunk's logits are made
-    if len(w) > len(weight):  # autograd adds a tied embedding's gradient in place, but not into a slice
-        d_weight = d_weight[: len(weight)]
-    return WithGradients.apply(loss, [torch.cat(d_x), d_weight], x, weight)
-
-
-def score_tokens(x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """For x (N, C): each target's cross-entropy, and whether it was the top choice."""
-    return score_predictions(lambda rows: F.linear(rows, weight), x, targets, len(weight))
-
-
-@torch.no_grad()
-def score_predictions(
-    predict: Callable[[Tensor], Tensor], x: Tensor, targets: Tensor, vocab_size: int
-) -> tuple[Tensor, Tensor]:
-    """The same for any function from rows of x to their logits."""
-    losses, right, size = [], [], rows_per_chunk(x, vocab_size)
-    for rows, wanted in zip(x.split(size), targets.split(size), strict=True):
-        logits = predict(rows).float()
-        losses.append(F.cross_entropy(logits, wanted, reduction="none"))
-        right.append(logits.argmax(dim=1) == wanted)
-    return torch.cat(losses), torch.cat(right)
 
 
 class _HeadWeights(NamedTuple):
@@ -164,7 +67,9 @@ def _pair_chunk(
     wanted = slice(None) if half is None else slice(half, half + 1)
     halves = z.view(len(z), 2, -1)[:, wanted].flatten(0, 1).to(dtype)  # (2P, C): next, previous, next, ...
     targets, weights = (t.reshape(-1, 2)[:, wanted].flatten() for t in (targets, weights))
-    loss, d_logits = _cross_entropy_and_gradient(_logits(halves, w.lm_head, vocab_size), targets, weights)
+    loss, d_logits = cross_entropy_and_gradient(
+        padded_logits(halves, w.lm_head, vocab_size), targets, weights
+    )
     if not backward:
         return loss, None
 
@@ -220,20 +125,10 @@ def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tens
     return loss, [*d_rows, *d_gaps, *(d for d in d_w if d is not None)]
 
 
-def _without_padding(pairs: Pairs) -> list[Pairs]:
-    """The full tiles, and the pairs of the others one by one. On a GPU, finding them would make the host wait."""
-    is_used = pairs.weights.any(dim=-1)  # (n, side, side)
-    is_full = is_used.flatten(1).all(dim=1)
-    tile, i, j = (is_used & ~is_full[:, None, None]).nonzero().unbind(dim=1)
-    targets, weights = (t[tile, i, j, None, None] for t in (pairs.targets, pairs.weights))
-    singles = Pairs(pairs.prefix[tile, i, None], pairs.suffix[tile, j, None], targets, weights)
-    return [Pairs(*(t[is_full] for t in pairs)), singles]
-
-
 def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[Pairs, slice, int | None]]:
     """Runs of tiles of about equal length, each with the one half that it trains, if it is only one."""
     compiles_tiles_on_cpu = config.compile and x.is_cpu and pairs.prefix.size(1) > 1
-    for own in _without_padding(pairs) if compiles_tiles_on_cpu else [pairs]:
+    for own in tiles.without_padding(pairs) if compiles_tiles_on_cpu else [pairs]:
         halves = (own.next_only, own.previous_only) if isinstance(own, PlannedPairs) else (0, 0)
         start, side = 0, own.prefix.size(1)
         for count, half in zip((len(own.prefix) - sum(halves), *halves), (None, 0, 1), strict=True):
@@ -269,12 +164,12 @@ def pair_cross_entropy(
     inputs = [*tables, *(p for p in parameters if p is not None)]
     backward, dtype = torch.is_grad_enabled(), tables[0].dtype
 
-    step = _compiled(_tile_chunk) if config.compile else _tile_chunk
+    step = compiled(_tile_chunk) if config.compile else _tile_chunk
     with torch.no_grad(), torch.autocast(f.device.type, enabled=False):
         w = parameters._replace(
             down=down.weight.to(dtype),
             down_bias=None if down.bias is None else down.bias.to(dtype),
-            lm_head=_aligned(lm_head.weight, dtype),
+            lm_head=padded_weight(lm_head.weight, dtype),
         )
         options = (
             len(lm_head.weight),

@@ -1,4 +1,4 @@
-"""The fused losses repeat a model's last layers by hand. These checks tell whether they still mean the same.
+"""How the second release chose its fused losses, for copies of its model files.
 
 Each runs on small random stand-ins on the CPU, so that neither the real weights nor their sharding matter.
 """
@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 
 from nanobst.batch import Pairs
 from nanobst.config import Config
-from nanobst.fast.fused import pair_cross_entropy
+from nanobst.fast import check
+from nanobst.fast.pair_loss import pair_cross_entropy
+from nanobst.language_model import LanguageModel
 from nanobst.nn import norms
 
 ROWS, VOCABULARY = 8, 16
@@ -96,3 +99,27 @@ def _agree(head: Any, config: Config, scale: float) -> bool:
     return all(
         (ours - theirs).norm() <= (1e-4 if scale <= 1 else 1e-2) * ours.norm() for ours, theirs in both
     )
+
+
+def bst_was_fused(model: Any) -> bool:
+    answers = check.answers(model)
+    if __name__ not in answers:
+        is_ours = type(model.head).forward.__module__ == "model_bst"
+        answers[__name__] = (
+            is_ours and _matches_fused_loss(model) and head_matches_fused(model.head, model.config)
+        )
+    return answers[__name__]
+
+
+def _matches_fused_loss(model: Any) -> bool:
+    return model._predict_is_plain and is_bare_matrix(model.lm_head)
+
+
+# A copy of model_bst.py imports this module, and expects these members of its base class.
+LanguageModel._matches_fused_loss = _matches_fused_loss  # type: ignore[attr-defined]
+for _name, _method in {
+    "_predict_is_plain": predict_only_applies_lm_head,
+    "_fused_loss_is_right": lambda model: model._matches_fused_loss(),
+}.items():
+    setattr(LanguageModel, _name, _property := cached_property(_method))
+    _property.__set_name__(LanguageModel, _name)

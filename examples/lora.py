@@ -1,0 +1,46 @@
+"""LoRA (Hu et al., 2021, arXiv 2106.09685): wrapping pretrained layers, and exporting them merged.
+
+python train.py config/finetune_shakespeare.py --model=examples/lora.py --learning_rate=1e-3 --out_dir=out-lora
+python convert.py out-lora --model=examples/lora.py --to=hf --out=my-model
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from model_gpt import GPT
+from nanobst.keys import key
+
+
+@dataclass(frozen=True)
+class Keys:
+    lora_rank: int = key(8, "rank of the update to each attention matrix", least=1)
+    lora_alpha: float = key(16.0, "the update is scaled by this over the rank", least=0)
+
+
+class Adapted(nn.Module):
+    def __init__(self, base: nn.Linear, keys: Keys) -> None:
+        super().__init__()
+        self.base, self.scale = base, keys.lora_alpha / keys.lora_rank
+        self.a = nn.Linear(base.in_features, keys.lora_rank, bias=False)
+        self.b = nn.Linear(keys.lora_rank, base.out_features, bias=False)
+        nn.init.zeros_(self.b.weight)  # so the model starts as the pretrained one
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.scale * self.b(self.a(x))
+
+
+class LoRA(GPT):
+    def after_load(self) -> None:
+        self.requires_grad_(False)
+        keys = self.config.own(Keys)
+        for block in self.blocks():
+            block.attn.qkv, block.attn.out = Adapted(block.attn.qkv, keys), Adapted(block.attn.out, keys)
+
+    def gpt_weights(self) -> dict[str, Tensor]:
+        weights = {name.replace(".base.", "."): tensor for name, tensor in self.state_dict().items()}
+        for name, layer in self.named_modules():
+            if isinstance(layer, Adapted):
+                update = weights.pop(f"{name}.b.weight") @ weights.pop(f"{name}.a.weight")
+                weights[f"{name}.weight"] = layer.base.weight + layer.scale * update
+        return weights

@@ -1,0 +1,79 @@
+"""For a model that decodes in its own way: what its `generate_batch` is asked, and what becomes of the answers."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanobst.errors import UserError
+from nanobst.randomness import derive_seed
+from nanobst.sampling.drafts import Draft, choose
+from nanobst.sampling.writing_task import WritingTask
+
+
+@dataclass(frozen=True)
+class Request:
+    """One text to write."""
+
+    prompt: list[int]  # the text's own ids, without a BOS or an EOS
+    goal: list[int]  # what is to follow the new ids; often empty
+    opening: list[int]  # what stood before a prompt in training, such as an EOS
+    min_new_tokens: int
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    top_k: int | None
+    top_p: float
+    generator: (
+        torch.Generator
+    )  # on the CPU, and this request's own, so that its batch does not change its text
+    _task: WritingTask = field(repr=False)
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """(N, V) logits -> (N,) ids, by this request's settings. The first min_new_tokens are never an EOS."""
+        log_probs = self._task.allowed(logits.float().log_softmax(dim=-1), list(range(len(logits))))
+        draws = torch.rand(len(logits), generator=self.generator).to(logits.device)
+        return choose(log_probs, draws, self._task.decoding)
+
+
+def write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
+    """Fill the drafts, all at once."""
+    model: Any = task.model
+    tasks = [draft.task or task for draft in drafts]
+    written = model.generate_batch(
+        [_request(own, draft.number) for own, draft in zip(tasks, drafts, strict=True)]
+    )
+    for own, draft, tokens in zip(
+        tasks, drafts, _checked(written, len(drafts), model.config.vocab_size), strict=True
+    ):
+        for token in tokens:
+            if not own.ending(draft.tokens):
+                draft.tokens.append(token)
+        draft.ending, draft.score = own.ending(draft.tokens) or "eos", math.nan  # it gives no probabilities
+    yield
+
+
+def _request(task: WritingTask, number: int) -> Request:
+    decoding, opening = task.decoding, task.tokenizer.prompt_prefix
+    if task.prompt[: len(opening)] != opening:
+        opening = [token for token in task.prompt[:1] if token == task.model.config.eos_id]
+    generator = torch.Generator().manual_seed(derive_seed(decoding.seed, "request", number))
+    texts = task.prompt[len(opening) :], list(task.goal), list(opening)
+    lengths = min(task.least, task.limit), task.limit
+    return Request(*texts, *lengths, decoding.temperature, decoding.top_k, decoding.top_p, generator, task)
+
+
+def _checked(written: Any, count: int, vocab_size: int) -> list[list[int]]:
+    try:
+        texts = [list(map(operator.index, tokens)) for tokens in written]
+    except TypeError:
+        texts = []
+    if len(texts) != count or not all(0 <= token < vocab_size for tokens in texts for token in tokens):
+        raise UserError(
+            f"generate_batch must return a list of new ids, each below {vocab_size}, for each of its {count} "
+            f"requests, and gave {written!r:.80}; correct it"
+        )
+    return texts

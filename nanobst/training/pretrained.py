@@ -1,0 +1,136 @@
+"""Start a new run from the weights of another model, of the same kind or not."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from nanobst import models
+from nanobst.checkpoint.format import Checkpoint
+from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
+from nanobst.errors import UserError, say
+from nanobst.keys import keys_with
+
+
+def open_source(name: str, given: dict[str, Any]) -> Checkpoint:
+    from nanobst.interop.opening import open_model  # a run from scratch never loads the importers
+
+    return open_model(name, given.get("n_head", 0))
+
+
+def shape_keys(given: dict[str, Any], source: Checkpoint) -> tuple[dict[str, Any], Checkpoint]:
+    """The user's keys with those that `source` decides, and its weights with as many encoders as are wanted."""
+    model = given.get("model") or ("bst" if given.get("use_bst") else source.config.model_name)
+    arch = given.get("arch", source.config.arch)
+    arch = source.config.arch if {arch, source.config.arch} <= set(BUILT_IN_ARCHS) else arch
+    file_keys = given.get("file_keys") or {}
+    chosen = models.choose_model(Config(arch=arch, file_keys=file_keys), model)
+    start = source
+    if models.is_same_kind(source.config, chosen) or source.config.arch not in BUILT_IN_ARCHS:
+        own = models.own_keys(chosen)  # they come with the weights
+        file_keys = {
+            key: value for key, value in (source.config.file_keys or {}).items() if key in own
+        } | file_keys
+    if not models.is_same_kind(source.config, chosen):
+        if models.is_shipped(source.config):  # a user's own file is not at hand to check against
+            models.check_tensors(
+                source.shapes(), models.tensor_shapes(source.config), given["init_from"], source.config
+            )
+        start = _with_encoders_of(chosen, source, given)
+
+    shape = {name: getattr(start.config, name) for name in SHAPE_KEYS} | {"arch": arch}
+    shape["document_mask"] = given.get("document_mask", shape["document_mask"])  # no weight depends on it
+    usual_length = min(Config.block_size, start.config.block_size)
+    shape["block_size"] = min(given.get("block_size", usual_length), start.config.context_size)
+    if replaced := [f"{name}={value}" for name, value in shape.items() if given.get(name, value) != value]:
+        say(f"{given['init_from']} decides the shape: {', '.join(replaced)}")
+    inherited = {"gpt_mode": start.config.gpt_mode}
+    return inherited | given | shape | {"model": chosen.model, "file_keys": file_keys or None}, start
+
+
+def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any]) -> Checkpoint:
+    """One encoder becomes two copies of itself; of two, the forward one stays."""
+    if wanted.use_bst == source.config.use_bst:
+        return source
+    plain = replace(source.config, model="", file_keys=None)
+    if wanted.use_bst:
+        from nanobst.interop.opening import warm_start
+
+        plain = replace(
+            plain, **{name: given[name] for name in keys_with(Config, "new_part") if name in given}
+        )
+        gpt = Checkpoint(plain, source.tokenizer, source.model)
+        if plain.arch not in BUILT_IN_ARCHS:  # the user has named its file, so it may be run
+            gpt.config = replace(gpt.config, arch=wanted.arch, file_keys=source.config.file_keys)
+        return warm_start(gpt)
+    weights = {name.removeprefix("forward_"): tensor for name, tensor in source.model.items()}
+    return Checkpoint(replace(plain, use_bst=False), source.tokenizer, weights)
+
+
+def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkpoint:
+    """What the config's model takes of `start`. Only here may tensors be added or dropped, and each is named."""
+    if models.is_same_kind(source.config, config):
+        models.check_tensors(source.shapes(), models.tensor_shapes(config), config.init_from, config)
+        return source
+    model = models.constructed(config)[0]
+    offered, wanted = start.shapes(), models.shapes_of(model.state_dict())
+    taken = {
+        name: name for name in wanted if name in offered and models.fits(name, offered[name], wanted[name])
+    }
+    frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+    spare, lacking = ({n: shape for n, shape in each.items() if n not in taken} for each in (offered, wanted))
+    wrapped = _wrapped(spare, lacking, frozen)
+    taken |= wrapped
+
+    used = set(taken.values())
+    dropped = [n for n in source.shapes() if not {n, f"forward_{n}", n.removeprefix("forward_")} & used]
+    new = [name for name in wanted if name not in taken]
+    say(f"starting {models.kind_of(config)} from the weights of {models.kind_of(source.config)}")
+    if wrapped:
+        say(f"  under other names: {models.listed([f'{old} as {name}' for name, old in wrapped.items()], 2)}")
+    for what, names, among in (
+        ("new, at their initial values", new, wanted),
+        ("dropped", dropped, source.shapes()),
+    ):
+        if names:
+            say(f"  {what}: {', '.join(_whole_stacks(names, among))}")
+
+    if not (wrapped or hasattr(model, "after_load")) and used == offered.keys():
+        return start
+    weights = {name: start.model[old] for name, old in taken.items()}
+    if hasattr(model, "after_load"):
+        weights = models.blank_model(config, weights)[0].state_dict()
+    return Checkpoint(start.config, start.tokenizer, weights)
+
+
+def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) -> dict[str, str]:
+    """New name -> old, for layers that a wrapper has moved, as from qkv.weight to qkv.base.weight or back."""
+
+    def is_inside(name: str, longer: str) -> bool:
+        parts = iter(longer.split("."))
+        return all(part in parts for part in name.split("."))
+
+    found = {}
+    for old, shape in offered.items():
+        places = [
+            new for new in wanted if wanted[new] == shape and (is_inside(old, new) or is_inside(new, old))
+        ]
+        places = [new for new in places if new in frozen] or places  # an adapter may have its base's shape
+        if len(places) == 1 and places[0] not in found:
+            found[places[0]] = old
+    for old in offered.keys() - set(found.values()):
+        layer = old.rpartition(".")[0] + "."
+        if stuck := [new for new in wanted if new.startswith(layer) and new in frozen and new not in found]:
+            raise UserError(
+                f"{old} has no place in this model, and {stuck[0]} would stay frozen at its initial values; "
+                "wrap pretrained layers in the model's after_load method"
+            )
+    return found
+
+
+def _whole_stacks(names: list[str], among: Iterable[str]) -> list[str]:
+    """The names, with a whole encoder as `backward_encoder.*`."""
+    partial = {name.partition(".")[0] for name in among if name not in names}
+    stacks = {name.partition(".")[0] for name in names if ".blocks." in name} - partial
+    return list(
+        dict.fromkeys(f"{top}.*" if (top := name.partition(".")[0]) in stacks else name for name in names)
+    )
