@@ -113,7 +113,7 @@ def _value(spec: Field, setting: Setting) -> Any:
 def _report_unknown(setting: Setting, keys: list[str]) -> None:
     """Helper variables are welcome, but one that looks like a key is most likely a typo."""
     if not setting.file:
-        refuse_yaml(setting.value)  # microsoft/BST's `--config x.yaml`
+        refuse_yaml(str(setting.value))  # microsoft/BST's `--config x.yaml`
         near = nearest(setting.name, keys, cutoff=0.5)
         raise UserError(
             f"unknown key --{setting.name}; " + (f"did you mean --{near}?" if near else "see --help")

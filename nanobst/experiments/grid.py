@@ -15,6 +15,7 @@ from typing import Any
 from nanobst import user_files
 from nanobst.atomic import write_text
 from nanobst.checkpoint import run_folder
+from nanobst.compat.grid_records import upgraded
 from nanobst.config import ALIASES, Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
@@ -48,7 +49,7 @@ class Run:
     def record(self) -> None:
         facts = {name: getattr(self, name) for name in ("label", "varied", "seed", "threads", "keys")}
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_text(self.folder / RECORD, json.dumps(facts, indent=2) + "\n")
+        write_text(self.folder / RECORD, json.dumps(facts | {"format_version": 2}, indent=2) + "\n")
 
 
 def parse_vary(specs: Sequence[str]) -> dict[str, list[str]]:
@@ -146,7 +147,7 @@ def look_at_folders(runs: Sequence[Run], overwrite: bool) -> None:
     """Note which runs have finished, and their thread counts. Nothing is deleted unless all can go ahead."""
     outdated = []
     for run in runs:
-        record = read_json_object(run.folder / RECORD)
+        record = upgraded(read_json_object(run.folder / RECORD), run.keys, run.folder)
         is_finished = run_folder.is_finished_run(run.folder)
         if run.failure or not (is_finished or run_folder.holds_a_run(run.folder)):
             continue
@@ -172,7 +173,10 @@ def _warn_of_other_seeds(runs: Sequence[Run]) -> None:
     ours, keys = {run.folder for run in runs}, {run.label: run.keys for run in runs if not run.failure}
     for path in sorted(runs[0].folder.parent.glob(f"*/{RECORD}")):
         record = {} if path.parent in ours else read_json_object(path)
-        if record.get("label") in keys and (change := _change(record.get("keys"), keys[record["label"]])):
+        if record.get("label") not in keys:
+            continue
+        own = keys[record["label"]]
+        if change := _change(upgraded(record, own, path.parent).get("keys"), own):
             warn(
                 f"{path.parent} is from another command ({change}) and is not in these results; move it elsewhere"
             )

@@ -39,14 +39,14 @@ def plain_gpt(checkpoint: Checkpoint, model: str = "", arch: str = "") -> Checkp
         raise UserError(
             f"{kind} writes through its generate_batch, which this format cannot hold; use --to=single"
         )
+    if not decodable.is_decodable(own):
+        raise UserError(f"this format would give other logits than training did: {decodable.why_not(own)}")
     weights = {name: offered[name].detach() for name in shapes}
     if not _predict_alike(own, models.model_from_weights(plain_config, weights)):
         raise UserError(
             f"{kind} gives other logits than the plain GPT inside it, which is all that this format can hold; "
             "use --to=single"
         )
-    if not decodable.is_decodable(own):
-        raise UserError(f"this format would give other logits than training did: {decodable.why_not(own)}")
     if left_out := saved.keys() - shapes.keys():
         say(f"exporting the plain GPT, which gives the same logits; left out: {models.listed(left_out, 40)}")
     return Checkpoint(plain_config, checkpoint.tokenizer, weights, checkpoint.step)

@@ -64,7 +64,7 @@ def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
 def _read(model: Any, reader: Any, tokens: list[int], count: int) -> tuple[Tensor, Tensor]:
     """Two (1, count, C) for the last tokens: their states, and what the last block made those from."""
     seen = []
-    with model.encoders()[0].blocks[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+    with model.encoders()[0].blocks[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0][:1])):
         states = reader.read([tokens], count)
     return states, torch.cat(seen, dim=1)[:, -count:]
 

@@ -106,8 +106,10 @@ def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) ->
     """New name -> old, for layers that a wrapper has moved, as from qkv.weight to qkv.base.weight or back."""
 
     def is_inside(name: str, longer: str) -> bool:
-        parts = iter(longer.split("."))
-        return all(part in parts for part in name.split("."))
+        parts, layer = iter(longer.split(".")), name.rpartition(".")[0]
+        return all(part in parts for part in name.split(".")) or bool(
+            layer and longer.startswith(f"{layer}.")
+        )
 
     found = {}
     for old, shape in offered.items():

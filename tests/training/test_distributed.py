@@ -5,9 +5,14 @@ import shutil
 import socket
 
 import pytest
+import torch
 from many_runs import with_hooks
 from runs import assert_same_run, column, finish, fit, flags, keys_for, start
 from small_models import LEAN
+
+from nanobst.checkpoint.run_folder import newest_checkpoint
+from nanobst.hardware import has_fast_bfloat16
+from nanobst.models import build_model
 
 # Five sequences a step divide by no number of ranks here, and one validation batch leaves ranks idle.
 CASES = {
@@ -19,7 +24,12 @@ CASES = {
     "bfloat16": dict(batch_size=4, use_bst=True, dtype="bfloat16"),
     "float16": dict(batch_size=4, dtype="float16", test_fraction=0.1),
 }
-TOLERANCE = {"muon": 0.02, "bfloat16": 0.05, "float16": 0.02}
+# Where Muon works in bfloat16, its rounding shows in the losses. `assert_same_updates` holds there too.
+TOLERANCE = {
+    "muon": 0.02 if has_fast_bfloat16(torch.device("cpu")) else 1e-4,
+    "bfloat16": 0.05,
+    "float16": 0.02,
+}
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +54,21 @@ def assert_same_curve(folder, other, tolerance=1e-4):
         assert column(folder, "grad_norm") == pytest.approx(column(other, "grad_norm"), rel=1e-3)
 
 
+def assert_same_updates(folder, other):
+    """Each matrix has moved from its initial values in the same way."""
+    ours, theirs = newest_checkpoint(folder), newest_checkpoint(other)
+    for name, start_value in build_model(theirs.config).state_dict().items():
+        if start_value.dim() == 2:
+            assert (ours.model[name] - theirs.model[name]).norm() < 0.1 * (
+                theirs.model[name] - start_value
+            ).norm(), name
+
+
 def check_cases(folder, alone, parallel):
     for name in CASES:
         assert json.loads((folder / name / "config.json").read_text())["parallel"] == parallel
         assert_same_curve(folder / name, alone / name, TOLERANCE.get(name, 1e-4))
+    assert_same_updates(folder / "muon", alone / "muon")
 
 
 @pytest.fixture(scope="module")

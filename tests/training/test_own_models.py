@@ -3,13 +3,13 @@
 import json
 import math
 import sys
-import textwrap
 import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from own_models import IMPORTS, model_file
 from runs import ROOT, assert_same_run, column, finish, fit, flags, keys_for, start
 from small_models import is_fused
 
@@ -28,9 +28,6 @@ ORDER, GATED = (str(ROOT / f"examples/{name}.py") for name in ("token_order", "g
 SMALL = dict(
     vocab_size=11, eos_id=0, n_layer=1, n_head=2, n_embd=16, block_size=10, init_std=0.3, compile=False
 )
-IMPORTS = (
-    "import torch\nfrom torch import nn\nfrom model_gpt import GPT\nfrom model_bst import BST, PairHead\n"
-)
 WITH_STATE = """
 class Mine(GPT):
     def __init__(self, config):
@@ -46,11 +43,6 @@ class Mine(GPT):
     def predict(self, forward, backward=None, reverse=False):
         return self.lm_head(forward * self.ramp) * self.scalar * self.unsaved[0] + self.zeros.sum()
 """
-
-
-def model_file(folder, source, name="mine.py"):
-    (folder / name).write_text(IMPORTS + textwrap.dedent(source))
-    return str(folder / name)
 
 
 def batch_with_prompts():
@@ -381,7 +373,9 @@ def test_an_error_in_the_users_file_shows_their_frames(tmp_path, stories, capsys
     with pytest.raises(SystemExit):
         run_script(lambda: train.main([*flags(tmp_path / "run", stories), flag.format(path)]))
     said = capsys.readouterr().err
-    assert f'File "{path}", line {7 if kind in ("callback", "model") else 6}' in said
+    assert (
+        f'File "{path}", line {IMPORTS.count(chr(10)) + (3 if kind in ("callback", "model") else 2)}' in said
+    )
     assert ('train.py", line' in said) == (debug == "1")
 
 
