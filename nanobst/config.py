@@ -213,7 +213,9 @@ class Config(StarGraphKeys, BSTKeys):
         traits="launch output",
     )
     compile: bool = key(True, "torch.compile each block and the fused loss", traits="common")
-    cuda_graphs: bool = key(False, "compile each encoder whole and replay it as a CUDA graph")
+    cuda_graphs: bool = key(
+        False, "compile each encoder whole and replay it as a CUDA graph; never run on a GPU"
+    )
     activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
     use_fused_kernels: bool = key(
         True, "the chunked losses that never hold all logits; False = plain autograd"
