@@ -7,13 +7,12 @@ results.csv, results.md and results.png. The same command again skips finished r
 """
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.experiments.curves import Axis
-from nanobst.experiments.results import SOLVED_AT, Result, csv_table, markdown_table, read_result
+from nanobst.experiments.results import SOLVED_AT, csv_table, markdown_table, result_of
 from nanobst.keys import TRUTH, key, keys_of
 from nanobst.prelude import before_imports
 
@@ -34,6 +33,9 @@ class Options:
         None, "steps, tokens, flops or seconds, for the picture; None = the runs' budget"
     )
     overwrite: bool = key(False, "start afresh those runs whose folder holds a run of another command")
+    accept_changes: bool = key(
+        False, "keep the runs whose code has been edited, as the edit cannot change them"
+    )
 
 
 if __name__ == "__main__":
@@ -56,7 +58,11 @@ def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list
             while rest and "=" in rest[0] and not rest[0].startswith("-"):  # --vary a=1,2 b=3,4
                 specs.append(rest.pop(0))
         elif name in (*keys_of(Options), "h", "help"):
-            has_value = not equals and rest and (name != "overwrite" or rest[0].lower() in TRUTH)
+            has_value = (
+                not equals
+                and rest
+                and (name not in ("overwrite", "accept_changes") or rest[0].lower() in TRUTH)
+            )
             ours += [word, rest.pop(0)] if has_value else [word]
         else:
             shared.append(word)
@@ -70,15 +76,6 @@ def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list
         raise UserError("--seeds gives each run its seed; drop --seed")
     report.check_threshold(options.solved_at)
     return options, vary, shared
-
-
-def result_of(run: grid.Run) -> Result:
-    named: dict[str, Any] = {"label": run.label, "varied": run.varied, "seed": run.seed}
-    if run.finished:
-        return replace(read_result(run.folder / "metrics.csv"), status="finished", **named)
-    return Result(
-        run.folder, curves={}, config={}, info={}, status="failed" if run.failure else "unfinished", **named
-    )
 
 
 def write_results(runs: list[grid.Run], out_dir: Path, options: Options, with_picture: bool) -> None:
@@ -113,20 +110,9 @@ def main(argv: list[str]) -> None:
     runs = grid.plan(shared, vary, options.seeds, out_dir)
     with_picture = can_draw()
     with launching.claim(out_dir) as held_files:
-        grid.look_at_folders(runs, options.overwrite)
-        launching.choose_threads(runs, options.threads)
-        slots = launching.choose_slots(runs, options.jobs)
-        for run in runs:
-            if run.finished or run.failure:
-                say(f"{run.folder.name}: {'finished already' if run.finished else f'failed: {run.failure}'}")
-        to_do = [run for run in runs if not (run.finished or run.failure)]
-        if to_do:
-            at_once, threads = min(len(slots), len(to_do)), to_do[-1].threads
-            say(f"training {len(to_do)} of {len(runs)} runs, {at_once} at a time, with --threads={threads}")
-        stop_signal = launching.train_all(to_do, slots, held_files)
-        if stop_signal:
-            say("stopped; run the same command again to go on")
-            sys.exit(128 + stop_signal)
+        launching.finish(
+            runs, held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
+        )
         write_results(runs, out_dir, options, with_picture)
     if failed := [run for run in runs if run.failure]:
         raise UserError(

@@ -1,8 +1,9 @@
 """Read `[config.py ...] [--key=value ...]` into the keys of a typed dataclass."""
 
+import ast
 import difflib
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from nanobst.keys import key as key
 
 Options = TypeVar("Options")
 HELP = ("-h", "--help")
+IGNORE = "ignore_keys"  # a flag that lists keys of other models, so that one command can serve them all
 
 
 def asks_for_help(word: object) -> bool:
@@ -29,17 +31,8 @@ def read_overrides(
 
     If the schema has `file_keys`, that gets the values of the keys which the model's or task's file declares.
     """
-    keys = keys_of(schema)
-    keys |= {alias: keys[name] for alias, name in (aliases or {}).items()}
-    given: dict[str, Any] = {}
-    others: list[Setting] = []  # which files declare keys is known only at the end
-    for setting in _settings([word for word in argv if not asks_for_help(word)], keys, given):
-        if spec := keys.get(setting.name):
-            given.pop(spec.metadata.get("replaces", ""), None)
-            given[spec.name] = _value(spec, setting)
-        else:
-            others.append(setting)
-
+    keys = _with_aliases(schema, aliases)
+    given, others = _apply(keys, argv)
     declared = named_schemas(given) if "file_keys" in keys else {}
     for word in filter(asks_for_help, argv):
         from nanobst.key_help import help_text
@@ -48,7 +41,9 @@ def read_overrides(
         sys.exit(0)
 
     own_keys = {name: spec for own in declared.values() for name, spec in keys_of(own).items()}
-    for setting in others:
+    ignored = {name for setting in others if setting.name == IGNORE for name in setting.value.split(",")}
+    ignored = (ignored | {IGNORE}) - own_keys.keys() if "file_keys" in keys else set()
+    for setting in [setting for setting in others if setting.name not in ignored]:
         is_helper = setting.file and (setting.is_read or not setting.line)
         if setting.name not in own_keys and not is_helper and "file_keys" in keys:
             # So that one config serves several models, and a resumed run need not name its own again.
@@ -60,6 +55,12 @@ def read_overrides(
         else:
             _report_unknown(setting, [*keys, *own_keys])
     return given
+
+
+def declared_keys(schema: type, argv: Sequence[str], aliases: Mapping[str, str] | None = None) -> set[str]:
+    """The keys of the model, architecture and task files that the arguments name."""
+    given, _ = _apply(_with_aliases(schema, aliases), argv)
+    return {name for own in named_schemas(given).values() for name in keys_of(own)}
 
 
 def read_command(schema: type[Options], argv: Sequence[str], usage: str | None) -> tuple[list[str], Options]:
@@ -75,16 +76,46 @@ def read_command(schema: type[Options], argv: Sequence[str], usage: str | None) 
     return operands, schema(**read_overrides(schema, flags, usage or ""))
 
 
-def _settings(rest: list[Any], keys: Mapping[str, Field], given: Mapping[str, Any]) -> Iterator[Setting]:
-    """Lazily, so that a config file sees what `given` holds by then."""
+def _with_aliases(schema: type, aliases: Mapping[str, str] | None) -> dict[str, Field]:
+    keys = keys_of(schema)
+    return keys | {alias: keys[name] for alias, name in (aliases or {}).items()}
+
+
+def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[dict[str, Any], list[Setting]]:
+    """The values of `keys`, and the other settings: which files declare keys is known only at the end."""
+    given: dict[str, Any] = {}
+    others: list[Setting] = []
+
+    def current() -> dict[str, Any]:
+        flags = {setting.name: _literal(setting.value) for setting in others if not setting.file}
+        return flags | {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
+
+    for setting in _settings([word for word in argv if not asks_for_help(word)], keys, current):
+        if spec := keys.get(setting.name):
+            given.pop(spec.metadata.get("replaces", ""), None)
+            given[spec.name] = _value(spec, setting)
+        else:
+            others.append(setting)
+    return given, others
+
+
+def _literal(text: Any) -> Any:
+    """A flag's value as Python would read it, for a key whose type is not known yet."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(str(text), text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _settings(rest: list[Any], keys: Mapping[str, Field], current: Callable[[], dict]) -> Iterator[Setting]:
+    """Lazily, so that a config file sees the values that are `current` by then."""
     while rest:
         argument = rest.pop(0)
         if isinstance(argument, Setting):
             yield argument
             continue
         if not argument.startswith("-"):
-            current = {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
-            yield from run_config_file(argument, current)
+            yield from run_config_file(argument, current())
             continue
         name, equals, text = argument.lstrip("-").partition("=")
         name = name.replace("-", "_")

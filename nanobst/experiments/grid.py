@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ from nanobst.config import ALIASES, Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments.results import RECORD, read_json_object
-from nanobst.file_keys import DATA_KEYS
-from nanobst.keys import keys_with
-from nanobst.overrides import read_overrides
+from nanobst.file_keys import DATA_KEYS, shipped_schemas
+from nanobst.keys import keys_of, keys_with
+from nanobst.overrides import IGNORE, declared_keys, read_overrides
 from nanobst.paths import checkout_root
 
 MAX_RUNS = 10_000
@@ -41,10 +41,12 @@ class Run:
     threads: int = 0  # they decide the order in which a CPU adds numbers up, so a run keeps its count
     finished: bool = False
     failure: str = ""
+    name: str = ""  # its label, if that is not made from `varied`
+    diverged: bool = False  # training stopped because the loss was not finite
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.varied.items()) or "all"
+        return self.name or ", ".join(f"{name}={value}" for name, value in self.varied.items()) or "all"
 
     def record(self) -> None:
         facts = {name: getattr(self, name) for name in ("label", "varied", "seed", "threads", "keys")}
@@ -75,27 +77,79 @@ def parse_vary(specs: Sequence[str]) -> dict[str, list[str]]:
     return varied
 
 
+def own_keys(arguments: list[str]) -> set[str]:
+    """The keys of train.py, with those of the model, architecture and task files that these arguments name."""
+    return {*keys_of(Config), *ALIASES, *declared_keys(Config, arguments, ALIASES)}
+
+
+def make_run(
+    arguments: list[str], varied: Mapping[str, str], seed: int, folder: Path, label: str = ""
+) -> Run:
+    """One run of train.py with these arguments. `varied` only describes it, in the tables.
+
+    Config files can read each `--key=value` of the arguments whose key is in `varied`, wherever it stands.
+    """
+    arguments = _shown_to_config_files(arguments, varied)
+    keys = {name: value for name, value in _deciding_keys(arguments).items() if name != "seed"}
+    return Run(dict(varied), seed, folder, arguments + _place(seed, folder), keys, name=label)
+
+
+def _place(seed: int, folder: Path) -> list[str]:
+    return [f"--seed={seed}", f"--out_dir={folder}", "--experiment_name="]
+
+
+def _shown_to_config_files(arguments: list[str], names: Collection[str]) -> list[str]:
+    """With the flags of these keys once more in front of each config file."""
+    flags = [word for word in arguments if word.startswith(tuple(f"--{name}=" for name in names))]
+    take_a_value = {name for name, spec in keys_of(Config).items() if spec.type not in (bool, bool | None)}
+    shown = []
+    for before, word in itertools.pairwise(["", *arguments]):
+        is_value = before.startswith("-") and before.lstrip("-").replace("-", "_") in take_a_value
+        is_config_file = word.endswith(".py") and not word.startswith("-") and not is_value
+        shown += [*flags, word] if is_config_file else [word]
+    return shown
+
+
 def plan(shared: list[str], vary: Mapping[str, list[str]], seeds: Sequence[int], out_dir: Path) -> list[Run]:
     """Seed by seed, so that half of the grid is already a comparison."""
     if math.prod(map(len, vary.values())) * max(len(seeds), 1) > MAX_RUNS:
         raise UserError(f"this grid has over {MAX_RUNS:,} runs, which is the limit; vary less at a time")
-    combinations = [dict(zip(vary, values, strict=True)) for values in itertools.product(*vary.values())]
     runs, errors = [], []
-    for varied in combinations:
-        arguments = [*shared, *(f"--{name}={value}" for name, value in varied.items())]
+    arms = _arms(shared, vary)
+    for varied, arguments in arms:
         try:
-            keys, failure = _deciding_keys(arguments), ""
+            own_seed = _deciding_keys(_shown_to_config_files(arguments, varied)).get("seed", Config.seed)
+            for seed in dict.fromkeys(seeds or [own_seed]):
+                runs.append(make_run(arguments, varied, seed, out_dir / _folder_name(varied, seed)))
         except UserError as error:  # the rest of the grid can still run
-            keys, failure = {}, str(error)
             errors.append(error)
-        own_seed = keys.pop("seed", Config.seed)
-        for seed in dict.fromkeys(seeds or [own_seed]):
-            folder = out_dir / _folder_name(varied, seed)
-            last = [f"--seed={seed}", f"--out_dir={folder}", "--experiment_name="]
-            runs.append(Run(varied, seed, folder, arguments + last, keys, failure=failure))
-    if len(errors) == len(combinations):
+            for seed in dict.fromkeys(seeds or [Config.seed]):
+                runs.append(
+                    Run(varied, seed, out_dir / _folder_name(varied, seed), [], {}, failure=str(error))
+                )
+    if len(errors) == len(arms):
         raise errors[0]
     return sorted(runs, key=lambda run: seeds.index(run.seed) if seeds else 0)
+
+
+def _arms(shared: list[str], vary: Mapping[str, list[str]]) -> list[tuple[dict[str, str], list[str]]]:
+    """What each combination varies, and its arguments. It ignores the keys of the others' own files."""
+    combinations = []
+    for values in itertools.product(*vary.values()):
+        varied, own = dict(zip(vary, values, strict=True)), set()
+        arguments = [*shared, *(f"--{name}={value}" for name, value in varied.items())]
+        with contextlib.suppress(UserError):  # make_run reports it
+            own = own_keys(_shown_to_config_files(arguments, varied))
+        combinations.append((varied, arguments, own))
+    # train.py itself forgives the keys of the files that ship with it.
+    known = {name for schema in shipped_schemas().values() for name in keys_of(schema)}
+    everyones = {name for _, _, own in combinations for name in own} - known
+    arms: dict[str, tuple[dict[str, str], list[str]]] = {}
+    for varied, arguments, own in combinations:
+        foreign = sorted(everyones - own) if own else []
+        kept = {name: value for name, value in varied.items() if name not in foreign}
+        arms.setdefault(repr(kept), (kept, arguments + [f"--{IGNORE}={','.join(foreign)}"] * bool(foreign)))
+    return list(arms.values())
 
 
 def _folder_name(varied: Mapping[str, str], seed: int) -> str:
@@ -143,7 +197,7 @@ def _code_digest(name: str) -> str:
     return digest(ast.unparse(tree))
 
 
-def look_at_folders(runs: Sequence[Run], overwrite: bool) -> None:
+def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool = False) -> None:
     """Note which runs have finished, and their thread counts. Nothing is deleted unless all can go ahead."""
     outdated = []
     for run in runs:

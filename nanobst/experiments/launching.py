@@ -17,7 +17,7 @@ from tqdm import tqdm
 from nanobst.checkpoint import run_folder
 from nanobst.errors import say
 from nanobst.experiments import lifeline
-from nanobst.experiments.grid import Run
+from nanobst.experiments.grid import Run, look_at_folders
 from nanobst.ingest.writing import cores
 from nanobst.paths import checkout_root
 
@@ -29,6 +29,32 @@ class Job(NamedTuple):
     run: Run
     slot: Slot
     process: subprocess.Popen
+
+
+def finish(
+    runs: Sequence[Run],
+    held_files: list[int],
+    jobs: int = 0,
+    threads: int = 0,
+    overwrite: bool = False,
+    accept_changes: bool = False,
+) -> None:
+    """Train the runs that have not finished, and set each one's `finished` or `failure`. A signal ends the program."""
+    if not runs:
+        return
+    look_at_folders(runs, overwrite, accept_changes)
+    choose_threads(runs, threads)
+    slots = choose_slots(runs, jobs)
+    for run in runs:
+        if run.finished or run.failure:
+            say(f"{run.folder.name}: {'finished already' if run.finished else f'failed: {run.failure}'}")
+    to_do = [run for run in runs if not (run.finished or run.failure)]
+    if to_do:
+        at_once, threads = min(len(slots), len(to_do)), to_do[-1].threads
+        say(f"training {len(to_do)} of {len(runs)} runs, {at_once} at a time, with --threads={threads}")
+    if stop_signal := train_all(to_do, slots, held_files):
+        say("stopped; run the same command again to go on")
+        sys.exit(128 + stop_signal)
 
 
 def choose_threads(runs: Sequence[Run], asked: int) -> None:
@@ -131,6 +157,7 @@ def _note_end(job: Job) -> None:
         return
     last_line = _last_line(run.folder / LOG).removeprefix("error: ")
     run.failure = f"killed by signal {-status}" if status < 0 else last_line
+    run.diverged = "not finite" in run.failure
     say(f"{run.folder.name}: failed: {run.failure} (see {run.folder / LOG})")
 
 

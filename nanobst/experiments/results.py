@@ -7,12 +7,15 @@ import math
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanobst.errors import warn
 from nanobst.experiments.curves import Curves, read_metrics
+
+if TYPE_CHECKING:
+    from nanobst.experiments.grid import Run
 
 RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
 MAX_JSON_BYTES = 1 << 24
@@ -90,6 +93,15 @@ def read_result(metrics: Path) -> Result:
     # A bare file, or a run from before they said so, gets the benefit of the doubt.
     status = "finished" if info.get("finished", not record) else "unfinished"
     return Result(folder, label, curves, config, info, record.get("varied", {}), config.get("seed"), status)
+
+
+def result_of(run: "Run") -> Result:
+    named: dict[str, Any] = {"label": run.label, "varied": run.varied, "seed": run.seed}
+    if run.finished:
+        return replace(read_result(run.folder / "metrics.csv"), status="finished", **named)
+    return Result(
+        run.folder, curves={}, config={}, info={}, status="failed" if run.failure else "unfinished", **named
+    )
 
 
 def csv_table(results: Sequence[Result], solved_at: float) -> str:
