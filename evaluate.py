@@ -38,6 +38,7 @@ import torch.distributed as dist
 
 from nanobst import atomic
 from nanobst.api import open_source, pick_precision
+from nanobst.data import split_keys
 from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
 from nanobst.fast import decodable
@@ -97,7 +98,8 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
         world.from_rank_0(lambda: write_predictions(out, predictions))
     if has_answers:  # a prompt is never written backward
         metrics.pop("loss_prev_token", None)
-    return {"split": name, "rows": len(indices), **metrics}
+    used = split_keys.task_keys(model.config, "train" if name == "all" else name)
+    return {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
 
 
 def main(argv: list[str]) -> dict[str, Any]:
@@ -116,6 +118,7 @@ def main(argv: list[str]) -> dict[str, Any]:
         )
     elif world.rank == 0:
         for name, value in report.items():
+            value = split_keys.spelt(value) if isinstance(value, dict) else value
             print(f"{name:16} {value:.4f}" if isinstance(value, float) else f"{name:16} {value}")
     return report
 

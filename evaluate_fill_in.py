@@ -41,26 +41,32 @@ class Settings(ModelKeys, Decoding):
 if __name__ == "__main__":
     before_imports(Settings, __doc__)
 
-from nanobst.api import load
+from nanobst.api import load, open_source
 from nanobst.data.datasets import load_dataset
+from nanobst.data.split_keys import is_same_data
 from nanobst.evaluation.fill_in import gaps_between_sentences, held_out_gaps, score_fill_ins
+from nanobst.evaluation.which_data import require_held_out
 from nanobst.sampling.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
 from nanobst.sampling.writing_task import check_request
 
 
 def main(argv: list[str]) -> dict[str, Any]:
     settings = Settings(**read_overrides(Settings, argv, __doc__))
-    model = load(settings.checkpoint, **settings.loading())
+    checkpoint = open_source(settings.checkpoint, settings.n_head, settings.tokenizer)
+    model = load(checkpoint, **settings.loading())
     check_request(model.network, settings.sampling_mode, has_goal=False)
     judge = load(settings.judge, settings.device, settings.dtype) if settings.judge else None
     if judge is not None and judge.config.gpt_mode == "fim":
         raise UserError("a gpt_mode=fim model never learned to write endings; use a plain GPT as the judge")
 
     config = replace(model.config, gpt_mode="next_token", prepare_batch=None)  # documents as they are written
-    if settings.dataset:
-        config = replace(config, dataset=settings.dataset, val_dataset="", test_dataset="")
+    if settings.dataset and not is_same_data(settings.dataset, config.dataset):
+        config = replace(config, val_dataset="", test_dataset="", val_keys=None, test_keys=None)
+    config = replace(config, dataset=settings.dataset or config.dataset)
     sizes = settings.start_tokens, settings.middle_tokens, settings.ending_tokens
-    split, count, inside = load_dataset(config, model.tokenizer).val, settings.documents, settings.open_goal
+    dataset = load_dataset(config, model.tokenizer)
+    require_held_out(config, dataset, checkpoint, "val")
+    split, count, inside = dataset.val, settings.documents, settings.open_goal
     if settings.sentences:
         gaps = gaps_between_sentences(split, model.tokenizer, 4 * sum(sizes), count, inside)
         enough, fix = "three sentences", "drop sentences"

@@ -43,6 +43,10 @@ class Config(StarGraphKeys, BSTKeys):
         "", "validation data, in any form of dataset; replaces the automatic split", traits="common"
     )
     test_dataset: Any = key("", "test data, in any form of dataset; scored once at the end")
+    val_keys: dict[str, Any] | None = key(
+        None, "a task's keys for validation alone, as in maze_size=7,maze_walls=0.3"
+    )
+    test_keys: dict[str, Any] | None = key(None, "the same for the test, which a task then has")
     tokenizer: str = key(
         "auto", "char, byte, a tiktoken name, bpe:N, a tokenizer.json or a hub name", traits="common fixed"
     )
@@ -53,8 +57,12 @@ class Config(StarGraphKeys, BSTKeys):
     checker: str = key("", "a .py file whose check(prompt, answer) decides which generated answers are right")
     answer_length: int = key(0, "tokens in every answer, if the task declares it; 0 = up to an EOS", least=0)
     encoding: str = key("", "encoding of text files that are neither UTF-8 nor marked by a BOM")
-    val_fraction: float = key(0.1, "share of raw text held out for validation", least=0, below=1)
-    test_fraction: float = key(0.0, "share of raw text held out for the test", least=0, below=1)
+    val_fraction: float = key(
+        0.1, "share of raw text or of a task's prompts held out for validation", least=0, below=1
+    )
+    test_fraction: float = key(
+        0.0, "the same for the test; left out, 0.1 if a task is tested", least=0, below=1
+    )
     shift_windows: bool = key(False, "cut the training windows at a new offset each epoch")
     batch_size: int = key(12, "most sequences in one forward pass", least=1, traits="common")
     gradient_accumulation_steps: int = key(

@@ -4,6 +4,7 @@ import ast
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -110,9 +111,16 @@ def _convert(kind: Any, value: Any) -> Any:
         return value
     if kind in (list, tuple, dict):
         return kind(ast.literal_eval(value) if isinstance(value, str) else value)
-    if origin is dict and isinstance(value, dict):
-        return dict(value)
+    if origin is dict and isinstance(value, dict | str):
+        return _named_values(value) if isinstance(value, str) else dict(value)
     raise ValueError
+
+
+def _named_values(text: str) -> dict[str, Any]:
+    """{'a': 1, 'b': 2} or a=1,b=2. In the second form the values stay text, for their own keys to convert."""
+    if text.lstrip().startswith("{"):
+        return dict(ast.literal_eval(text.strip()))
+    return dict(item.strip().split("=", 1) for item in re.split(r",(?=\s*\w+=)", text) if item)
 
 
 def _items(kind: Any, value: Any) -> Any:
@@ -145,4 +153,6 @@ def describe(kind: Any) -> str:
         return f"one of {', '.join(map(str, options))}"
     if origin in (tuple, list) and options[0] in _ITEM_NAMES:
         return f"a list of {_ITEM_NAMES[options[0]]}"
+    if origin is dict:
+        return "keys with values, such as a=1,b=2"
     return _KIND_NAMES.get(kind, "Python objects, so set it in a config file")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nanobst.config import Config
-from nanobst.data import describing
+from nanobst.data import describing, split_keys
+from nanobst.data.apart import Without
 from nanobst.data.assembling import WHOLE, Assembler, Sources, eos_of, rows_that_fit
 from nanobst.data.corpus import Corpus, find_corpora
 from nanobst.data.fim import Fim
@@ -21,8 +22,6 @@ from nanobst.tokenizer.kinds import Tokenizer
 
 if TYPE_CHECKING:
     from nanobst.tasks.interface import Task
-
-_KEYS = {"train": "dataset", "val": "val_dataset", "test": "test_dataset"}
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Dataset:
 
 def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     """`tokenizer` is a checkpoint's: raw text is prepared with it, and prepared data must fit it."""
-    named = {split: getattr(config, key) for split, key in _KEYS.items()}
+    named = {split: getattr(config, key) for split, key in split_keys.DATA_KEY.items()}
     values = {split: value for split, value in named.items() if value or split == "train"}
     tasks = _tasks(values, config)
     corpora = {s: find_corpora(value, config, s) for s, value in values.items() if s not in tasks}
@@ -76,6 +75,9 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
         required = required | {"document_mask": False}
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
     dataset.description = _description(dataset, sources, config)
+    strangers = [own for split, own in splits.items() if tasks.get(split) is not tasks.get("train")]
+    if strangers:  # no common hash keeps a task's prompts apart from those of other data
+        dataset.train = Without(dataset.train, strangers, eos_of(config, tokenizer))
     return dataset
 
 
@@ -102,14 +104,17 @@ def _open_task(value: str, config: Config, key: str = "dataset") -> "Task":
 
 def _tasks(values: dict[str, Any], config: Config) -> dict[str, "Task"]:
     """The task of each split that is generated. The training one also gives the splits that have no key."""
+    wanted = [
+        "train",
+        "val",
+        *(["test"] if "test" in values or config.test_fraction or config.test_keys else []),
+    ]
     tasks: dict[str, Task] = {}
-    for split, value in values.items():
+    for split in wanted:
+        (value, key), own = split_keys.source_of(config, split), split_keys.for_split(config, split)
         if is_task(value):
-            is_known = "train" in tasks and value == values["train"]
-            tasks[split] = tasks["train"] if is_known else _open_task(value, config, _KEYS[split])
-    if "train" in tasks:
-        wanted = ("val", "test") if config.test_fraction else ("val",)
-        tasks |= {split: tasks["train"] for split in wanted if split not in values}
+            is_known = "train" in tasks and value == config.dataset and own == config
+            tasks[split] = tasks["train"] if is_known else _open_task(value, own, key)
     return tasks
 
 
@@ -158,6 +163,9 @@ def _description(dataset: Dataset, sources: dict[str, Sources], config: Config) 
     splits = {name: split for name in SPLITS if (split := getattr(dataset, name))}
     if any(split.holds_eos for split in splits.values()):
         notes.append("an EOS inside a row must not hide what comes before it, so document_mask=False")
+    for name in splits if config.val_keys or config.test_keys else ():
+        if used := split_keys.task_keys(config, name):
+            notes.append(f"{name} has {split_keys.spelt(used)}")
     unscored = dataset.required.get("context_length", config.context_length)
     row = describing.marked_row(dataset.train, dataset.tokenizer, unscored)
     notes += [describing.sizes(splits), f"a training row, scored in [[ ]]: {row}"]

@@ -24,3 +24,9 @@ class DataKeys:
     block_size: int | None = key(None, "tokens in a window of text, and the most in a row", least=1)
     batch_size: int | None = key(None, "sequences in one forward pass", least=1)
     file_keys: dict[str, Any] | None = key(None, "holds the keys that a task declares; set each by its name")
+    val_dataset: Any = key(None, "other validation data, or the run's own task file named again")
+    test_dataset: Any = key(None, "the same for the test")
+    val_keys: dict[str, Any] | None = key(
+        None, "a task's keys for the val split, as in maze_size=7,maze_walls=0.3"
+    )
+    test_keys: dict[str, Any] | None = key(None, "the same for the test split")

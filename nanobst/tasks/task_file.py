@@ -2,22 +2,24 @@
 
 import inspect
 import random
+import re
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
+from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nanobst.config import Config
-from nanobst.errors import UserError, first_line
+from nanobst.errors import UserError, first_line, say
 from nanobst.file_keys import schema_of
 from nanobst.tokenizer.base import EOS
 
 Check = Callable[[str, str], bool]
 HELD_OUT_ROWS = 1000
 MAX_HELD_OUT_ROWS = 1_000_000
+QUIET_SECONDS, QUIET_CALLS = 1.0, 200  # a check that takes this long for fewer answers is called slow
 
 
 class Example(NamedTuple):
@@ -106,7 +108,11 @@ def checker_in(module: ModuleType, name: str, config: Config) -> Check | None:
     if own is None:
         return None
 
+    seconds, calls = 0.0, 0
+
     def check(prompt: str, answer: str) -> bool:
+        nonlocal seconds, calls
+        started = time.monotonic()
         try:
             verdict = own(prompt, answer)
         except Exception as error:
@@ -114,11 +120,32 @@ def checker_in(module: ModuleType, name: str, config: Config) -> Check | None:
                 f"check({prompt!r:.80}, {answer!r:.80}) in {name} raised {type(error).__name__}: "
                 f"{first_line(error)}; a model may write anything, so return False for a malformed answer"
             ) from error
-        if isinstance(verdict, tuple) or (isinstance(verdict, float | np.floating) and verdict not in (0, 1)):
-            raise UserError(f"check in {name} returned {verdict!r:.80}; return True or False")
-        return bool(verdict)
+        was_quiet, seconds, calls = seconds < QUIET_SECONDS, seconds + time.monotonic() - started, calls + 1
+        if was_quiet and seconds >= QUIET_SECONDS and calls < QUIET_CALLS:
+            say(
+                f"check in {name} takes {seconds / calls:.2g} s an answer, and a validation puts each of its rows "
+                "to it; eval_iters, or max_rows in evaluate.py, sets how many"
+            )
+        return _as_boolean(verdict, name)
 
     return check
+
+
+def _as_boolean(verdict: Any, file: str) -> bool:
+    """Also what `re.fullmatch(...)` and `answer and ...` give, whose truth is never in doubt."""
+    value = (
+        verdict.item() if getattr(verdict, "shape", None) == () else verdict
+    )  # NumPy's and torch's scalars
+    if (
+        value is None
+        or isinstance(value, re.Match)
+        or (isinstance(value, Real | str) and value in (0, 1, ""))
+    ):
+        return bool(value)
+    if inspect.iscoroutine(verdict):
+        verdict.close()  # or Python adds a warning of its own
+        raise UserError(f"check in {file} is async; make it a plain function that returns True or False")
+    raise UserError(f"check in {file} returned {verdict!r:.80}; return True or False")
 
 
 def _function(module: ModuleType, file: str, config: Config, name: str, *parameters: str) -> Any:

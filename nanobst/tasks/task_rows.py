@@ -1,6 +1,7 @@
 """Turn a file's `example(rng)` into splits. A hash of the prompt decides which split an example belongs to."""
 
 import random
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count, islice
@@ -24,6 +25,7 @@ from nanobst.tokenizer.words import WordTokenizer
 
 SURVEY_ROWS = 10_000  # the examples that the alphabet, the width and the fingerprint come from
 CHECKED_ROWS = 300  # of those, the ones whose own answers are put to `check`
+CHECKING_SECONDS = 2  # after which a slow `check` gets no more of them
 PATIENCE = 5000  # examples in a row that are of no use to a split, before we stop looking
 
 
@@ -158,8 +160,11 @@ class TaskRows(Split):
 
         if task.check or any(len(example.right_answers) > 1 for example in examples):
             self.check = lambda index, text: self._written_is_right(self._example(index), text)
+        deadline = time.monotonic() + CHECKING_SECONDS
         for example in examples[:CHECKED_ROWS]:
             self._require_own_answers_pass(example)
+            if time.monotonic() > deadline:
+                break
 
     def rows(self, indices: np.ndarray) -> Batch:
         return self._batch([self._example(index) for index in np.asarray(indices).tolist()])

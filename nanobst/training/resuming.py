@@ -8,8 +8,10 @@ from nanobst import models, user_files
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, read_checkpoint
 from nanobst.config import BUILT_IN_ARCHS, CODE_KEYS, SHAPE_KEYS, Config
+from nanobst.data import split_keys
+from nanobst.data.apart import Without
 from nanobst.data.datasets import Dataset
-from nanobst.errors import UserError, say
+from nanobst.errors import UserError, say, warn
 from nanobst.keys import keys_with
 from nanobst.training.pretrained import open_source
 from nanobst.training.progress import Progress
@@ -24,6 +26,7 @@ def open_run(path: Path, given: dict[str, Any]) -> tuple[Checkpoint, Progress]:
         raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
     position = checkpoint.step * checkpoint.config.sequences_per_step  # for nanoGPT's, which saves none
     progress = Progress(step=checkpoint.step, sequences=position, metrics={"step": checkpoint.step})
+    progress.holds_prompts_out = False  # unless the checkpoint says so
     saved = {
         spec.name: checkpoint.loop[spec.name] for spec in fields(Progress) if spec.name in checkpoint.loop
     }
@@ -38,13 +41,29 @@ def saved_keys(
     fixed = {name: saved[name] for name in FIXED_ON_RESUME}
     if saved["arch"] not in BUILT_IN_ARCHS:  # its file may have been moved
         del fixed["arch"]
-    return saved | given | fixed | {"file_keys": (saved["file_keys"] or {}) | (given.get("file_keys") or {})}
+    flags = given.get("file_keys") or {}
+    merged = {"file_keys": (saved["file_keys"] or {}) | flags}
+    for split in split_keys.HELD_OUT:
+        named, changes = given.get(split_keys.DATA_KEY[split]), given.get(f"{split}_keys") or {}
+        is_new = named is not None and not split_keys.is_same_data(named, saved[split_keys.DATA_KEY[split]])
+        kept = split_keys.keys_after(checkpoint.config, split, named, but=flags if is_new else ())
+        merged[f"{split}_keys"] = kept | changes
+    return saved | given | fixed | merged
 
 
 def check_run(
     config: Config, dataset: Dataset, checkpoint: Checkpoint, progress: Progress, path: Path
 ) -> None:
-    if progress.data_fingerprint not in ("", dataset.fingerprint) and not config.eval_only:
+    if isinstance(dataset.train, Without) and not progress.holds_prompts_out:
+        warn("an earlier release began this run, so the prompts of its held-out data may be trained on")
+        dataset.train = dataset.train.whole
+    if config.eval_only:
+        from nanobst.evaluation.which_data import require_held_out
+
+        require_held_out(
+            config, dataset, checkpoint, "test" if config.val_dataset and dataset.test else "val"
+        )
+    elif progress.data_fingerprint not in ("", dataset.fingerprint):
         raise UserError(
             f"dataset={config.dataset!r} is not the data that {path} was trained on "
             f"({_as_saved(checkpoint.config.dataset)!r} as it was then); restore it and its keys, or start a new run "

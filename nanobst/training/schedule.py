@@ -69,6 +69,9 @@ def fit_schedule(
     fitted: dict[str, Any] = {"lr_decay_iters": last, "min_lr": min(Config.min_lr, config.learning_rate / 10)}
     if before is None:
         fitted["warmup_iters"] = _default_warmup(last)
+    elif not _budgets(config):  # the saved value may be that of a far longer run, which a budget cut short
+        so_far = sized_by_budget(before, dataset, progress).warmup_iters
+        fitted["warmup_iters"] = min(so_far, _default_warmup(last))
     fitted = {name: value for name, value in fitted.items() if name in progress.fitted}
     ended_with_the_run = before is not None and before.lr_decay_iters == before.max_iters < last
     if ended_with_the_run and config.rules_version > 1 and "lr_decay_iters" not in given:

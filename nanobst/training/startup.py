@@ -11,11 +11,12 @@ from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.checkpoint.metrics_file import last_row
 from nanobst.config import Config
+from nanobst.data import split_keys
 from nanobst.data.assembling import eos_of
 from nanobst.data.datasets import Dataset, load_dataset
-from nanobst.data.spelling import anchored
+from nanobst.data.spelling import anchored, is_task
 from nanobst.errors import UserError, require, say, warn
-from nanobst.file_keys import DATA_KEYS, named_schemas
+from nanobst.file_keys import DATA_KEYS, model_schemas, named_schemas
 from nanobst.keys import keys_of, keys_with
 from nanobst.memory import layouts
 from nanobst.training import hooks, pretrained, resuming, schedule
@@ -76,11 +77,27 @@ def start_run(
 def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
     """With a value for each key that the run's model, architecture, tasks and checker declare, and for no other."""
     config = Config(**keys)
-    config, values = models.choose_model(config, config.model_name), dict[str, Any]()
-    for file, schema in named_schemas(config.to_dict() | {"model": config.model_name}).items():
+    given, config = config.file_keys or {}, models.choose_model(config, config.model_name)
+    files = config.to_dict() | {"model": config.model_name}
+    for file, schema in named_schemas(files).items():
         if clashes := keys_of(schema).keys() & keys_of(Config).keys():
             raise UserError(f"{file} declares {min(clashes)}, which is a key of nanoBST already; rename it")
+    values: dict[str, Any] = {}
+    for schema in model_schemas(config.model_name, config.arch).values():
         values |= config.values_of(schema)
+    declared = replace(config, file_keys=given)
+    for file, schema in named_schemas({name: files[name] for name in ("dataset", "checker")}).items():
+        for name, value in declared.values_of(schema).items():
+            if values.setdefault(name, value) != value:
+                raise UserError(
+                    f"{file} and another of this run's files declare {name}, with the defaults {value!r} and "
+                    f"{values[name]!r}; set it for both, or rename one"
+                )
+    by_split = {}  # a held-out split's own defaults are saved there, if they are not training's
+    for split in split_keys.HELD_OUT:
+        own = split_keys.task_keys(replace(declared, val_keys=None, test_keys=None), split)
+        own = {name: x for name, x in own.items() if name not in files and values.setdefault(name, x) != x}
+        by_split[f"{split}_keys"] = own | split_keys.changed_keys(config, split) or None
     if ignored := (config.file_keys or {}).keys() - values.keys():
         say(f"this model and data have no use for {models.listed(ignored)}")
     for name, value in values.items():
@@ -95,12 +112,15 @@ def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
         "arch": config.arch,
         "use_bst": config.use_bst,
         "file_keys": values or None,
+        **by_split,
     }
 
 
 def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
     """The data may suggest keys and require others. Its tokenizer is that of `start`, if there is one."""
     keys = with_file_keys(keys)
+    if is_task(keys.get("test_dataset")) or keys["test_keys"]:
+        keys.setdefault("test_fraction", Config.val_fraction)  # or the test would share validation's prompts
     dataset = load_dataset(Config(**keys), start.tokenizer if start else None)
     config, size = Config(**dataset.defaults | keys | dataset.required), dataset.tokenizer.vocab_size
     if start is not None and config.block_size > start.config.context_size:

@@ -55,6 +55,19 @@ def test_defaults_fit_a_short_run_with_a_low_rate_and_follow_its_extension(tmp_p
     assert rates[20] > 5e-6 and rates[-1] < 1.1e-6 and "lr_decay_iters 20 -> 40" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "limit, lifted", [("--max_tokens=640", ["--max_tokens=0"]), ("--max_iters=50000", [])]
+)
+def test_a_run_that_is_resumed_with_a_near_end_leaves_its_long_warm_up(tmp_path, stories, limit, lifted):
+    run_with_defaults(
+        tmp_path, stories, limit, "--early_stopping_patience=1", "--learning_rate=0", "--min_lr=0"
+    )
+    done = max(column(tmp_path, "lr"))
+    more = ["--init_from=resume", "--max_iters=30", "--early_stopping_patience=0", "--learning_rate=1e-3"]
+    rates = run_with_defaults(tmp_path, stories, *more, *lifted)[done:]
+    assert done <= 10 and rates[0] > 5e-4 and rates == sorted(rates, reverse=True) and rates[-1] < 1e-5
+
+
 def test_a_schedule_that_ended_with_its_run_is_extended_with_it(tmp_path, stories):
     fit(tmp_path, stories, lr_decay_iters=10)
     train.main([f"--out_dir={tmp_path}", "--init_from=resume", "--max_iters=20", "--device=cpu"])
