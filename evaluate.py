@@ -39,6 +39,7 @@ import torch.distributed as dist
 from nanobst import atomic
 from nanobst.api import open_source, pick_precision
 from nanobst.data import split_keys
+from nanobst.evaluation.costs import answer_costs
 from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
 from nanobst.fast import decodable
@@ -76,7 +77,7 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     checkpoint = open_source(settings.checkpoint, settings.n_head, settings.tokenizer)
     model, tokenizer, split, name = open_subject(checkpoint, settings.model, settings, world.device)
     indices = spread_rows(split, settings.max_rows)
-    has_answers = split.rows(indices[:1]).graded is not None
+    has_answers = split.has_answers
     if out and not has_answers:
         raise UserError("this data is running text, with no prompts to answer; drop --predictions")
     of_all = f" of {split.size:,}" if len(indices) < split.size else ""
@@ -98,6 +99,7 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
         world.from_rank_0(lambda: write_predictions(out, predictions))
     if has_answers:  # a prompt is never written backward
         metrics.pop("loss_prev_token", None)
+        metrics |= answer_costs(model, split, tokenizer)
     used = split_keys.task_keys(model.config, "train" if name == "all" else name)
     return {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
 
@@ -119,7 +121,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     elif world.rank == 0:
         for name, value in report.items():
             value = split_keys.spelt(value) if isinstance(value, dict) else value
-            print(f"{name:16} {value:.4f}" if isinstance(value, float) else f"{name:16} {value}")
+            print(f"{name:18} {value:.4f}" if isinstance(value, float) else f"{name:18} {value}")
     return report
 
 

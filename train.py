@@ -230,6 +230,8 @@ def close_step(run: Run, wants_to_stop: Callable[[], bool], stopping: bool = Fal
             stopping = True
             save_recovery(run)
         else:
+            if is_last_validation(run):
+                progress.metrics |= validation.answer_costs(run.model, run.dataset, "val")
             notify(run, "on_validation_end")
             run.log.row(progress.metrics)
             if progress.step > 0 or config.max_iters == 0 or 0 in config.keep_checkpoint_steps:
@@ -437,6 +439,12 @@ def validation_is_due(run: Run) -> bool:
         or (config.eval_each_epoch and epoch_ended)
         or is_finished(config, run.dataset, progress)
     )
+
+
+def is_last_validation(run: Run) -> bool:
+    after = replace(run.progress)  # this validation may be the one that uses up the patience
+    after.record_validation(after.metrics["val_loss"])
+    return is_finished(run.config, run.dataset, after)
 
 
 validate = validation.validate

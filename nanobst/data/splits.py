@@ -30,6 +30,11 @@ class Split(ABC):
     def rows(self, indices: np.ndarray) -> Batch:
         """Those rows, in that order. T is the same for every call."""
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether a model is asked to write something for each row, or only to read it."""
+        return self.check is not None or self.rows(np.arange(1)).graded is not None
+
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
         """The run's sequences with these numbers, which count on through the epochs."""
         return self.rows(epoch_order(seed, numbers, self.size))

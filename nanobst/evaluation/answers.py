@@ -1,5 +1,7 @@
 """Let a model answer the prompts of a split greedily, and judge what it writes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from nanobst.data.splits import Split
@@ -14,6 +16,13 @@ MOST_ROWS_PER_BATCH, MOST_CACHED_VALUES = 256, 1 << 28
 MOST_EXTRA_TOKENS = 256  # an answer may be this much longer than the row's own
 
 
+class _Question(NamedTuple):
+    task: WritingTask
+    row: int
+    expected: list[int]  # with the EOS, if the model has to write one
+    answer: list[int]
+
+
 def rows_per_batch(model: Network, split: Split) -> int:
     """As many as have a KV cache of 1 GiB in float32."""
     config = model.config
@@ -21,14 +30,20 @@ def rows_per_batch(model: Network, split: Split) -> int:
     return max(1, min(MOST_ROWS_PER_BATCH, MOST_CACHED_VALUES // per_row))
 
 
-def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray) -> list[Prediction]:
-    """One for each of these rows that has an answer, in order. They are written as one batch."""
+def writing_tasks(
+    model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray
+) -> list[WritingTask]:
+    """What `predict` has the model write for these rows."""
+    return [question.task for question in _questions(model, tokenizer, split, indices)]
+
+
+def _questions(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray) -> list[_Question]:
     batch = split.rows(indices)
     if batch.graded is None:
         return []
     config, greedy = model.config, Decoding(temperature=0, rollout_batch_size=len(indices))
     room = max(config.block_size + 1, split.width)
-    tasks, asked = [], []
+    questions = []
     for index, tokens, graded in zip(
         indices.tolist(), batch.tokens.tolist(), batch.graded.numpy(), strict=True
     ):
@@ -43,11 +58,15 @@ def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndar
             task.least = task.limit if decodes_itself(model) else task.least
         else:
             task.limit = min(room - len(prompt), len(expected) + MOST_EXTRA_TOKENS)
-        tasks.append(task)
-        asked.append((index, expected, answer))
+        questions.append(_Question(task, index, expected, answer))
+    return questions
 
-    predictions = []
-    for task, (index, expected, answer), [sample] in zip(tasks, asked, generate_many(tasks), strict=True):
+
+def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray) -> list[Prediction]:
+    """One for each of these rows that has an answer, in order. They are written as one batch."""
+    questions, predictions = _questions(model, tokenizer, split, indices), []
+    samples = generate_many([question.task for question in questions])
+    for (task, index, expected, answer), [sample] in zip(questions, samples, strict=True):
         # A model that decodes itself need not write the EOS.
         is_exact = sample.tokens == expected or (sample.ending == "eos" and sample.tokens == answer)
         right = is_exact if split.check is None else bool(split.check(index, sample.generated))

@@ -116,7 +116,7 @@ def score_rows(
             if not math.isfinite(metrics["loss"]):  # a diverged model can write nothing
                 return Scores(metrics | {"accuracy": 0.0}, [])
             answered = _answer(
-                _unsharded(model), tokenizer, split, indices, world, watched, f"answering {name}"
+                unsharded(model), tokenizer, split, indices, world, watched, f"answering {name}"
             )
     finally:
         model.train()
@@ -187,7 +187,7 @@ def _reshard(model: Any) -> None:
             module.reshard()
 
 
-def _unsharded(model: Any) -> Any:
+def unsharded(model: Any) -> Any:
     """Answers differ in length, so ranks cannot gather weights in step. Each writes with a whole copy."""
     if not hasattr(model, "reshard"):
         return model

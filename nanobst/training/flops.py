@@ -14,16 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 from nanobst import hardware, models
 from nanobst.batch import Batch, Inputs, named_losses, unpadded_lengths
-from nanobst.config import Config
 from nanobst.data.datasets import Dataset
 from nanobst.data.feed import plan_batch
 from nanobst.errors import UserError, first_line, warn
 from nanobst.fast import check, tiles
+from nanobst.nn.flop_counter import counting
 from nanobst.randomness import reseed
 from nanobst.training.progress import Progress
 
@@ -79,29 +77,6 @@ def sum_over_lengths(formula: Callable[[Inputs], int], inputs: Inputs, lengths: 
     return total
 
 
-class FlopCounter(TorchDispatchMode):
-    """torch's FlopCounterMode, but it sees every attention kernel and leaves out recomputed activations."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.total, self.in_backward = 0, False
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = function.overloadpacket, kwargs or {}
-        result = function(*args, **kwargs)
-        if self.in_backward and torch.is_grad_enabled():
-            return result
-        if "scaled_dot_product" in operator.__name__:
-            is_backward = "backward" in operator.__name__
-            q, k, v = args[is_backward : is_backward + 3]
-            self.total += (
-                (4 if is_backward else 2) * q.shape[:-1].numel() * k.size(-2) * (q.size(-1) + v.size(-1))
-            )
-        elif operator in flop_registry:
-            self.total += flop_registry[operator](*args, **kwargs, out_val=result)
-        return result
-
-
 def without_tiles(inputs: Inputs) -> Inputs:
     """The empty part of a tile is padding."""
     if inputs.pairs is None or inputs.pairs.prefix.size(1) == 1:
@@ -115,18 +90,7 @@ def count(model: Any, inputs: Inputs, dtype: torch.dtype = torch.float32) -> int
     with ExitStack() as undo:
         undo.enter_context(check.rehearsal(model))
         undo.callback(model.zero_grad)
-        # The counter cannot see into FlexAttention, which only compiled models use, nor into fused recurrent layers.
-        for module in model.modules():
-            if (
-                module is not model
-                and isinstance(config := getattr(module, "config", None), Config)
-                and config.compile
-            ):
-                module.config = replace(config, compile=False)
-        if any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules()):
-            undo.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
-            undo.enter_context(torch.backends.cudnn.flags(enabled=False))
-        with FlopCounter() as counter:
+        with counting(model) as counter:
             with hardware.autocast(device, dtype):
                 loss = named_losses(model(inputs.to(device), torch.ones((), device=device)))["loss"]
             counter.in_backward = True

@@ -28,6 +28,16 @@ def validate(
     )
 
 
+def answer_costs(model: Any, dataset: Dataset, name: str) -> dict[str, float]:
+    """NAME_passes_per_answer and NAME_flops_per_answer, if that split has answers."""
+    split = getattr(dataset, name)
+    if not split.has_answers:
+        return {}
+    from nanobst.evaluation import costs  # only this needs the sampler
+
+    return {f"{name}_{cost}": x for cost, x in costs.answer_costs(model, split, dataset.tokenizer).items()}
+
+
 def score_test_with_best(
     model: Any, dataset: Dataset, dtype: torch.dtype, world: World, should_stop: ShouldStop
 ) -> dict[str, float]:
@@ -35,7 +45,8 @@ def score_test_with_best(
     assert dataset.test is not None
     if best := world.from_rank_0(lambda: run_folder.read_pointer(model.config.run_dir, run_folder.BEST)):
         read_checkpoint(best, verify=world.rank == 0).load_into(model.state_dict(), {})
-    return evaluate(model, dataset.test, 0, dataset.tokenizer, dtype, world, "test", should_stop)
+    scores = evaluate(model, dataset.test, 0, dataset.tokenizer, dtype, world, "test", should_stop)
+    return scores | answer_costs(model, dataset, "test")
 
 
 def score_only(model: Any, dataset: Dataset, dtype: torch.dtype, world: World, step: int) -> dict[str, float]:
@@ -47,6 +58,7 @@ def score_only(model: Any, dataset: Dataset, dtype: torch.dtype, world: World, s
             hint = "; --eval_iters=0 scores them all" if rows < split.size else ""
             say(f"scoring {rows:,} of the {split.size:,} {name} rows{hint}")
             metrics |= evaluate(model, split, batches, dataset.tokenizer, dtype, world, name)
+            metrics |= answer_costs(model, dataset, name)
             metrics[f"{name}_rows"] = rows
     if world.rank == 0:  # JSON has no NaN
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))

@@ -88,7 +88,8 @@ def test_only_rotary_models_are_scored_past_their_length(here, capsys):
         score(saved(here / "m.pt", *toy("abcd=", **keys)), "--dataset=long.jsonl")
         for keys in ({"block_size": 10}, {"block_size": 32}, {"block_size": 10, "arch": "gpt2"})
     )
-    assert short == long and capsys.readouterr().err.count("past the 10") == 1
+    assert all(short[name] == long[name] for name in long if "per_answer" not in name)  # more room to ramble
+    assert capsys.readouterr().err.count("past the 10") == 1
     assert learned["rows"] == sum(len(row["prompt"]) <= 5 for row in rows) < 11
 
 
