@@ -101,7 +101,9 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
         metrics.pop("loss_prev_token", None)
         metrics |= answer_costs(model, split, tokenizer)
     used = split_keys.task_keys(model.config, "train" if name == "all" else name)
-    return {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
+    report = {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
+    bounds = [metric for metric in model.bounded_metrics() if metric in metrics]
+    return report | ({"bounds": bounds} if bounds else {})
 
 
 def main(argv: list[str]) -> dict[str, Any]:
@@ -121,7 +123,9 @@ def main(argv: list[str]) -> dict[str, Any]:
     elif world.rank == 0:
         for name, value in report.items():
             value = split_keys.spelt(value) if isinstance(value, dict) else value
-            print(f"{name:18} {value:.4f}" if isinstance(value, float) else f"{name:18} {value}")
+            mark = "<= " * (name in report.get("bounds", ()))
+            if name != "bounds":
+                print(f"{name:18} {mark}{value:.4f}" if isinstance(value, float) else f"{name:18} {value}")
     return report
 
 

@@ -60,9 +60,8 @@ class Inputs:
     counts: dict[str, int] = field(default_factory=dict)
     ratios: dict[str, Tensor] = field(default_factory=dict)
     backward_positions: Tensor | None = None  # (B, S) if a BST's suffixes also end inside documents
-    unpadded_lengths: Tensor | None = field(
-        default=None, kw_only=True
-    )  # (B,) set by the feed, to count FLOPs
+    # (B,) to count FLOPs. The feed sets them, unless a plan that changes the rows' lengths has done so.
+    unpadded_lengths: Tensor | None = field(default=None, kw_only=True)
 
     def scale_for(self, name: str, scale: Tensor | float) -> Tensor | float:
         """What turns the sum of `counts[name]` terms into their mean over the step, as `scale` does for `count`."""

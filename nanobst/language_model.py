@@ -6,7 +6,7 @@ A model is defined once, by `encode` and `predict`. docs/extending.md says what 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from nanobst.errors import UserError
 from nanobst.nn import attention
 from nanobst.nn.attention import LayerCache, MaskFunction
 from nanobst.randomness import derive_seed
+
+if TYPE_CHECKING:
+    from nanobst.data.splits import Split
 
 
 def matrix_size(*modules: nn.Module) -> int:
@@ -33,6 +36,8 @@ def matrix_size(*modules: nn.Module) -> int:
 
 class LanguageModel(nn.Module):
     reads_both_ways = False  # it has a backward encoder too, and needs an EOS to stand for an empty side
+    left_to_right = True  # False if `predict` is no next-token distribution, so that only generate_batch can write
+    bounds: tuple[str, ...] = ()  # the names in `measure` that are only upper bounds on the next-token loss
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -84,6 +89,11 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     # ---- Training
+
+    @classmethod
+    def keys_for_data(cls, config: Config, splits: Sequence["Split"]) -> dict[str, Any]:
+        """Values for its own keys that depend on the data. The first split is the one to train on, or to score."""
+        return {}
 
     def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
         """Do on the host all that depends on a batch's contents, so that `forward` never waits for it."""
@@ -138,6 +148,11 @@ class LanguageModel(nn.Module):
     def meaningless_metrics(self, has_prompts: bool) -> list[str]:
         """Those of `measure` that say nothing on this kind of data, and so are not shown."""
         return []
+
+    def bounded_metrics(self, *splits: str) -> list[str]:
+        """The reported metrics that are only upper bounds, by their names on these splits or else by their own."""
+        names = [*self.bounds, *["bits_per_byte"] * bool({"loss", "loss_next_token"} & {*self.bounds})]
+        return [f"{split}_{name}" for split in splits for name in names] if splits else names
 
     # ---- Weights
 

@@ -1,6 +1,6 @@
 """From a config to its model: find the class in model_NAME.py or the user's file, build it, give it weights."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,11 @@ def with_model(config: Config, name: str, arch: str = "", keys: Mapping[str, Any
         if keys
         else chosen
     )
+
+
+def with_keys_for_data(config: Config, splits: Sequence[Any]) -> Config:
+    own = model_class(config).keys_for_data(config, splits)
+    return replace(config, file_keys=(config.file_keys or {}) | own) if own else config
 
 
 def own_keys(config: Config) -> set[str]:

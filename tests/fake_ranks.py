@@ -27,6 +27,7 @@ MODELS = {
     "bst": {"model": "bst"},
     "nextlat": {"model": "nextlat"},
     "mtp": {"model": "mtp", "file_keys": {"mtp_heads": "parallel"}},
+    "diffusion": {"model": "diffusion"},
 }
 LAYOUTS = {
     8: dict(parallel="fsdp", shard_size=8, reshard=False),

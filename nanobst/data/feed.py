@@ -62,6 +62,7 @@ def plan_batch(
         T = 1 << (max(config.context_length + 1, SHORTEST_BATCH, int(lengths.max())) - 1).bit_length()
         batch = batch.cut(T)
     inputs = model.plan(batch, np.resize(seeds, B))
+    lengths = lengths if inputs.unpadded_lengths is None else inputs.unpadded_lengths
     inputs.unpadded_lengths = lengths * torch.from_numpy(np.resize(is_real, B))
     return batch, inputs
 

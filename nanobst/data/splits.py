@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -38,6 +39,11 @@ class Split(ABC):
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
         """The run's sequences with these numbers, which count on through the epochs."""
         return self.rows(epoch_order(seed, numbers, self.size))
+
+    @cached_property
+    def longest_answer(self) -> int:
+        """The most tokens that an answer can take, with its EOS; 0 for running text."""
+        return 0 if self.rows(np.arange(1)).graded is None else self.width - max(self.first_answer, 1)
 
 
 def epoch_order(seed: int, numbers: np.ndarray, size: int) -> np.ndarray:
@@ -130,6 +136,13 @@ class Rows(Split):
         )
         self.size, self.width, self.first_answer = len(index), width, int(index["answer"].min(initial=width))
 
+    @cached_property
+    def longest_answer(self) -> int:
+        longest = int((self.index["length"] - self.index["answer"]).max())
+        if self.flags is None:
+            return longest
+        return min(longest, int(np.diff(np.flatnonzero(~self.flags), append=len(self.flags)).max()) - 1)
+
     def rows(self, indices: np.ndarray) -> Batch:
         rows = self.index[np.asarray(indices, np.int64)]
         tokens = np.full((len(rows), self.width), self.eos_id, np.int64)
@@ -154,6 +167,10 @@ class Chain(Split):
         self.check = self._check if any(part.check for part in parts) else None
         self.counts = np.array([part.size for part in parts])
         self.size, self.fingerprint = int(self.counts.sum()), digest([part.fingerprint for part in parts])
+
+    @cached_property
+    def longest_answer(self) -> int:
+        return max(part.longest_answer for part in self.parts)
 
     def rows(self, indices: np.ndarray) -> Batch:
         return self._merge(*self._locate(np.asarray(indices)), lambda n, own: self.parts[n].rows(own))

@@ -173,10 +173,9 @@ def _measure(
     totals = dict(zip(sums, world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
     metrics = {name: total / count for name, (total, count) in totals.items() if count}
     if world.sum(text_bytes).item():
-        likelihood = totals.get("loss_next_token", totals["loss"] if is_next_token else None)
-        for name, nats in ("bits_per_byte", likelihood), ("bits_per_byte_bound", totals.get("loss_bound")):
-            if nats is not None:
-                metrics[name] = nats[0] / math.log(2) / text_bytes.item()
+        is_likelihood = is_next_token or "loss" in model.bounds
+        if nats := totals.get("loss_next_token", totals["loss"] if is_likelihood else None):
+            metrics["bits_per_byte"] = nats[0] / math.log(2) / text_bytes.item()
     return metrics
 
 

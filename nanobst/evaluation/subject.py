@@ -14,7 +14,7 @@ from nanobst.data.splits import Split
 from nanobst.errors import UserError, say
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.evaluation.which_data import data_to_score, require_held_out
-from nanobst.models import model_from_weights, with_model
+from nanobst.models import model_from_weights, with_keys_for_data, with_model
 from nanobst.tokenizer.chat import for_chats
 from nanobst.tokenizer.kinds import Tokenizer
 from nanobst.user_files import SAVED, is_task_file
@@ -57,6 +57,7 @@ def open_subject(checkpoint: Checkpoint, model: str, keys: DataKeys, device: tor
         answer_length=answer_length,
         document_mask=config.document_mask and not split.holds_eos,  # or a chat's EOS would hide its question
     )
+    config = with_keys_for_data(config, [split])
     network = model_from_weights(config, checkpoint.model).to(device, torch.float32)
     return Subject(network.requires_grad_(False), tokenizer, split, name)
 

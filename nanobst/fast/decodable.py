@@ -20,7 +20,10 @@ DECODES, CACHES = "decodes as trained", "fits the cache"
 def why_not(model: Any) -> str:
     name = type(model).__name__
     if hasattr(model, "generate_batch"):
-        return f"{name} writes through its generate_batch, and gives no probabilities from left to right"
+        return (
+            f"{name} writes through its generate_batch, and gives no next-token probabilities or states; "
+            "use evaluate.py to score it, or take a model that reads from left to right"
+        )
     return (
         f"{name} cannot be decoded as it was trained, since its encode and predict, run token by token, do not "
         "give what it trains on and measures; move the change into those two, or give it a generate_batch method"
@@ -34,6 +37,8 @@ def require(model: Any) -> None:
 
 def is_decodable(model: Any, row: Batch | None = None) -> bool:
     """With a real `row`, the check is made anew, as training changes the weights. All ranks then call this."""
+    if not getattr(model, "left_to_right", True):
+        return False
     if row is not None or DECODES not in check.answers(model):
         with torch.inference_mode(False), torch.no_grad(), check.rehearsal(model):
             model.eval()

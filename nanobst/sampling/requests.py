@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed
-from nanobst.sampling.drafts import Draft, choose
+from nanobst.sampling.drafts import Draft, check_finite, choose
 from nanobst.sampling.writing_task import WritingTask
 
 
@@ -22,6 +22,7 @@ class Request:
     prompt: list[int]  # the text's own ids, without a BOS or an EOS
     goal: list[int]  # what is to follow the new ids; often empty
     opening: list[int]  # what stood before a prompt in training, such as an EOS
+    closing: list[int]  # what follows the goal, such as an EOS if it ends the text
     min_new_tokens: int
     max_new_tokens: int
     temperature: float  # 0 is greedy
@@ -34,8 +35,16 @@ class Request:
 
     def draw(self, logits: Tensor) -> Tensor:
         """(N, V) logits -> (N,) ids, by this request's settings. The first min_new_tokens are never an EOS."""
-        log_probs = self._task.allowed(logits.float().log_softmax(dim=-1), list(range(len(logits))))
-        draws = torch.rand(len(logits), generator=self.generator).to(logits.device)
+        return self.choose(self.log_probs(logits, [n >= self.min_new_tokens for n in range(len(logits))]))
+
+    def log_probs(self, logits: Tensor, may_end: Sequence[bool]) -> Tensor:
+        """(N, V), with -inf for ids that no text holds, and for an EOS in the rows that may not end the text."""
+        lengths = [self._task.least if free else -1 for free in may_end]
+        return self._task.allowed(check_finite(logits.float().log_softmax(dim=-1)), lengths)
+
+    def choose(self, log_probs: Tensor) -> Tensor:
+        """(N, V) -> (N,) ids, by this request's temperature, top_k and top_p."""
+        draws = torch.rand(len(log_probs), generator=self.generator).to(log_probs.device)
         return choose(log_probs, draws, self._task.decoding)
 
 
@@ -61,7 +70,7 @@ def _request(task: WritingTask, number: int) -> Request:
     if task.prompt[: len(opening)] != opening:
         opening = [token for token in task.prompt[:1] if token == task.model.config.eos_id]
     generator = torch.Generator().manual_seed(derive_seed(decoding.seed, "request", number))
-    texts = task.prompt[len(opening) :], list(task.goal), list(opening)
+    texts = task.prompt[len(opening) :], list(task.goal), list(opening), list(task.closing)
     lengths = min(task.least, task.limit), task.limit
     return Request(*texts, *lengths, decoding.temperature, decoding.top_k, decoding.top_p, generator, task)
 

@@ -67,11 +67,12 @@ class Log:
         hidden = [
             f"{split}_{name}" for split in ("val", "test") for name in model.meaningless_metrics(has_prompts)
         ]
-        self.terminal.hidden = hidden
+        self.terminal.hidden, self.terminal.bounds = hidden, model.bounded_metrics("val", "test")
         info = {
             "model": config.model_name,
             "parameters": count,
             "meaningless_metrics": hidden,
+            "bounds": self.terminal.bounds,
             "finished": False,
         }
         run_folder.write_info(config.run_dir, info)

@@ -141,7 +141,9 @@ def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, D
         warn("bst_head_only_with_goal never trains writing without a goal; freeze a trained forward encoder")
     paths = {name: anchored(getattr(config, name)) for name in DATA_KEYS}  # to resume from anywhere
     checker = config.checker and user_files.spelled(config.checker)
-    return replace(config, vocab_size=vocab_size, eos_id=eos_id, checker=checker, **paths), dataset
+    config = replace(config, vocab_size=vocab_size, eos_id=eos_id, checker=checker, **paths)
+    splits = [split for split in (dataset.train, dataset.val, dataset.test) if split]
+    return models.with_keys_for_data(config, splits), dataset
 
 
 def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> Path | None:

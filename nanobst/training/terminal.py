@@ -19,6 +19,7 @@ class Terminal:
         """`steps` runs from the step that this launch starts at to the run's last."""
         self.steps, self.started = steps, time.monotonic()
         self.hidden: Collection[str] = ()  # metrics that mean nothing for this data
+        self.bounds: Collection[str] = ()  # metrics that are only upper bounds
         self.has_bar = sys.stderr.isatty()
         self.bar: tqdm | None = None
 
@@ -45,7 +46,7 @@ class Terminal:
 
     def row(self, metrics: Mapping[str, float]) -> None:
         step, scores = int(metrics["step"]), [name for name in metrics if name.startswith(("val_", "test_"))]
-        parts = [f"{name} {metrics[name]:.4f}" for name in scores if name not in self.hidden]
+        parts = [f"{name} {'<= ' * (name in self.bounds)}{metrics[name]:.4f}" for name in scores if name not in self.hidden]
         if self.bar is None and step > self.steps.start:
             pace = (time.monotonic() - self.started) / (step - self.steps.start)
             left = f"{tqdm.format_interval(pace * (self.steps.stop - step))} left"

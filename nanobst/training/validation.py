@@ -61,7 +61,9 @@ def score_only(model: Any, dataset: Dataset, dtype: torch.dtype, world: World, s
             metrics |= answer_costs(model, dataset, name)
             metrics[f"{name}_rows"] = rows
     if world.rank == 0:  # JSON has no NaN
-        print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
+        report = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        bounds = [name for name in model.bounded_metrics("val", "test") if name in metrics]
+        print(json.dumps(report | ({"bounds": bounds} if bounds else {})))
     return metrics
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import train
-from nanobst.batch import Batch, named_losses
+from nanobst.batch import named_losses
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds
@@ -26,6 +26,7 @@ MODELS = {
     "bst on a frozen gpt": LEAN | dict(freeze=["forward_encoder", "token_embedding", "lm_head"]),
     "nextlat": dict(model="nextlat", file_keys=dict(nextlat_horizon=2)),
     "mtp": dict(model="mtp", file_keys=dict(mtp_heads="sequential")),
+    "diffusion": dict(model="diffusion"),
     **EXAMPLES,
     **{name: dict(model=str(ROOT / f"examples/{name}.py")) for name in ("token_order", "gated_head")},
 }
@@ -37,7 +38,7 @@ def counted_by_torch(model, batch, seeds):
     lengths = np.array([row.nonzero().max() + 1 for row in batch.scored | (inputs != model.config.eos_id)])
     for T in set(lengths):
         rows = lengths == T
-        planned = model.plan(Batch(batch.tokens[rows, : T + 1], batch.scored[rows, :T]), seeds[rows])
+        planned = model.plan(batch.cut(T, rows), seeds[rows])
         with (
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
             sdpa_kernel(SDPBackend.MATH),
@@ -172,11 +173,12 @@ NAMES = [
     "ema_teacher",
     "lora",
     "token_order",
+    "diffusion",
 ]
 
 
 @pytest.mark.parametrize(
-    "number", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 33))]
+    "number", [pytest.param(n, marks=[] if n < 6 or n == 11 else pytest.mark.slow) for n in range(36)]
 )
 @pytest.mark.parametrize("on_rows", [False, True])
 def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(

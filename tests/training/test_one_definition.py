@@ -24,6 +24,7 @@ import train
 from nanobst.batch import Batch, Inputs, named_losses
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.config import Config
+from nanobst.checkpoint.run_folder import read_info
 from nanobst.errors import UserError
 from nanobst.evaluation import probes
 from nanobst.fast import check
@@ -203,10 +204,11 @@ def test_a_model_that_measures_another_loss_still_samples(tmp_path, stories):
     assert nanobst.load(tmp_path / "run", model=path).generate("the", length=2)
 
 
-def test_a_bound_is_reported_as_one(tmp_path, stories):
-    body = 'def measure(self, x): return (sums := super().measure(x)) | {"loss_bound": 2 * sums["loss"]}'
+def test_a_bound_is_reported_as_one(tmp_path, stories, capsys):
+    body = 'bounds = ("loss",)'
     final = fit(tmp_path / "run", stories, model=subclass(tmp_path, "GPT", body), max_iters=1)
-    assert final["val_bits_per_byte_bound"] == pytest.approx(2 * final["val_bits_per_byte"])
+    assert f"val_bits_per_byte <= {final['val_bits_per_byte']:.4f}" in capsys.readouterr().out
+    assert read_info(tmp_path / "run")["bounds"] == ["val_loss", "val_bits_per_byte", "test_loss", "test_bits_per_byte"]
 
 
 ECHO = """

@@ -1,0 +1,199 @@
+"""Masked diffusion (Sahoo et al., 2024, arXiv 2406.07524): hide some tokens, and predict them from both sides.
+
+State t predicts token t + 1, as in a GPT, so a GPT's weights are a good start (Gong et al., arXiv 2410.17891).
+A slot is a token that may be hidden: any token of running text, or a place on an answer's canvas.
+Shapes: B rows, T positions. docs/objectives.md explains the loss, the canvas and the orders.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model_gpt import GPT
+from nanobst.batch import Batch, Inputs, Loss
+from nanobst.config import Config
+from nanobst.data.splits import Split
+from nanobst.errors import UserError, warn
+from nanobst.keys import key
+from nanobst.nn.chunked import score_predictions
+from nanobst.randomness import uniform
+from nanobst.sampling.requests import Request
+
+warn_once = functools.cache(warn)
+
+
+@dataclass(frozen=True)
+class Keys:
+    diffusion_order: Literal["margin", "confidence", "random"] = key("margin", "which slots to reveal first")
+    diffusion_passes: int = key(0, "passes in which to reveal all slots; 0 = one for each", least=0)
+    diffusion_canvas: int = key(0, "slots for an answer and its EOS; raised to fit the data's longest", least=0)
+    diffusion_val_masks: int = key(4, "masks for each row over which validation averages the bound", least=1)
+
+
+@dataclass(kw_only=True)
+class Noise(Inputs):
+    """`scored` marks the slots. `count` leaves out a canvas's padding, so that the loss compares with a GPT's."""
+
+    order: Tensor  # (B, T) each slot's rank in a random order; the first k are hidden
+    share: Tensor  # (B, 1) in [0, 1): decides k
+    lengths: Tensor  # (B, 1) positions before the padding
+    is_text: Tensor  # (B, 1) False for a prompt with its answer
+
+
+def both_ways(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return key >= 0
+
+
+class Diffusion(GPT):
+    left_to_right = False
+    bounds = ("loss",)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.gpt_mode == "fim":
+            raise UserError("diffusion fills in without rearranged text; use gpt_mode=next_token")
+        self.keys, self.mask_id = config.own(Keys), config.vocab_size
+        self.mask_embedding = nn.Embedding(1, config.n_embd)
+        self.end_embedding = nn.Embedding(1, config.n_embd)
+        self.reset_parameters()
+
+    @classmethod
+    def keys_for_data(cls, config: Config, splits: Sequence[Split]) -> dict[str, Any]:
+        canvas = max(config.own(Keys).diffusion_canvas, *(split.longest_answer for split in splits))
+        return {"diffusion_canvas": canvas if splits[0].longest_answer else 0}
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """An EOS belongs to the next document, so the token before it carries the news that its own ends."""
+        is_hidden, is_last = tokens == self.mask_id, F.pad(tokens == self.config.eos_id, (-1, 1))
+        x = self.token_embedding(tokens.masked_fill(is_hidden, 0))
+        x = torch.where(is_hidden[..., None], self.mask_embedding.weight, x)
+        return x + is_last[..., None] * self.end_embedding.weight
+
+    def read(self, tokens: Tensor, lengths: Tensor, is_text: Tensor) -> Tensor:
+        """(B, T, C) states. Only an EOS that shows divides a text: a hidden one would give itself away."""
+        place = torch.arange(tokens.size(1), device=tokens.device)
+        tokens = tokens.masked_fill(place >= lengths, self.mask_id)
+        positions = torch.where(is_text, self.positions(tokens), place) * (place < lengths)
+        return self.encode(tokens, False, positions, mask=both_ways)
+
+    # ---- The loss
+
+    def plan(self, batch: Batch, seeds: np.ndarray) -> Noise:
+        tokens, slots = batch.tokens, self.scored(batch)
+        has_answer = (slots & (False if batch.graded is None else batch.graded)).any(dim=1, keepdim=True)
+        count = int(slots.sum())
+        if has_answer.any():
+            tokens, slots, count = self.on_canvas(tokens, slots, has_answer, uniform(~seeds, 1))
+        draws = torch.from_numpy(uniform(seeds, 1 + slots.size(1)))
+        order = draws[:, 1:].masked_fill(~slots, 1).argsort(dim=1).argsort(dim=1)
+        lengths = (slots * torch.arange(1, slots.size(1) + 1)).amax(dim=1)
+        return Noise(
+            tokens, slots, None, count, masked=(True,), unpadded_lengths=lengths,
+            order=order, share=draws[:, :1].float(), lengths=lengths[:, None], is_text=~has_answer,
+        )  # fmt: skip
+
+    def on_canvas(
+        self, tokens: Tensor, scored: Tensor, has_answer: Tensor, draws: np.ndarray
+    ) -> tuple[Tensor, Tensor, int]:
+        """Pad each answer with EOS to the canvas, and drop what follows. Of a chat's answers, one is drawn."""
+        (B, T), size, eos = scored.shape, self.config.block_size, self.config.eos_id
+        turn = (scored & ~F.pad(scored, (1, -1))).cumsum(dim=1)
+        chosen = 1 + (torch.from_numpy(draws) * turn[:, -1:]).long()
+        start = (turn < chosen).sum(dim=1, keepdim=True)
+        end = (start + (self.keys.diffusion_canvas or size)).clamp(max=max(size, T))
+        width = max(T, int(end[has_answer].max()))
+        if width > T and B > 1 and self.config.compile:  # few shapes; FLOPs are counted on lone, unpadded rows
+            width = min(size, 1 << (width - 1).bit_length())
+        place, more = torch.arange(width), (0, width - T)
+        real = F.pad(scored & ((turn == chosen) | ~has_answer), more)
+        slots = torch.where(has_answer, (place >= start) & (place < end), real)
+        tokens = F.pad(tokens, more, value=eos).masked_fill(F.pad(slots & ~real, (1, 0)), eos)
+        return tokens, slots, int((real & slots).sum())
+
+    def terms(self, inputs: Noise, share: Tensor) -> list[Tensor]:
+        """Flat states, targets and weights. With k of n slots hidden, n / k times their loss estimates the bound."""
+        n = inputs.scored.sum(dim=1, keepdim=True)
+        k = ((share * n).long() + 1).minimum(n)
+        hidden = inputs.order < k
+        tokens = inputs.tokens[:, :-1].masked_fill(F.pad(hidden, (1, -1)), self.mask_id)
+        states, weights = self.read(tokens, inputs.lengths, inputs.is_text), hidden * n / k.clamp(min=1)
+        first = self.config.context_length
+        return [t[:, first:].flatten(0, 1) for t in (states, inputs.tokens[:, 1:], weights)]
+
+    def forward(self, inputs: Any, scale: Tensor | float = 1.0) -> Loss:
+        x, targets, weights = self.terms(inputs, inputs.share)
+        return self.prediction_loss(x, targets, weights * scale)
+
+    def measure(self, inputs: Any) -> dict[str, Tensor]:
+        masks, sums = self.keys.diffusion_val_masks, []
+        for number in range(masks):  # their k are spread evenly over 1..n
+            x, targets, weights = self.terms(inputs, (number + inputs.share) / masks)
+            sums.append((score_predictions(self.predict, x, targets, self.config.vocab_size)[0] * weights).sum())
+        return {"loss": F.pad(torch.stack(sums).mean()[None], (0, 1), value=inputs.count)}
+
+    # ---- Writing
+
+    def generate_batch(self, requests: list[Request]) -> list[list[int]]:
+        """A text that does not fit the context is written a window at a time."""
+        rows, written = [self.lay_out(request) for request in requests], [list[int]() for _ in requests]
+        while busy := [
+            n for n, text in enumerate(written) if len(text) < rows[n][1] and self.config.eos_id not in text
+        ]:
+            windows = [self.window(*rows[n], written[n]) for n in busy]
+            filled = self.reveal(windows, [requests[n] for n in busy], [len(written[n]) for n in busy])
+            for n, new in zip(busy, filled, strict=True):
+                written[n] += new
+        return written
+
+    def lay_out(self, request: Request) -> tuple[list[int], int, list[int]]:
+        """The tokens before the slots, the number of slots, and the tokens after them."""
+        size, eos, least, most = self.config.block_size, self.config.eos_id, request.min_new_tokens, request.max_new_tokens
+        before, canvas = request.opening + request.prompt or [max(eos, 0)], self.keys.diffusion_canvas
+        room = size - len(before) if size > len(before) else size // 2
+        room = min(room, canvas - 1) if canvas else room  # a canvas's last slot is an EOS, and is never read
+        if request.goal and least < most:  # the goal has to stand somewhere
+            warn_once("diffusion needs to know how long a gap is, and draws that at random; length=N sets it")
+            most = max(least, min(most, room - len(request.goal)))
+            least = most = int(torch.randint(least, most + 1, (), generator=request.generator))
+        if not canvas:
+            return before, most, request.goal and request.goal + request.closing
+        slots = most if least == most else max(least, room)
+        return before, slots, request.goal + [eos] * (room - slots - len(request.goal))
+
+    def window(self, before: list[int], slots: int, after: list[int], written: list[int]) -> list[int]:
+        size, left = self.config.block_size, slots - len(written)
+        before = (before + written)[-max(1, size // 2, size - left - len(after)) :]
+        if after and len(before) + left + len(after) > size and left > max(1, size // 4):
+            left, after = left - max(1, size // 4), []  # the gap's end waits for a window that shows its goal
+        return (before + [self.mask_id] * left + after)[: max(2, size)]
+
+    def reveal(self, windows: list[list[int]], requests: list[Request], done: list[int]) -> list[list[int]]:
+        """What fills the hidden slots of each window. Its request has `done` tokens from earlier windows."""
+        device, order, width = self.lm_head.weight.device, self.keys.diffusion_order, max(map(len, windows))
+        tokens = torch.tensor([window + [0] * (width - len(window)) for window in windows], device=device)
+        lengths = torch.tensor([[len(window)] for window in windows], device=device)
+        slots, is_text = tokens == self.mask_id, torch.tensor(not self.keys.diffusion_canvas, device=device)
+        passes = self.keys.diffusion_passes or width
+        while len(busy := (tokens == self.mask_id).any(dim=1).nonzero()[:, 0]):
+            for n, states in zip(busy.tolist(), self.read(tokens[busy], lengths[busy], is_text), strict=True):
+                request, hidden = requests[n], (tokens[n] == self.mask_id).nonzero()[:, 0]
+                written_before = done[n] + hidden - windows[n].index(self.mask_id)
+                may_end = ((written_before >= request.min_new_tokens) & (not request.goal)).tolist()
+                log_probs = request.log_probs(self.predict(states[hidden - 1]), may_end)
+                drawn = request.choose(log_probs)
+                if order == "margin":  # the lead of the likeliest token over the second
+                    merit = -log_probs.topk(2).values.exp().diff()[:, 0]
+                elif order == "confidence":
+                    merit = log_probs.gather(1, drawn[:, None])[:, 0]
+                else:
+                    merit = torch.rand(len(hidden), generator=request.generator).to(device)
+                first = merit.argsort(descending=True, stable=True)[: -(-len(hidden) // passes)]
+                tokens[n, hidden[first]] = drawn[first]
+            passes -= 1
+        return [row[own].tolist() for row, own in zip(tokens, slots, strict=True)]
