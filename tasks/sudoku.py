@@ -166,7 +166,9 @@ def cells_of(prompt: str) -> list[int]:
 
 def size_of(cells: list[int]) -> int:
     if (size := round(len(cells) ** 0.5)) not in BOXES or size * size != len(cells):
-        raise UserError(f"a Sudoku has 16, 36 or 81 cells, each a digit or a dot, and this one has {len(cells)}")
+        raise UserError(
+            f"a Sudoku has 16, 36 or 81 cells, each a digit or a dot, and this one has {len(cells)}"
+        )
     return size
 
 

@@ -46,7 +46,11 @@ class Terminal:
 
     def row(self, metrics: Mapping[str, float]) -> None:
         step, scores = int(metrics["step"]), [name for name in metrics if name.startswith(("val_", "test_"))]
-        parts = [f"{name} {'<= ' * (name in self.bounds)}{metrics[name]:.4f}" for name in scores if name not in self.hidden]
+        parts = [
+            f"{name} {'<= ' * (name in self.bounds)}{metrics[name]:.4f}"
+            for name in scores
+            if name not in self.hidden
+        ]
         if self.bar is None and step > self.steps.start:
             pace = (time.monotonic() - self.started) / (step - self.steps.start)
             left = f"{tqdm.format_interval(pace * (self.steps.stop - step))} left"

@@ -27,8 +27,12 @@ TOY = {(): 0.1, (A,): 0.2, (B, C): 0.3, (A, C): 0.05, (A, B, A): 0.25, (C, B, C)
 
 def tiny(block_size=16, arch="llama", token_shift=False, **keys):
     own = {f"diffusion_{name}": value for name, value in keys.items()}
-    shape = dict(n_layer=2, n_head=2, n_embd=16, mlp_width=16, init_std=0.3, vocab_size=V, eos_id=EOS, compile=False)
-    config = Config(model="diffusion", block_size=block_size, arch=arch, token_shift=token_shift, file_keys=own, **shape)
+    shape = dict(
+        n_layer=2, n_head=2, n_embd=16, mlp_width=16, init_std=0.3, vocab_size=V, eos_id=EOS, compile=False
+    )
+    config = Config(
+        model="diffusion", block_size=block_size, arch=arch, token_shift=token_shift, file_keys=own, **shape
+    )
     return build_model(config).eval().requires_grad_(False)
 
 
@@ -67,7 +71,9 @@ def probability(model, before, slots, is_text):
     for order in itertools.permutations(range(len(before), len(true))):
         shown, chance = before + [MASK] * len(slots), 1.0
         for place in order:
-            states = model.read(torch.tensor([shown[:-1]]), torch.tensor([[len(true) - 1]]), torch.tensor(is_text))
+            states = model.read(
+                torch.tensor([shown[:-1]]), torch.tensor([[len(true) - 1]]), torch.tensor(is_text)
+            )
             chance *= model.predict(states[0, place - 1]).softmax(-1)[true[place]].item()
             shown[place] = true[place]
         total += chance
@@ -90,11 +96,17 @@ class Exact(Diffusion):
         return forward
 
 
+@pytest.mark.slow
 def test_the_bound_is_never_under_the_true_loss_of_text():
     model, every = tiny(), list(itertools.product([A, B, C, EOS], repeat=3))
     chances = [probability(model, [A], slots, True) for slots in every]
-    assert sum(chances) == pytest.approx(1, abs=1e-5)  # so nothing that is hidden, not even an EOS, gives itself away
-    slack = [bound_over_all_masks(model, text([A, *each])) + math.log(p) for each, p in zip(every, chances, strict=True)]
+    assert sum(chances) == pytest.approx(
+        1, abs=1e-5
+    )  # so nothing that is hidden, not even an EOS, gives itself away
+    slack = [
+        bound_over_all_masks(model, text([A, *each])) + math.log(p)
+        for each, p in zip(every, chances, strict=True)
+    ]
     assert min(slack) > -1e-5 and max(slack) > 0.05
 
 
@@ -115,7 +127,9 @@ def test_the_training_loss_and_its_noise_estimate_the_bound():
 
 def test_an_exact_model_draws_its_distribution_in_a_random_order():
     model = Model(Exact(tiny(canvas=4, order="random").config), TOKENIZER)
-    drawn = Counter(tuple(TOKENIZER.encode(s.generated)) for s in model.generate("a", num_samples=600, temperature=1))
+    drawn = Counter(
+        tuple(TOKENIZER.encode(s.generated)) for s in model.generate("a", num_samples=600, temperature=1)
+    )
     assert {answer: count / 600 for answer, count in drawn.items()} == pytest.approx(TOY, abs=0.05)
 
 
@@ -133,12 +147,18 @@ def test_no_prediction_changes_with_a_hidden_token_but_each_sees_both_ways(keys)
         for other in A, EOS:
             changed = replace(inputs, tokens=inputs.tokens.masked_fill(hidden, other))
             assert torch.equal(states_of(model, changed), states_of(model, inputs))
-    first, second = model.read(torch.tensor([[A, MASK, B, B], [A, MASK, B, C]]), torch.tensor(4), torch.tensor(True))
+    first, second = model.read(
+        torch.tensor([[A, MASK, B, B], [A, MASK, B, C]]), torch.tensor(4), torch.tensor(True)
+    )
     assert not torch.allclose(first[0], second[0], atol=1e-3)
 
 
 def test_no_prediction_changes_with_another_document_but_a_document_knows_that_it_ends():
-    tokens = [[A, B, EOS, C, MASK, B, EOS, A], [C, MASK, EOS, C, MASK, B, EOS, B], [A, B, EOS, C, MASK, B, A, A]]
+    tokens = [
+        [A, B, EOS, C, MASK, B, EOS, A],
+        [C, MASK, EOS, C, MASK, B, EOS, B],
+        [A, B, EOS, C, MASK, B, A, A],
+    ]
     states = tiny().read(torch.tensor(tokens), torch.tensor([[8], [8], [6]]), torch.tensor(True))[:, 2:6]
     assert torch.equal(states[0], states[1]) and not torch.allclose(states[0], states[2], atol=1e-3)
 
@@ -155,7 +175,9 @@ def test_no_prediction_changes_with_the_other_rows_or_shows_the_length_of_the_an
 
 def test_a_chat_trains_one_answer_at_a_time_with_nothing_after_it():
     scored = torch.tensor([[0, 1, 1, 0, 0, 1, 1, 1]] * 20).bool()
-    batch = Batch(torch.tensor([[EOS, A, B, EOS, A, A, C, C, EOS]] * 20), scored, scored & (torch.arange(8) > 4))
+    batch = Batch(
+        torch.tensor([[EOS, A, B, EOS, A, A, C, C, EOS]] * 20), scored, scored & (torch.arange(8) > 4)
+    )
     inputs = planned(tiny(canvas=4), batch)
     read = {tuple(row[: n + 1].tolist()) for row, n in zip(inputs.tokens, inputs.lengths, strict=True)}
     assert read == {(EOS, A, B, EOS, EOS, EOS), (EOS, A, B, EOS, A, A, C, C, EOS, EOS)}
@@ -168,7 +190,9 @@ def windows_read(network, *texts, **keys):
     return Model(network, TOKENIZER).generate(*texts, **keys), seen
 
 
-@pytest.mark.parametrize("passes, left", [(0, [7, 6, 5, 4, 3, 2, 1]), (1, [7]), (3, [7, 4, 2]), (50, [7, 6, 5, 4, 3, 2, 1])])
+@pytest.mark.parametrize(
+    "passes, left", [(0, [7, 6, 5, 4, 3, 2, 1]), (1, [7]), (3, [7, 4, 2]), (50, [7, 6, 5, 4, 3, 2, 1])]
+)
 def test_a_gap_is_revealed_in_so_many_passes_with_its_goal_in_sight(passes, left):
     [sample], seen = windows_read(tiny(passes=passes), "ab", "cc", length=7)
     assert seen[0] == [EOS, A, B, *[MASK] * 7, C, C, EOS]
@@ -189,7 +213,11 @@ def test_the_surest_slot_is_revealed_first(order, expected):
 @pytest.mark.parametrize("order", ["margin", "confidence", "random"])
 @pytest.mark.parametrize("canvas", [0, 6])
 def test_a_prompt_gets_the_same_text_in_any_batch(order, canvas):
-    model, starts, goals = Model(tiny(order=order, canvas=canvas), TOKENIZER), ["a", "bcabca", ""], ["", "", "cb"]
+    model, starts, goals = (
+        Model(tiny(order=order, canvas=canvas), TOKENIZER),
+        ["a", "bcabca", ""],
+        ["", "", "cb"],
+    )
     keys = dict(max_new_tokens=9, min_new_tokens=2)
     alone = [model.generate(start, goal, **keys)[0].tokens for start, goal in zip(starts, goals, strict=True)]
     assert [sample.tokens for sample in model.generate(starts, goals, **keys)] == alone

@@ -59,7 +59,10 @@ def test_sample_py_writes_fills_in_and_fills_templates_as_the_api_does(on_text, 
     assert free["generated"] == model.generate("the", **own)[0].generated
     assert free["generated"] != model.generate("the", length=5)[0].generated
     assert toward["tokens"] == model.generate("the", "mat.", **own)[0].tokens
-    assert filled["gaps"] == model.fill("a___cat___.", **own)[0].gaps and list(map(len, filled["gaps"])) == [5, 5]
+    assert filled["gaps"] == model.fill("a___cat___.", **own)[0].gaps and list(map(len, filled["gaps"])) == [
+        5,
+        5,
+    ]
 
 
 def test_an_export_probes_and_fim_are_refused(tmp_path, stories, on_text):
@@ -79,24 +82,24 @@ def test_a_gpts_weights_are_a_head_start(tmp_path, stories, on_text):
     assert warm["val_loss"] < column(on_text, "val_loss")[0] - 0.1
 
 
-@pytest.mark.parametrize("asked, canvas", [(0, 4), (2, 4), (7, 7)])
-def test_the_canvas_fits_the_longest_answer_of_a_file(tmp_path, asked, canvas):
-    keys = dict(model="diffusion", max_iters=0, file_keys={"diffusion_canvas": asked})
-    turns = [("user", "a long question"), ("assistant", "ab"), ("user", "another")]
-    chats = [[*turns, ("assistant", f"{n % 10}"), ("user", f"{n}"), ("assistant", "c")] for n in range(40)]
-    lines = [json.dumps({"messages": [dict(role=r, content=c) for r, c in chat]}) for chat in chats]
-    (tmp_path / "chats.jsonl").write_text("\n".join(lines))
-    fit(tmp_path / "chats", tmp_path / "chats.jsonl", block_size=160, **keys)
-    assert 3 <= newest_checkpoint(tmp_path / "chats").config.diffusion_canvas <= max(asked, 4)
-    fit(tmp_path / "rows", rows_file(tmp_path, longest=3), **keys)  # which still has words of five letters
-    assert newest_checkpoint(tmp_path / "rows").config.diffusion_canvas == max(canvas, 6)
+def test_the_canvas_fits_the_longest_answer_of_a_file(tmp_path):
+    turns = [("assistant", "ab"), ("user", "a long question"), ("assistant", "c")]
+    chats = [[dict(role=r, content=c) for r, c in [("user", str(n)), *turns]] for n in range(40)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    rows = rows_file(tmp_path, longest=5)
+    for data, asked, canvas in (rows, 2, 6), (rows, 7, 7), (tmp_path / "chats.jsonl", 0, 3):
+        keys = dict(model="diffusion", max_iters=0, block_size=160, file_keys={"diffusion_canvas": asked})
+        fit(tmp_path / str(asked), data, **keys)
+        assert newest_checkpoint(tmp_path / str(asked)).config.diffusion_canvas == canvas
 
 
 @pytest.mark.slow
 def test_the_accuracy_is_the_same_in_training_in_evaluate_py_and_through_sample_py(tmp_path, capsys):
     (task := tmp_path / "copy.py").write_text(COPY)
     shape = dict(arch="gpt2", n_embd=32, batch_size=32, max_iters=100, lr_decay_iters=100, optimizer="muon")
-    accuracy = fit(tmp_path / "run", task, model="diffusion", eval_interval=0, eval_iters=0, **shape)["val_accuracy"]
+    accuracy = fit(tmp_path / "run", task, model="diffusion", eval_interval=0, eval_iters=0, **shape)[
+        "val_accuracy"
+    ]
     assert 0.1 < accuracy < 1
     scoring, out = [f"--checkpoint={tmp_path / 'run'}", f"--dataset={task}"], tmp_path / "answers.jsonl"
     assert evaluate.main(scoring)["accuracy"] == accuracy

@@ -22,9 +22,8 @@ import nanobst
 import sample
 import train
 from nanobst.batch import Batch, Inputs, named_losses
-from nanobst.checkpoint.run_folder import newest_checkpoint
+from nanobst.checkpoint.run_folder import newest_checkpoint, read_info
 from nanobst.config import Config
-from nanobst.checkpoint.run_folder import read_info
 from nanobst.errors import UserError
 from nanobst.evaluation import probes
 from nanobst.fast import check
@@ -208,7 +207,12 @@ def test_a_bound_is_reported_as_one(tmp_path, stories, capsys):
     body = 'bounds = ("loss",)'
     final = fit(tmp_path / "run", stories, model=subclass(tmp_path, "GPT", body), max_iters=1)
     assert f"val_bits_per_byte <= {final['val_bits_per_byte']:.4f}" in capsys.readouterr().out
-    assert read_info(tmp_path / "run")["bounds"] == ["val_loss", "val_bits_per_byte", "test_loss", "test_bits_per_byte"]
+    assert read_info(tmp_path / "run")["bounds"] == [
+        "val_loss",
+        "val_bits_per_byte",
+        "test_loss",
+        "test_bits_per_byte",
+    ]
 
 
 ECHO = """
