@@ -19,7 +19,7 @@ min_lr = 1e-4
 batch_size = 32
 gradient_accumulation_steps = 1
 warmup_iters = 20
-max_flops = 2e12
+max_flops = 1e12
 compile = False
 
 eval_interval = 0  # only at the start and the end, since diffusion takes 36 passes for each answer
