@@ -1,11 +1,22 @@
 import os
 import random
+from collections import Counter
 
 import pytest
 import tiktoken
 import torch
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("mostly_slow"):
+            if cases[item.function] % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
 
 
 @pytest.fixture(scope="session", autouse=True)

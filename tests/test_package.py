@@ -64,6 +64,7 @@ def test_the_wheel_has_one_top_level_name_and_no_data(wheel):
     assert {f"nanobst/_scripts/{path.relative_to(ROOT)}" for path in shipped} <= set(names)
 
 
+@pytest.mark.slow
 def test_every_command_works_from_an_empty_folder(wheel, tmp_path):
     packages = install(tmp_path / "env", wheel)
     before = set(packages.rglob("*"))
@@ -94,6 +95,7 @@ def test_every_command_works_from_an_empty_folder(wheel, tmp_path):
     assert set(packages.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_an_editable_install_runs_the_checkout(source, tmp_path):
     install(tmp_path, "--editable", source)
     code = "from nanobst.paths import checkout_root as r; from importlib.util import find_spec as f"

@@ -7,16 +7,19 @@ import train
 ON_CPU = ["config/quickstart.py", "--device=cpu", "--dtype=float32"]
 
 
+@pytest.mark.slow
 def test_the_bst_finds_the_path(tmp_path):
     assert train.main([*ON_CPU, f"--out_dir={tmp_path}"])["val_accuracy"] >= 0.99
 
 
+@pytest.mark.slow
 def test_a_gpt_follows_edges_and_guesses_the_arm(tmp_path):
     metrics = train.main([*ON_CPU, f"--out_dir={tmp_path}", "--model=gpt", "--eval_interval=0"])
     assert 0.4 <= metrics["val_accuracy"] <= 0.6
 
 
 @pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp"])
+@pytest.mark.mostly_slow(4)
 def test_every_model_ends_with_paths_and_a_sentence(tmp_path, capsys, model):
     metrics = train.main(
         [*ON_CPU, f"--out_dir={tmp_path}", f"--model={model}", "--max_iters=3", "--eval_iters=1"]

@@ -74,6 +74,7 @@ def run_copy(script, monkeypatch, *arguments):
 
 @pytest.mark.parametrize("use_bst", [False, True])
 @each_release
+@pytest.mark.slow
 def test_its_scripts_train_resume_sample_and_convert(
     release, tmp_path, stories, monkeypatch, capsys, use_bst
 ):
@@ -100,6 +101,7 @@ def test_its_scripts_train_resume_sample_and_convert(
 
 
 @each_release
+@pytest.mark.slow
 def test_its_train_script_runs_on_two_ranks(release, tmp_path, stories):
     finish(start(release / "train.py", *flags(tmp_path / "old", stories, use_bst=True), ranks=2))
     fit(tmp_path / "new", stories, use_bst=True)
@@ -127,6 +129,7 @@ def test_its_star_graph_config_trains(tmp_path):
 
 
 @files("data/**/prepare.py")
+@pytest.mark.mostly_slow(5)
 def test_its_prepare_scripts_make_data(path, tmp_path, stories, monkeypatch):
     options = {"data": [stories], "reverse": ["--rows=200"], "stargraph": ["--num_samples=20"]}
     arguments = options.get(
@@ -208,6 +211,7 @@ def test_the_second_releases_runs_resume_on_their_own_curve_and_keep_their_count
 
 
 @pytest.mark.parametrize("name", ["bst", "mtp", "nextlat"])
+@pytest.mark.mostly_slow(3)
 def test_a_copy_of_its_model_file_trains_and_samples_as_ours(tmp_path, stories, name):
     copy = str(shutil.copy(SECOND / f"models/model_{name}.py", tmp_path / "mine.py"))
     keys = dict(max_iters=3, bst_told_gaps=4, file_keys={"mtp_heads": "parallel"} if name == "mtp" else None)
@@ -229,6 +233,7 @@ def test_a_copy_of_its_model_gpt_works_by_itself():
 @pytest.mark.parametrize(
     "flag", ["--model={}/token_order.py", "--model={}/gated_head.py", "--dataset={}/sort_task.py"]
 )
+@pytest.mark.mostly_slow(3)
 def test_its_examples_train(tmp_path, stories, flag):
     assert train.main([*flags(tmp_path, stories, max_iters=2), flag.format(SECOND / "examples")])["step"] == 2
 

@@ -34,6 +34,7 @@ def steps_on_disk(folder):
 @both_formats
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("use_bst", [False, True])
+@pytest.mark.mostly_slow(5)
 def test_resume_is_exact(tmp_path, stories, use_bst, optimizer, kind):
     keys = dict(use_bst=use_bst, optimizer=optimizer, checkpoint_format=kind, dropout=0.1, log_interval=4)
     fit(tmp_path / "straight", stories, max_iters=20, **keys)
@@ -42,6 +43,7 @@ def test_resume_is_exact(tmp_path, stories, use_bst, optimizer, kind):
     assert_same_run(tmp_path / "broken", tmp_path / "straight")
 
 
+@pytest.mark.slow
 def test_resume_after_a_crash_keeps_the_loss_scale_and_callback_state(tmp_path, stories):
     class Count:
         calls = 0
@@ -247,6 +249,7 @@ def test_a_torn_last_row_of_metrics_is_dropped(tmp_path, stories):
 
 
 @both_formats
+@pytest.mark.slow
 def test_each_file_operation_of_a_save_can_fail(tmp_path, stories, monkeypatch, kind):
     keys = dict(checkpoint_format=kind, n_layer=1, eval_interval=1, eval_iters=1)
     fit(tmp_path / "straight", stories, max_iters=3, **keys)

@@ -97,6 +97,7 @@ def maze_near_misses(path):
 
 
 @pytest.mark.parametrize("size, problems", [(4, 1000), (5, 50), (2, 20)])
+@pytest.mark.mostly_slow(2)
 def test_mazes_accept_exactly_the_shortest_paths(size, problems):
     with_a_choice = 0
     for seed in range(problems):

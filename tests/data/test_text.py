@@ -106,6 +106,7 @@ def test_other_encodings_are_named_with_their_offset(tmp_path, monkeypatch):
     assert text_of(load(path, encoding="utf-16-le"), "val").endswith("“ok”\n")
 
 
+@pytest.mark.slow
 def test_any_locale(tmp_path):
     path = write(tmp_path / "é.jsonl", FILES["docs.jsonl"])
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

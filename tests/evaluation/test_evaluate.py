@@ -123,6 +123,7 @@ def test_star_graphs_of_another_shape(here):
         assert [each["expected"].count(",") for each in predictions()] == [length - 1] * 3
 
 
+@pytest.mark.slow
 def test_ranks_agree_with_one_process(here, monkeypatch):
     monkeypatch.setattr(answers, "MOST_ROWS_PER_BATCH", 4)
     flag = saved(here / "m.pt", *toy("abcd=", use_bst=True, batch_size=4, tie_embeddings=True))

@@ -58,6 +58,7 @@ def table(out):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys):
     task, config, out, hold = (tmp_path / name for name in ("task.py", "hold.py", "grid", "hold"))
     task.write_text(TASK)

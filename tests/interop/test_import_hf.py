@@ -129,6 +129,7 @@ def test_cut_off_and_missing_files(tmp_path):
     "source, name",
     [("gpt2", "openai-community/gpt2"), ("hf:HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M")],
 )
+@pytest.mark.slow
 def test_pretrained_models_match_transformers(source, name, capsys):
     needs_hub(name)
     prompt = "In 1969, the first people to walk on the Moon"

@@ -27,6 +27,7 @@ FLAVOURS = [
 @pytest.mark.parametrize("eos_rate", [0, 0.15])
 @pytest.mark.parametrize("keys", FLAVOURS)
 @pytest.mark.parametrize("use_bst", [False, True])
+@pytest.mark.mostly_slow(3)
 def test_loss_and_gradients_equal_the_definition(use_bst, keys, eos_rate, monkeypatch):
     monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 100)
     batch, keys = random_batch(1, eos_rate=eos_rate), keys | dict(use_bst=use_bst, bst_pairs_per_token=0)
@@ -56,6 +57,7 @@ def test_half_precision_stays_close(use_bst, dtype):
         assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
+@pytest.mark.slow
 def test_compiled_head_equals_eager():
     batch, results = random_batch(3), []
     for compile in (False, True):
@@ -64,6 +66,7 @@ def test_compiled_head_equals_eager():
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_compiled_tiles_equal_the_definition_and_compute_no_padding(monkeypatch):
     monkeypatch.setattr(pairs, "TILES_FROM_LENGTH", 1)
     keys, batch = dict(use_bst=True, bst_pairs_per_token=0, block_size=40), random_batch(3, 3, 40, 0.04)

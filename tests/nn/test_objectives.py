@@ -33,6 +33,7 @@ each_rival = pytest.mark.parametrize("name", RIVALS)
 
 @each_rival
 @pytest.mark.parametrize("keys", [FLAVOURS[0], FLAVOURS[1] | {"activation_checkpointing": True}, FLAVOURS[3]])
+@pytest.mark.mostly_slow(2)
 def test_loss_and_gradients_equal_the_formulas(name, keys, monkeypatch):
     """The plain versions read one document up to one position, so they also show that nothing else is seen."""
     monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 200)
@@ -58,6 +59,7 @@ def test_flops_are_those_that_torch_counts(keys):
 
 
 @each_rival
+@pytest.mark.mostly_slow(3)
 def test_a_rival_starts_from_a_gpt_resumes_exactly_and_exports_it(tmp_path, stories, name):
     transformers = pytest.importorskip("transformers")
     before = fit(tmp_path / "gpt", stories, max_iters=3)
@@ -73,6 +75,7 @@ def test_a_rival_starts_from_a_gpt_resumes_exactly_and_exports_it(tmp_path, stor
     torch.testing.assert_close(theirs(ids).logits, ours.predict(ours.encode(ids)), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_rivals_follow_one_curve_under_every_parallelism(tmp_path, stories):
     layouts = {
         "ddp": {},

@@ -290,6 +290,7 @@ def test_previews_grade_answers():
     assert right == f"ab[{tokenizer.decode(answer)}] right" and "] wrong, not " in wrong
 
 
+@pytest.mark.slow
 def test_the_package_is_lazy_and_finds_the_models_from_anywhere(tmp_path):
     network, tokenizer = toy(use_bst=True)
     write_weights(tmp_path / "model.pt", Checkpoint(network.config, tokenizer, network.state_dict()))

@@ -21,6 +21,7 @@ def random_model(name, chars="abcdefg", **keys):
 
 @each_rival
 @pytest.mark.parametrize("keys", [{"n_kv_head": 2}, {"arch": "gpt2", "block_size": 12}])
+@pytest.mark.mostly_slow(3)
 def test_greedy_text_is_the_same(name, keys):
     """With 12 positions, the text outgrows the window."""
     model, prompts = random_model(name, **keys), ["a", "gfe", "abcdefgab", "ab<|endoftext|>c"]
@@ -36,6 +37,7 @@ def test_greedy_text_is_the_same(name, keys):
 @pytest.mark.parametrize(
     "name, keys", [("nextlat", {"temperature": 1.5}), ("sequential", {"temperature": 2, "top_k": 2})]
 )
+@pytest.mark.slow
 def test_sampled_text_has_the_models_own_distribution(name, keys):
     model, count = random_model(name, "abc", n_layer=1), 600
     samples = model.generate(

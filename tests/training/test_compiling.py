@@ -38,6 +38,7 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
 @pytest.mark.parametrize("model, most", [("gpt", 2), ("bst", 5), ("nextlat", 3), ("mtp", 2)])
+@pytest.mark.mostly_slow(5)
 def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, model, most):
     sizes = dict(n_layer=3, batch_size=2, gradient_accumulation_steps=2 * ranks)
     with fake_world(ranks) as world:
@@ -51,6 +52,7 @@ def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, model,
 
 
 @pytest.mark.parametrize("keys", [{}, LEAN | {"token_shift": True}])
+@pytest.mark.mostly_slow(2)
 def test_cuda_graphs_make_an_encoder_one_call_and_change_no_loss(calls, tmp_path, stories, keys):
     keys = keys | dict(max_iters=3, gradient_accumulation_steps=2, n_layer=3)
     fit(tmp_path / "plain", stories, **keys)

@@ -119,10 +119,28 @@ def check_resumed(folder, alone):
         assert_same_curve(folder / name, alone / name[:3])
 
 
+def test_two_fsdp_ranks_match_one_process(tmp_path, stories):
+    keys = CASES["muon"] | dict(max_iters=5)
+    fit(tmp_path / "alone", stories, **keys)
+    finish(start("train.py", *flags(tmp_path / "two", stories, **keys, parallel="fsdp"), ranks=2))
+    assert_same_curve(tmp_path / "two", tmp_path / "alone", TOLERANCE["muon"])
+    assert_same_updates(tmp_path / "two", tmp_path / "alone")
+
+
+@pytest.mark.parametrize("check", [assert_same_curve, assert_same_updates])
+def test_these_checks_notice_half_of_muons_rate(tmp_path, stories, check):
+    for name, rate in ("whole", 1e-2), ("half", 5e-3):
+        fit(tmp_path / name, stories, **CASES["muon"], max_iters=5, muon_learning_rate=rate)
+    with pytest.raises(AssertionError):
+        check(tmp_path / "half", tmp_path / "whole")
+
+
+@pytest.mark.slow
 def test_ddp_on_two_ranks_matches_one_process(saved_on_two, alone):
     check_cases(saved_on_two, alone, "ddp")
 
 
+@pytest.mark.slow
 def test_resume_under_fsdp_is_exact(saved_on_two):
     runs = list((saved_on_two / "straight").iterdir())
     assert len(runs) == 8
@@ -130,12 +148,14 @@ def test_resume_under_fsdp_is_exact(saved_on_two):
         assert_same_run(saved_on_two / "broken" / straight.name, straight)
 
 
+@pytest.mark.slow
 def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_two, alone):
     for keys in resumed_runs(tmp_path, saved_on_two, stories):
         fit(keys["out_dir"], **keys)
     check_resumed(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two, alone):
     runs = [
         keys_for(tmp_path / name, stories, parallel="fsdp", reshard=False, **keys)
@@ -150,6 +170,7 @@ def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two
     check_resumed(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_two, alone):
     runs = [keys_for(tmp_path / name, stories, reshard=True, **keys) for name, keys in CASES.items()]
     runs += resumed_runs(tmp_path, saved_on_two, stories, reshard=False)
@@ -162,6 +183,7 @@ def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_
     check_resumed(tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_eight_ranks_with_shard_size(tmp_path, stories, alone):
     keys = CASES["bst"] | dict(parallel="hsdp", shard_size=4, print_samples=False)
     out, _ = finish(start("train.py", *flags(tmp_path, stories, **keys), ranks=8))
@@ -169,11 +191,13 @@ def test_eight_ranks_with_shard_size(tmp_path, stories, alone):
     assert_same_curve(tmp_path, alone / "bst")
 
 
+@pytest.mark.slow
 def test_bad_input_is_reported_once(tmp_path, stories):
     _, err = finish(start("train.py", *flags(tmp_path, stories, shard_size=3), ranks=2), ok=False)
     assert err.count("error: shard_size=3 does not divide") == 1 and 'train.py", line' not in err
 
 
+@pytest.mark.slow
 def test_compiled_blocks_under_fsdp_match_and_compile_once(tmp_path, stories, alone):
     (tmp_path / "frozen.py").write_text(
         """

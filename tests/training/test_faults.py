@@ -21,6 +21,7 @@ def wait_for_steps(process, folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.mostly_slow(3)
 def test_a_signal_saves_and_leaves_and_a_live_folder_is_refused(tmp_path, stories, number):
     process = start("train.py", *flags(tmp_path / "run", stories, **ENDLESS))
     try:
@@ -39,6 +40,7 @@ def test_a_signal_saves_and_leaves_and_a_live_folder_is_refused(tmp_path, storie
 
 
 @pytest.mark.parametrize("number, kind", [(signal.SIGUSR1, "sharded"), (signal.SIGKILL, "single")])
+@pytest.mark.slow
 def test_all_ranks_save_when_torchrun_is_signalled_or_killed(tmp_path, stories, number, kind):
     launcher = ["--standalone", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
     arguments = flags(tmp_path, stories, checkpoint_format=kind, parallel="fsdp", **ENDLESS)
@@ -66,6 +68,7 @@ callbacks = [Fault()]
     return tmp_path / "fault.py"
 
 
+@pytest.mark.slow
 def test_torchrun_heals_a_killed_worker(tmp_path, stories):
     fault = on_rank_1(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)")
     arguments = flags(tmp_path / "run", stories, init_from="resume")
@@ -79,6 +82,7 @@ def test_torchrun_heals_a_killed_worker(tmp_path, stories):
     )
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
     fault = on_rank_1(tmp_path, "raise OSError(5, 'Input/output error', 'tokens.bin')")
     _, err = finish(start("train.py", fault, *flags(tmp_path / "run", stories), ranks=2), ok=False)
@@ -87,6 +91,7 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "hsdp"])  # HSDP waits in groups of its own
+@pytest.mark.slow
 def test_a_rank_that_stops_answering_is_reported(tmp_path, stories, parallel):
     keys = flags(tmp_path / "run", stories, rank_timeout=10, parallel=parallel)
     arguments = on_rank_1(tmp_path, "time.sleep(12)"), *keys
@@ -95,6 +100,7 @@ def test_a_rank_that_stops_answering_is_reported(tmp_path, stories, parallel):
 
 
 @pytest.mark.parametrize("kind, ranks", [("single", 1), ("sharded", 2)])
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_leaves_the_previous_checkpoint(tmp_path, stories, kind, ranks):
     fit(tmp_path, stories, max_iters=5, checkpoint_format=kind)
     before = names(tmp_path)
@@ -111,6 +117,7 @@ def test_a_disk_that_takes_no_more_leaves_the_previous_checkpoint(tmp_path, stor
     assert names(tmp_path) == before and newest_checkpoint(tmp_path).step == 5
 
 
+@pytest.mark.slow
 def test_short_soak():
     out, _ = finish(start("tests/soak.py", "--kills=12", "--seed=1"))
     assert out.startswith("12 kills") and " 0 of them" not in out

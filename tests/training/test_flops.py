@@ -60,7 +60,8 @@ def charged_and_counted(folder, data, **keys):
     return fit(folder / "run", data, **shape | keys, callbacks=[At([1], count)])["flops"], counts[0]
 
 
-@pytest.mark.parametrize("on_rows", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.mostly_slow(5)
+@pytest.mark.parametrize("on_rows", [False, True])
 @pytest.mark.parametrize("name", [*MODELS, "repeated", "side_head", "lstm", "first_third", "denoiser"])
 def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
     keys = MODELS[name] if name in MODELS else dict(model=model_file(tmp_path, name))
@@ -68,6 +69,7 @@ def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
     assert charged == pytest.approx(counted, rel=0.05)
 
 
+@pytest.mark.slow
 def test_tiles_and_recomputed_blocks_cost_nothing_more(tmp_path, stories):
     keys = dict(model=model_file(tmp_path, "side_head"), bst_pairs_per_token=0, max_iters=1, eval_iters=1)
     with pytest.MonkeyPatch.context() as patch:
@@ -87,6 +89,7 @@ def test_the_looped_and_the_recurrent_stack_cost_what_they_do_by_hand(tmp_path, 
         assert final["flops"] == 6 * tokens * (2 * block + V * C)
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_a_users_model_too(tmp_path, stories):
     arguments = flags(
         tmp_path / "run", stories, model=model_file(tmp_path, "repeated"), vocab_size=40, max_iters=1

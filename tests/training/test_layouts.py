@@ -44,6 +44,7 @@ def dry_run(capsys, *flags):
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("ranks, layout", [*LAYOUTS.items(), (64, LAYOUTS[512] | {"reshard": False})])
+@pytest.mark.mostly_slow(5)
 def test_the_predicted_collectives_are_those_of_a_step(model, ranks, layout):
     config = replace(SMALL, **MODELS[model], **layout, gradient_accumulation_steps=3 * ranks)
     expected = Costs(config, torch.float32, False).collectives(Spread(**layout), 3)
@@ -59,6 +60,7 @@ def test_the_predicted_collectives_are_those_of_a_step(model, ranks, layout):
     assert seen.counts["allreduce_"] - expected["all_reduce"] in (3, 4)  # of counts, losses and the stop flag
 
 
+@pytest.mark.slow
 def test_gpt2_gathers_each_block_once_a_step_if_memory_allows(capsys):
     flags = ["config/train_gpt2.py", "--parallel=fsdp"]
     report = dry_run(capsys, *flags, *ON_H100S, "--dry_run_ranks=8")
@@ -126,6 +128,7 @@ def test_torchs_own_norms_in_a_block_work_with_16_bit_gains(norm, tmp_path):
         ),
     ],
 )
+@pytest.mark.mostly_slow(17)
 def test_the_estimate_is_near_the_measured_peak(ranks, keys):
     sizes = dict(n_layer=4, n_embd=128, mlp_width=0, block_size=64, batch_size=4, vocab_size=500)
     config = replace(SMALL, **sizes | keys)
@@ -137,6 +140,7 @@ def test_the_estimate_is_near_the_measured_peak(ranks, keys):
     assert costs.surely_enough(rows) > measured
 
 
+@pytest.mark.slow
 def test_resharding_accumulates_in_little_more_than_the_memory_of_one_pass():
     one, resharded, whole = accumulation_peaks(replace(SMALL, n_layer=6, n_embd=128, mlp_width=0))
     assert resharded < 1.2 * one < whole
@@ -146,12 +150,14 @@ def test_resharding_accumulates_in_little_more_than_the_memory_of_one_pass():
     "ranks, limit, layout",
     [(8, 0, ("ddp", False)), (8, 20, ("fsdp", False)), (64, 12, ("hsdp", True)), (64, 5, ("fsdp", True))],
 )
+@pytest.mark.mostly_slow(4)
 def test_auto_takes_the_fastest_layout_that_fits(capsys, ranks, limit, layout):
     flags = [f"--dry_run_ranks={ranks}", f"--memory_limit={limit}", "--gradient_accumulation_steps=128"]
     report = dry_run(capsys, *ON_H100S, *LARGE, *flags, "--batch_size=1", "--block_size=512")
     assert (report["parallel"], report["reshard"], report["fits"]) == (*layout, True)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = [
@@ -182,6 +188,7 @@ def test_a_dry_run_counts_as_the_real_run_does(capsys, tmp_path):
     assert report["hours"] == pytest.approx(2 * report["flops_per_step"] / (0.5 * 989e12) / 3600)
 
 
+@pytest.mark.slow
 def test_in_a_dry_run_too_the_weights_decide_the_shape(capsys, tmp_path, stories):
     gpt2 = dry_run(capsys, *ON_H100S, "--init_from=gpt2", "--n_layer=3", "--block_size=8", "--batch_size=1")
     assert gpt2["parameters"] == 124_439_808 - (1024 - 8) * 768

@@ -27,6 +27,7 @@ def crash(**_):
 
 @both_formats
 @pytest.mark.parametrize("spelling", ["", "best_ckpt", "the file", "a link"])
+@pytest.mark.mostly_slow(5)
 def test_overwriting_the_run_that_we_start_from_keeps_its_weights(tmp_path, stories, kind, spelling):
     folder = tmp_path / "run"
     fit(folder, stories, checkpoint_format=kind)
@@ -90,6 +91,7 @@ def test_under_nohup_a_hangup_is_ignored(tmp_path, stories):
         signal.signal(signal.SIGHUP, usual)
 
 
+@pytest.mark.slow
 def test_a_run_whose_output_is_closed_saves_and_leaves(tmp_path, stories):
     process = start(
         "train.py", *flags(tmp_path, stories, max_iters=10**6, eval_interval=0), stderr=subprocess.STDOUT
@@ -108,6 +110,7 @@ def test_a_callers_own_redirection_ends_when_it_says(tmp_path, stories):
 
 
 @both_formats
+@pytest.mark.mostly_slow(2)
 def test_a_run_loads_whenever_it_rotates(tmp_path, stories, monkeypatch, kind):
     """A whole rotation happens before each of the first file reads in turn, and once the checkpoint is open."""
     keys, step = dict(checkpoint_format=kind, eval_interval=1, lr_decay_iters=99, init_from="resume"), [0]
@@ -136,6 +139,7 @@ def test_a_run_loads_whenever_it_rotates(tmp_path, stories, monkeypatch, kind):
         assert all(tensor.any() for tensor in targets.values()) and checkpoint.step == step[0] - 1
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_inside_a_large_shard_gets_one_line(tmp_path, stories):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
     (tmp_path / "full.py").write_text(limit)

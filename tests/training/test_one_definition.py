@@ -59,6 +59,7 @@ def sampled_loss(model, text="the cat sat"):
 
 @pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.mostly_slow(3)
 def test_an_override_is_what_trains_validates_and_samples(tmp_path, stories, base, change):
     keys = BASES[base] | dict(max_iters=1, eval_iters=1, init_std=0.3)
     path = subclass(tmp_path, base, CHANGES[change])

@@ -188,6 +188,7 @@ def test_named_terms_are_means_over_the_whole_step(tmp_path, stories, order_run)
     assert loss == pytest.approx({step: next_token[step] + 0.5 * order[step] for step in loss}, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_own_models_follow_one_curve_on_three_ranks(tmp_path, stories):
     (tmp_path / "rows.jsonl").write_text(
         "".join(json.dumps({"prompt": f"{n * n}=", "completion": str(n)}) + "\n" for n in range(0, 900, 7))
@@ -214,6 +215,7 @@ def test_own_models_follow_one_curve_on_three_ranks(tmp_path, stories):
 
 
 @pytest.mark.parametrize("path", [ORDER, GATED])
+@pytest.mark.mostly_slow(2)
 def test_an_own_model_resumes_exactly_and_only_when_named(tmp_path, stories, path):
     fit(tmp_path / "straight", stories, model=path, dropout=0.1)
     fit(tmp_path / "broken", stories, model=path, dropout=0.1, max_iters=4)

@@ -129,6 +129,7 @@ def test_a_useless_freeze_is_refused(tmp_path, stories, pattern, message):
 
 @pytest.mark.parametrize("use_bst", [False, True])
 @pytest.mark.parametrize("name, budget", [("tokens", 1000), ("flops", 1e8)])
+@pytest.mark.mostly_slow(4)
 def test_a_budget_ends_the_run_sizes_its_schedule_and_survives_a_kill(
     tmp_path, stories, use_bst, name, budget
 ):

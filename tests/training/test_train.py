@@ -35,6 +35,7 @@ def test_schedule():
 
 @pytest.mark.parametrize("use_bst", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.mostly_slow(5)
 def test_a_run_learns_and_leaves_its_folder(tmp_path, stories, use_bst, dtype):
     keys = dict(max_iters=23, log_interval=10, eval_interval=15, experiment_name="a", garbage_collect=7)
     fit(tmp_path, stories, use_bst=use_bst, dtype=dtype, **keys)
@@ -173,6 +174,7 @@ def test_five_bad_steps_in_a_row_stop_the_run(tmp_path, stories):
     assert all(tensor.isfinite().all() for tensor in newest_checkpoint(tmp_path).model.values())
 
 
+@pytest.mark.slow
 def test_float16_overflows_lower_the_scale_and_do_not_count(tmp_path, stories):
     fit(tmp_path, stories, dtype="float16", callbacks=[poison(range(2, 9))])
     assert newest_checkpoint(tmp_path).loop["loss_scale"] <= 2.0 ** (16 - 7)
@@ -251,6 +253,7 @@ def test_star_graphs_report_accuracy_and_print_paths(tmp_path, capsys):
     assert "=" in capsys.readouterr().out.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_with_no_compiler_one_warning_and_a_bar_on_a_terminal(tmp_path, stories):
     ours, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 200))
