@@ -48,7 +48,7 @@ from nanobst.language_model import LanguageModel
 from nanobst.nn import norms
 from nanobst.overrides import Setting, read_overrides
 from nanobst.randomness import reseed
-from nanobst.training import flops, hooks, schedule, signals, startup, validation
+from nanobst.training import flops, hooks, recording, schedule, signals, startup, validation
 from nanobst.training.log import Log
 from nanobst.training.optimizers import build_optimizers, freeze, parameter_groups, state_by_name
 from nanobst.training.profiling import profiled
@@ -140,6 +140,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     wants_to_stop = cleanup.enter_context(signals.stop_requests())
     steps = range(progress.step, schedule.expected_last_step(config, dataset, progress))
     log = cleanup.enter_context(closing(Log(config, world, dtype, progress.run_id, steps)))
+    world.from_rank_0(lambda: recording.write(given, config, dataset, progress, world))
     log.introduce(model, dataset)
     saver = cleanup.enter_context(closing(Saver(config.checkpoint_format, world)))
     peak = hardware.peak_flops(world.device, dtype) * world.size

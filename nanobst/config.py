@@ -159,7 +159,7 @@ class Config(StarGraphKeys, BSTKeys):
     muon_on_gram: bool = key(False, "in float32, iterate on Gram matrices: the same update, for fewer FLOPs")
     grad_clip: float = key(1.0, "limit of the global gradient norm; 0 = off", least=0)
     decay_lr: bool = key(True, "follow lr_schedule; False leaves the rate alone")
-    lr_schedule: Literal["cosine", "linear", "wsd"] | Callable[..., float] = key(
+    lr_schedule: Literal["cosine", "linear", "wsd", "function"] | Callable[..., float] = key(
         "cosine", "after the warm-up: cosine, linear, wsd (flat, then linear), or a config file's function"
     )
     warmup_iters: int = key(2000, "steps of linear warm-up; left out, at most a tenth of the run", least=0)
@@ -433,7 +433,7 @@ class Config(StarGraphKeys, BSTKeys):
     def to_dict(self) -> dict[str, Any]:
         """The keys as plain data, for config.json and checkpoints. `Config(**d)` reads it back."""
         plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in CODE_KEYS}
-        return plain | ({"lr_schedule": "cosine"} if callable(self.lr_schedule) else {})
+        return plain | ({"lr_schedule": "function"} if callable(self.lr_schedule) else {})
 
 
 SHAPE_KEYS, CODE_KEYS = keys_with(Config, "shape"), keys_with(Config, "code")

@@ -21,6 +21,12 @@ class Setting(NamedTuple):
     is_read: bool = False  # the file itself goes on to use it
 
 
+class Unsaved(NamedTuple):
+    """The value of a key that a config.json cannot give. Another argument must, or this is the complaint."""
+
+    complaint: str
+
+
 def refuse_yaml(name: str) -> None:
     if name.lower().endswith((".yaml", ".yml")):
         raise UserError(
@@ -44,7 +50,8 @@ def run_config_file(name: str, current: Mapping[str, Any]) -> list[Setting]:
     assigned["__builtins__"] = (
         vars(sys.modules["builtins"]) | dict(current) | {"compile": current.get("compile")}
     )
-    user_files.run_source(source, str(path), assigned, "a config file is Python in UTF-8")
+    with user_files.neighbours_of(path.resolve()):
+        user_files.run_source(source, str(path), assigned, "a config file is Python in UTF-8")
 
     tree = ast.parse(source)
     read = {

@@ -5,19 +5,31 @@ import difflib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nanobst.config_files import MAX_CONFIG_BYTES as MAX_CONFIG_BYTES
-from nanobst.config_files import Setting, refuse_yaml, run_config_file
+from nanobst.config_files import Setting, Unsaved, refuse_yaml, run_config_file
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import named_schemas, shipped_schemas
 from nanobst.keys import TRUTH, checked, default_of, keys_of
 from nanobst.keys import check_fields as check_fields
 from nanobst.keys import key as key
+from nanobst.saved_config import repeat_settings
+from nanobst.user_files import locate
 
 Options = TypeVar("Options")
 HELP = ("-h", "--help")
 IGNORE = "ignore_keys"  # a flag that lists keys of other models, so that one command can serve them all
+
+
+class Given(dict[str, Any]):
+    """The keys that some arguments set, and for the run's record, those arguments and their config files."""
+
+    def __init__(self, keys: Mapping[str, Any], arguments: Sequence[str | Setting] = ()) -> None:
+        super().__init__(keys)
+        self.arguments = list(arguments)
+        self.files: dict[Path, bytes] = {}
 
 
 def asks_for_help(word: object) -> bool:
@@ -26,7 +38,7 @@ def asks_for_help(word: object) -> bool:
 
 def read_overrides(
     schema: type, argv: Sequence[str | Setting], usage: str = "", aliases: Mapping[str, str] | None = None
-) -> dict[str, Any]:
+) -> Given:
     """The keys of `schema` that the arguments set, applied left to right.
 
     If the schema has `file_keys`, that gets the values of the keys which the model's or task's file declares.
@@ -81,21 +93,27 @@ def _with_aliases(schema: type, aliases: Mapping[str, str] | None) -> dict[str, 
     return keys | {alias: keys[name] for alias, name in (aliases or {}).items()}
 
 
-def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[dict[str, Any], list[Setting]]:
+def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Given, list[Setting]]:
     """The values of `keys`, and the other settings: which files declare keys is known only at the end."""
-    given: dict[str, Any] = {}
+    given = Given({}, argv)
     others: list[Setting] = []
+    owed: list[Setting] = []
 
     def current() -> dict[str, Any]:
         flags = {setting.name: _literal(setting.value) for setting in others if not setting.file}
         return flags | {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
 
-    for setting in _settings([word for word in argv if not asks_for_help(word)], keys, current):
-        if spec := keys.get(setting.name):
+    for setting in _settings([word for word in argv if not asks_for_help(word)], keys, current, given.files):
+        if isinstance(setting.value, Unsaved):
+            owed.append(setting)
+        elif spec := keys.get(setting.name):
             given.pop(spec.metadata.get("replaces", ""), None)
             given[spec.name] = _value(spec, setting)
         else:
             others.append(setting)
+    for setting in owed:
+        if setting.name not in given:
+            raise UserError(setting.value.complaint)
     return given, others
 
 
@@ -107,15 +125,20 @@ def _literal(text: Any) -> Any:
         return text
 
 
-def _settings(rest: list[Any], keys: Mapping[str, Field], current: Callable[[], dict]) -> Iterator[Setting]:
-    """Lazily, so that a config file sees the values that are `current` by then."""
+def _settings(
+    rest: list[Any], keys: Mapping[str, Field], current: Callable[[], dict], files: dict[Path, bytes]
+) -> Iterator[Setting]:
+    """Lazily, so that a config file sees the values that are `current` by then. `files` gets each one's text."""
     while rest:
         argument = rest.pop(0)
         if isinstance(argument, Setting):
             yield argument
             continue
         if not argument.startswith("-"):
-            yield from run_config_file(argument, current())
+            repeats_a_run = argument.lower().endswith(".json") and "file_keys" in keys
+            settings = repeat_settings(argument) if repeats_a_run else run_config_file(argument, current())
+            files[locate(argument).resolve()] = locate(argument).read_bytes()
+            yield from settings
             continue
         name, equals, text = argument.lstrip("-").partition("=")
         name = name.replace("-", "_")

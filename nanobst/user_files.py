@@ -26,6 +26,9 @@ _DEFINES_EXAMPLE = re.compile(
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
 _classes: dict[str, type] = {}  # given from Python, in place of a file
 _our_models: dict[str, ModuleType] = {}
+_neighbours: dict[
+    str, tuple[Path, bytes]
+] = {}  # imported from beside a user's file: the file's name and text
 
 
 def shipped_models() -> list[str]:
@@ -80,7 +83,10 @@ def from_checkpoint(name: str) -> str:
 
 
 def read_source(path: Path) -> bytes:
-    source = path.read_bytes()
+    return as_python_reads(path.read_bytes())
+
+
+def as_python_reads(source: bytes) -> bytes:
     if is_utf16(source):  # Python reads every other ordinary encoding itself
         return source.decode("utf-16", errors="replace").encode()
     return source
@@ -95,7 +101,7 @@ def load(name: str, key: str) -> ModuleType:
         )
     if name.startswith(SAVED):
         raise UserError(
-            f"this run used the file {name.removeprefix(SAVED)}, and a checkpoint never runs code by itself; "
+            f"this run used the file {name.removeprefix(SAVED)}, and a saved run never runs code by itself; "
             f"if you trust that file, name it with --{key}={name.removeprefix(SAVED)}"
         )
     path = locate(name).resolve()
@@ -108,14 +114,49 @@ def load(name: str, key: str) -> ModuleType:
         module = ModuleType(f"{path.stem}_{digest(str(path))}")  # a name that shadows no other module
         module.__file__ = str(path)
         sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
-        with _our_model_files():
-            sys.path.append(str(path.parent))  # as in a script, its neighbours can be imported
-            try:
-                run_source(source, str(path), vars(module), f"--{key} takes a Python file in UTF-8")
-            finally:
-                sys.path.remove(str(path.parent))
+        with _our_model_files(), neighbours_of(path):
+            run_source(source, str(path), vars(module), f"--{key} takes a Python file in UTF-8")
         _loaded[path, source] = module
     return _loaded[path, source]
+
+
+def is_a_copy(path: Path) -> bool:
+    """Whether the file is one of those in a run's record: launch_N/files/ROLE/FILE."""
+    return path.parent.parent.name == "files" and (path.parents[2] / "launch.json").is_file()
+
+
+@contextmanager
+def neighbours_of(path: Path) -> Iterator[None]:
+    """Inside, the files beside this one can be imported, as in a script. Those of a copy go before their originals."""
+    folder = path.parent
+    for name in {name.partition(".")[0] for name in _neighbours}:
+        if _is_outdated(name, folder):  # two folders may each have a helper.py
+            for module in [module for module in _neighbours if module.partition(".")[0] == name]:
+                del _neighbours[module]
+                sys.modules.pop(module, None)
+    known, is_added = set(sys.modules), is_a_copy(path) or str(folder) not in sys.path
+    if is_added:
+        sys.path.insert(0 if is_a_copy(path) else len(sys.path), str(folder))
+    try:
+        yield
+    finally:
+        if is_added:
+            sys.path.remove(str(folder))
+        for name in sys.modules.keys() - known:
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            is_beside = file.is_relative_to(folder / name.partition(".")[0]) or file == folder / f"{name}.py"
+            if is_beside and file.is_file() and folder != checkout_root():
+                _neighbours[name] = file.relative_to(folder), file.read_bytes()
+
+
+def _is_outdated(package: str, folder: Path) -> bool:
+    """Whether the folder holds other code under the name of a neighbour that has been imported."""
+    files = [
+        (folder / file, text)
+        for name, (file, text) in _neighbours.items()
+        if name.partition(".")[0] == package
+    ]
+    return any(file.is_file() and file.read_bytes() != text for file, text in files)
 
 
 def run_source(source: bytes, name: str, variables: dict[str, Any], syntax_hint: str) -> None:
@@ -166,6 +207,10 @@ def classes_in(name: str, key: str) -> list[type]:
         if isinstance(value, type) and value.__module__ == module.__name__
     ]
     return list(dict.fromkeys(found))
+
+
+def class_named(name: Any) -> type | None:
+    return _classes.get(name)
 
 
 def name_of(value: Any) -> str:

@@ -1,31 +1,31 @@
 """The checkpoint format: one file for torch.load, or a folder of shards. docs/checkpoints.md describes both."""
 
 import functools
+import json
 import math
-import os
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanobst import user_files
 from nanobst.atomic import atomic_file
 from nanobst.checkpoint import sharded
-from nanobst.config import BUILT_IN_ARCHS, Config
+from nanobst.config import Config
+from nanobst.disk_cache import digest
 from nanobst.errors import UserError, first_line
-from nanobst.file_keys import DATA_KEYS
+from nanobst.saved_config import FIRST_RELEASE, without_code
 from nanobst.tokenizer.kinds import Tokenizer, tokenizer_from_state
 from nanobst.tokenizer.model_files import refuse_stand_in
 from nanobst.world import fill
 
 FORMAT_VERSION = 1
-FIRST_RELEASE: dict[str, Any] = {"rules_version": 1}  # later keys whose default is not what it did
 REMAP_AFTER_BYTES = 1 << 26
 
 Weights = dict[str, Tensor]
@@ -49,7 +49,7 @@ class Checkpoint:
         loop: dict[str, Any] | None = None,
         path: Path | None = None,  # if set, tensors that are not given are read from here when asked for
     ) -> None:
-        self.config, self.tokenizer, self.step = _without_code(config), tokenizer, step
+        self.config, self.tokenizer, self.step = without_code(config), tokenizer, step
         self.loop, self.path = loop or {}, path
         self._held: dict[str, Any] = {"model": model, "optimizer": optimizer or {}}
 
@@ -69,6 +69,17 @@ class Checkpoint:
         if self.path is not None and not self._held.get(section) and is_sharded(self.path):
             return sharded.shapes(self.path, section)
         return {name: tuple(tensor.shape) for name, tensor in sharded.flatten(self._section(section)).items()}
+
+    def fingerprint(self) -> str:
+        """Tells other weights, wherever the file lies. The checksums that our own files hold spare reading them."""
+        if self.path is not None and is_sharded(self.path):
+            with suppress(OSError):  # a live run has just deleted it
+                return digest(sorted(json.loads((self.path / sharded.CHECKSUMS).read_bytes()).items()))
+        elif self.path is not None:
+            with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
+                return digest([entry.CRC for entry in archive.infolist() if "/data/" in entry.filename])
+        as_bytes = (tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in self.model.values())
+        return digest([zlib.crc32(tensor.numpy().data) for tensor in as_bytes])
 
     @functools.cached_property
     def model(self) -> Weights:
@@ -112,24 +123,6 @@ class Checkpoint:
                 cropped = name.endswith("position_embedding.weight")
                 fill(target, saved[name][: len(target)] if cropped else saved[name])
                 touched += saved[name].nbytes
-
-
-def _without_code(config: Config) -> Config:
-    """Mark each Python file that the config names, so that it runs only if the user names it again."""
-    files = {key: getattr(config, key) for key in DATA_KEYS if user_files.is_task_file(getattr(config, key))}
-    files |= {key: value for key in DATA_KEYS if _is_lost_task(value := getattr(config, key))}
-    if config.checker:
-        files["checker"] = config.checker
-    if config.model and config.model not in user_files.shipped_models():
-        files["model"] = config.model
-    if config.arch not in (*BUILT_IN_ARCHS, *user_files.shipped_archs()):
-        files["arch"] = config.arch
-    marked: dict[str, Any] = {key: user_files.from_checkpoint(name) for key, name in files.items()}
-    return replace(config, **marked) if marked else config
-
-
-def _is_lost_task(value: Any) -> bool:
-    return isinstance(value, str) and value.endswith(".py") and "*" not in value and not os.path.exists(value)
 
 
 def make_header(config: Config, tokenizer: Tokenizer, step: int, loop: dict[str, Any]) -> dict[str, Any]:

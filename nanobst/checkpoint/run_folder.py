@@ -15,6 +15,7 @@ from nanobst.atomic import PARTIAL, remove, write_text
 from nanobst.checkpoint.format import Checkpoint, NewerFormat, read_checkpoint, read_header
 from nanobst.checkpoint.metrics_file import is_our_metrics_file
 from nanobst.errors import UserError, warn
+from nanobst.run_record import FOLDER, LAUNCH, launch_folders, read_json
 
 LATEST, BEST, RECOVERY = POINTERS = ("latest_ckpt", "best_ckpt", "recovery_ckpt")
 NANOGPT_CHECKPOINT = "ckpt.pt"
@@ -168,6 +169,9 @@ def clear(folder: Path, checkpoints: bool = True) -> None:
     _remove_partial_files(folder)
     for path in [folder / INFO, folder / "metrics.csv", *folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")]:
         remove(path)
+    if recorded := [path for path in launch_folders(folder).values() if (path / LAUNCH).exists()]:
+        for path in [folder / FOLDER / "repeat.sh", *recorded]:
+            remove(path)
     if checkpoints:
         remove_checkpoints(folder)
 
@@ -180,16 +184,9 @@ def remove_checkpoints(folder: Path, but: str = "") -> None:
             remove(path)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError):
-        if path.stat().st_size < 1 << 24 and isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
-
-
 def read_info(folder: Path) -> dict[str, Any]:
     """run_info.json: model, parameters, meaningless_metrics and finished. Empty if the run has none."""
-    return _read_json(folder / INFO)
+    return read_json(folder / INFO)
 
 
 def write_info(folder: Path, info: dict[str, Any]) -> None:
@@ -208,7 +205,7 @@ def is_finished_run(folder: Path) -> bool:
 
 def foreign_file(folder: Path) -> Path | None:
     """A file of someone else's under a name that a run writes, such as a Hugging Face model's config.json."""
-    has_our_config = {"out_dir", "init_from", "use_bst"} <= _read_json(folder / "config.json").keys()
+    has_our_config = {"out_dir", "init_from", "use_bst"} <= read_json(folder / "config.json").keys()
     is_ours = {
         "config.json": lambda: has_our_config,
         INFO: lambda: "meaningless_metrics" in read_info(folder),

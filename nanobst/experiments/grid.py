@@ -1,18 +1,18 @@
 """The runs that a compare.py command asks for, and whether their folders hold those very runs."""
 
-import ast
 import contextlib
 import io
 import itertools
 import json
 import math
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanobst import user_files
+from nanobst import code_files, run_record
 from nanobst.atomic import write_text
 from nanobst.checkpoint import run_folder
 from nanobst.compat.grid_records import upgraded
@@ -20,15 +20,17 @@ from nanobst.config import ALIASES, Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments.results import RECORD, read_json_object
-from nanobst.file_keys import DATA_KEYS, shipped_schemas
-from nanobst.keys import keys_of, keys_with
-from nanobst.overrides import IGNORE, declared_keys, read_overrides
-from nanobst.paths import checkout_root
+from nanobst.file_keys import shipped_schemas
+from nanobst.keys import keys_of
+from nanobst.overrides import IGNORE, Given, declared_keys, read_overrides
+from nanobst.run_record import DATA, Facts, differences, in_words
+from nanobst.saved_config import BUDGETS
+from nanobst.training.startup import foreseen_data
 
 MAX_RUNS = 10_000
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
-# These change no result, so they may differ from one launch to the next.
-FREE_KEYS = keys_with(Config, "output")
+_OPENED = (DATA, run_record.TEST_DATA, run_record.BASE)  # facts that only opening the files can tell
+LIMITS = ("max_iters", "max_epochs", *BUDGETS)
 
 
 @dataclass
@@ -37,7 +39,9 @@ class Run:
     seed: int
     folder: Path
     arguments: list[str]  # of train.py
-    keys: dict[str, Any]  # all that the user set and that decides the result, and digests of the code
+    keys: dict[
+        str, Any
+    ]  # all that the user set and that decides the result, and digests of its code and data
     threads: int = 0  # they decide the order in which a CPU adds numbers up, so a run keeps its count
     finished: bool = False
     failure: str = ""
@@ -47,6 +51,11 @@ class Run:
     @property
     def label(self) -> str:
         return self.name or ", ".join(f"{name}={value}" for name, value in self.varied.items()) or "all"
+
+    @property
+    def shared(self) -> list[str]:
+        """The arguments that its other seeds have too."""
+        return self.arguments[: -len(_place(self.seed, self.folder))]
 
     def record(self) -> None:
         facts = {name: getattr(self, name) for name in ("label", "varied", "seed", "threads", "keys")}
@@ -118,9 +127,13 @@ def plan(shared: list[str], vary: Mapping[str, list[str]], seeds: Sequence[int],
     arms = _arms(shared, vary)
     for varied, arguments in arms:
         try:
-            own_seed = _deciding_keys(_shown_to_config_files(arguments, varied)).get("seed", Config.seed)
+            own_seed = _given(_shown_to_config_files(arguments, varied)).get("seed", Config.seed)
+            first = make_run(arguments, varied, own_seed, out_dir)
             for seed in dict.fromkeys(seeds or [own_seed]):
-                runs.append(make_run(arguments, varied, seed, out_dir / _folder_name(varied, seed)))
+                folder = out_dir / _folder_name(varied, seed)
+                runs.append(
+                    replace(first, seed=seed, folder=folder, arguments=first.shared + _place(seed, folder))
+                )
         except UserError as error:  # the rest of the grid can still run
             errors.append(error)
             for seed in dict.fromkeys(seeds or [Config.seed]):
@@ -162,58 +175,95 @@ def _folder_name(varied: Mapping[str, str], seed: int) -> str:
     return f"{name},seed={seed}".removeprefix(",")
 
 
-def _deciding_keys(arguments: list[str]) -> dict[str, Any]:
+def _given(arguments: list[str]) -> Given:
     with contextlib.redirect_stderr(io.StringIO()):  # each run's log has the same warnings
-        given = read_overrides(Config, arguments, aliases=ALIASES)
+        return read_overrides(Config, arguments, aliases=ALIASES)
+
+
+def _deciding_keys(arguments: list[str]) -> Facts:
+    given = _given(arguments)
     for name, value in NEEDED.items():
         if given.get(name, value) != value:
             raise UserError(f"compare.py needs {name}={value}; add --{name}={value}")
-    files = {"model": given.get("model") or ("bst" if given.get("use_bst") else "gpt")}
-    if files["model"] in user_files.shipped_models():
-        files["model"] = str(checkout_root() / f"model_{files['model']}.py")
-    files |= {"arch": given["arch"]} if given.get("arch", "").lower().endswith(".py") else {}
-    files |= {name: given[name] for name in DATA_KEYS if user_files.is_task_file(given.get(name))}
-    files |= {"checker": given["checker"]} if given.get("checker") else {}
-    keys = {f"the code of its {name}": _code_digest(path) for name, path in files.items()}
-
-    # Functions and callbacks have no value to save, so the config files that define them stand in.
-    configs = [word for word in arguments if word.endswith(".py") and user_files.locate(word).is_file()]
-    values = given.pop("file_keys", None) or {}
-    values |= {name: value for name, value in given.items() if name not in FREE_KEYS}
-    return keys | json.loads(
-        json.dumps(values, default=lambda _: f"code {digest([*map(_code_digest, configs)])}")
-    )
+    sources = code_files.sources(given, given.files, as_imported=False)
+    return run_record.given_keys(given) | code_files.digests(given, sources, as_imported=False)
 
 
-def _code_digest(name: str) -> str:
-    """The same whatever a file's comments, docstrings and layout."""
-    tree = ast.parse(user_files.read_source(user_files.locate(name)))
-    for node in ast.walk(tree):
-        if (
-            isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-            and ast.get_docstring(node) is not None
-        ):
-            del node.body[0]
-    return digest(ast.unparse(tree))
+def _add_data(runs: Sequence[Run]) -> None:
+    """Open each arm's data and base model as train.py will. If that fails, train.py will say why."""
+    found: dict[tuple[str, ...], Facts] = {}
+    for run in runs:
+        if not run.failure and (arm := tuple(run.shared)) not in found:
+            found[arm] = {}
+            # Only the first arm shows how its data is prepared.
+            with (
+                contextlib.suppress(UserError, OSError),
+                contextlib.redirect_stderr(sys.stderr if len(found) == 1 else io.StringIO()),
+            ):
+                found[arm] = foreseen_data(_given(run.arguments))
+        run.keys = run.keys | found.get(tuple(run.shared), {})
+
+
+def change_since_planned(run: Run) -> str:
+    """How the config files and the code have been edited since the run was planned, if they have."""
+    try:
+        now = _deciding_keys(run.shared) | {name: run.keys[name] for name in _OPENED if name in run.keys}
+    except UserError as error:
+        return str(error)
+    return in_words(differences(run.keys, now | {"seed": Config.seed}).values())
+
+
+def changes_of(folder: Path, planned: Facts) -> list[tuple[str, str]]:
+    """How the run in the folder differs from one with these facts: each fact's name, and some words that say so."""
+    record, launches = read_json_object(folder / RECORD), run_record.launches(folder)
+    if not isinstance(record.get("keys"), dict):
+        return [(RECORD, f"it has no {RECORD}")]
+    if launches and launches[0].step == 0:
+        ran_with = launches[0].asked
+    else:  # an earlier release began it
+        config = read_json_object(folder / "config.json")
+        ran_with = upgraded(record, planned, folder)["keys"] | {
+            key: config[key] for key in LIMITS if key in config
+        }
+        ran_with |= launches[0].digests if launches else {}
+    if DATA not in planned:  # the data is not at hand, and the table of finished runs does not need it
+        ran_with = {name: value for name, value in ran_with.items() if name not in _OPENED}
+    changes = differences(ran_with | {"seed": 0}, planned | {"seed": 0})
+    return [*changes.items(), *run_record.changes_on_the_way(launches)]
+
+
+def changes_of_run(run: Run) -> list[tuple[str, str]]:
+    seed = read_json_object(run.folder / "config.json").get("seed", run.seed)
+    return [*differences({"seed": seed}, {"seed": run.seed}).items(), *changes_of(run.folder, run.keys)]
 
 
 def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool = False) -> None:
-    """Note which runs have finished, and their thread counts. Nothing is deleted unless all can go ahead."""
-    outdated = []
+    """Note which runs have finished, and their thread counts. Nothing is changed unless all can go ahead."""
+    _add_data(runs)
+    outdated, accepted = [], []
     for run in runs:
-        record = upgraded(read_json_object(run.folder / RECORD), run.keys, run.folder)
         is_finished = run_folder.is_finished_run(run.folder)
         if run.failure or not (is_finished or run_folder.holds_a_run(run.folder)):
             continue
-        if change := _change(record.get("keys"), run.keys):
-            if not overwrite:
-                raise UserError(
-                    f"{run.folder} holds a run of another command ({change}); use another --out_dir, or "
-                    "--overwrite=True to start the runs that differ afresh"
-                )
+        changes = changes_of_run(run)
+        change = in_words(text for _, text in changes)
+        is_acceptable = all(run_record.is_acceptable(name) for name, _ in changes)
+        if not changes or (accept_changes and is_acceptable):
+            run.threads, run.finished = read_json_object(run.folder / RECORD).get("threads", 0), is_finished
+            accepted += [(run, changes)] if changes else []
+        elif overwrite:
             outdated.append((run, change))
         else:
-            run.threads, run.finished = record.get("threads", 0), is_finished
+            raise UserError(
+                f"{run.folder} holds a run of another command ({change}); use "
+                + "--accept_changes if that cannot change the result, " * is_acceptable
+                + "another --out_dir, or --overwrite=True to start the runs that differ afresh"
+            )
+    for run, changes in accepted:
+        say(f"{run.folder.name}: accepting that {in_words(text for _, text in changes)}")
+        for launch in run_record.launches(run.folder):
+            launch.accept({name: run_record.value_in(run.keys, name) for name, _ in changes})
+        run.record()
     _warn_of_other_seeds(runs)
     for run, change in outdated:
         say(f"{run.folder.name}: starting afresh ({change})")
@@ -223,28 +273,11 @@ def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool =
 
 
 def _warn_of_other_seeds(runs: Sequence[Run]) -> None:
-    """This command leaves them alone, but a report on the whole folder would put them in the same bands."""
+    """This command leaves them alone, but the user may take them for more seeds of the same arm."""
     ours, keys = {run.folder for run in runs}, {run.label: run.keys for run in runs if not run.failure}
     for path in sorted(runs[0].folder.parent.glob(f"*/{RECORD}")):
-        record = {} if path.parent in ours else read_json_object(path)
-        if record.get("label") not in keys:
-            continue
-        own = keys[record["label"]]
-        if change := _change(upgraded(record, own, path.parent).get("keys"), own):
+        label = None if path.parent in ours else read_json_object(path).get("label")
+        if label in keys and (change := in_words(text for _, text in changes_of(path.parent, keys[label]))):
             warn(
                 f"{path.parent} is from another command ({change}) and is not in these results; move it elsewhere"
             )
-
-
-def _change(old: dict[str, Any] | None, new: dict[str, Any]) -> str:
-    if old is None:
-        return f"it has no {RECORD}"
-    changes = []
-    for name in [name for name in old | new if name not in FREE_KEYS]:  # an older record may hold one
-        default = getattr(Config, name, "left out")
-        before, now = (
-            keys.get(name, list(default) if isinstance(default, tuple) else default) for keys in (old, new)
-        )
-        if before != now:
-            changes.append(f"{name} changed" if " " in name else f"{name} {before!r} -> {now!r}")
-    return ", ".join(changes)

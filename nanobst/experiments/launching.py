@@ -1,6 +1,7 @@
 """Run train.py for each run of a grid, several at once, on the cores or GPUs that there are."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -17,11 +18,14 @@ from tqdm import tqdm
 from nanobst.checkpoint import run_folder
 from nanobst.errors import say
 from nanobst.experiments import lifeline
-from nanobst.experiments.grid import Run, look_at_folders
+from nanobst.experiments.grid import Run, change_since_planned, changes_of_run, look_at_folders
+from nanobst.experiments.results import read_result
 from nanobst.ingest.writing import cores
 from nanobst.paths import checkout_root
+from nanobst.run_record import in_words
 
 LOG = "train.log"
+_DIVERGED = re.compile(r"(stopped|the weights) at step \d+.* not finite")  # train.py's last line
 Slot = dict[str, str]  # a place for one run: the environment variables that confine it there
 
 
@@ -46,6 +50,8 @@ def finish(
     choose_threads(runs, threads)
     slots = choose_slots(runs, jobs)
     for run in runs:
+        if run.finished and (shortfall := _shortfall(run)):
+            run.finished, run.failure = False, shortfall
         if run.finished or run.failure:
             say(f"{run.folder.name}: {'finished already' if run.finished else f'failed: {run.failure}'}")
     to_do = [run for run in runs if not (run.finished or run.failure)]
@@ -114,7 +120,13 @@ def train_all(runs: Sequence[Run], slots: list[Slot], held_files: list[int]) -> 
         cleanup.callback(_stop, running)
         while (waiting or running) and not received():
             while waiting and free:
-                running.append(_start(waiting.pop(0), free.pop(0), held_files))
+                run = waiting.pop(0)
+                if change := change_since_planned(run):
+                    run.failure = _edited(change)
+                    say(f"{run.folder.name}: failed: {run.failure}")
+                    bar.update()
+                else:
+                    running.append(_start(run, free.pop(0), held_files))
             time.sleep(0.2)
             for job in [job for job in running if job.process.poll() is not None and not received()]:
                 _note_end(job)
@@ -151,14 +163,28 @@ def _start(run: Run, slot: Slot, held_files: list[int]) -> Job:
 def _note_end(job: Job) -> None:
     run, status = job.run, job.process.returncode
     job.process.communicate()  # closes the pipe
-    run.finished = run_folder.is_finished_run(run.folder)  # a status of 0 may also mean "stopped and saved"
-    if run.finished:
-        say(f"{run.folder.name}: finished")
-        return
-    last_line = _last_line(run.folder / LOG).removeprefix("error: ")
-    run.failure = f"killed by signal {-status}" if status < 0 else last_line
-    run.diverged = "not finite" in run.failure
-    say(f"{run.folder.name}: failed: {run.failure} (see {run.folder / LOG})")
+    if not run_folder.is_finished_run(run.folder):  # a status of 0 may also mean "stopped and saved"
+        last_line = _last_line(run.folder / LOG).removeprefix("error: ")
+        run.failure = f"killed by signal {-status}" if status < 0 else last_line
+        run.diverged = status > 0 and bool(_DIVERGED.match(last_line))
+        if run.diverged:  # for `nanobst report`
+            run_folder.write_info(run.folder, run_folder.read_info(run.folder) | {"diverged": True})
+    elif change := in_words(text for _, text in changes_of_run(run)):
+        run.failure = _edited(change)
+    else:
+        run.failure = _shortfall(run)
+    run.finished = not run.failure
+    outcome = "finished" if run.finished else f"failed: {run.failure} (see {run.folder / LOG})"
+    say(f"{run.folder.name}: {outcome}")
+
+
+def _edited(change: str) -> str:
+    return f"it is not the run that was planned ({change}); undo the edit, and run the command again"
+
+
+def _shortfall(run: Run) -> str:
+    shortfall = read_result(run.folder / "metrics.csv").shortfall
+    return shortfall and f"{shortfall}; raise that limit and add --overwrite, or set the budget to 0"
 
 
 def _stop(running: list[Job]) -> None:

@@ -19,7 +19,8 @@ from nanobst.experiments import pictures
 from nanobst.experiments.curves import MAX_METRICS_BYTES as MAX_METRICS_BYTES
 from nanobst.experiments.curves import Axis, Curves, along, band, find_metrics
 from nanobst.experiments.curves import read_metrics as read_metrics
-from nanobst.experiments.results import SOLVED_AT, Result, csv_table, markdown_table, read_result
+from nanobst.experiments.grouping import read_runs
+from nanobst.experiments.results import SOLVED_AT, Result, csv_table, markdown_table
 from nanobst.overrides import key, read_command
 
 FAINT = {"alpha": 0.35, "linewidth": 1}
@@ -52,6 +53,7 @@ class Options:
     against: Axis = key("steps", "what goes along the x axis")
     table: str = key("", "also write the table here: .md has a row a label, and .csv a row a run")
     solved_at: float = key(SOLVED_AT, "a seed has solved the task if it ends with this val_accuracy", least=0)
+    accept_changes: bool = key(False, "let runs share a row though their code differs")
 
 
 def choose_panels(wanted: str, runs: list[Curves]) -> list[Panel]:
@@ -131,37 +133,6 @@ def check_threshold(solved_at: float) -> None:
         raise UserError(f"solved_at={solved_at:g} is a share, not a percentage; use a value up to 1")
 
 
-def _group(results: list[Result]) -> None:
-    """Give runs that differ only in their seed one label, and say which keys tell the others apart."""
-    has_several_homes = len({result.folder.resolve().parent for result in results}) > 1
-    firsts: list[Result] = []
-    for result in results:
-        if result.label != str(result.folder) and result.config:  # compare.py named it
-            result.label = f"{result.folder.parent}: {result.label}" if has_several_homes else result.label
-        elif result.seed is not None:
-            first = next((first for first in firsts if first.settings == result.settings), None)
-            if first is None:
-                firsts.append(result)
-            elif result.seed not in [other.seed for other in results if other.label == first.label]:
-                result.label = first.label
-    settings = [result.settings for result in results]
-    known = [own for own in settings if own]
-    differing = [name for own in known for name in own if own[name] != known[0].get(name, own[name])]
-    for result, own in zip(results, settings, strict=True):
-        result.varied = {name: own.get(name) for name in differing} | result.varied
-
-
-def _relabel(results_of_each: list[list[Result]], text: str) -> None:
-    labels = [label.strip() for label in text.split(",")]
-    results = [result for own in results_of_each for result in own]
-    if len(labels) == len(results_of_each) > 1:
-        labels = [label for label, own in zip(labels, results_of_each, strict=True) for _ in own]
-    if len(labels) != len(results):
-        raise UserError(f"--labels has {len(labels)} names for {len(results)} runs; give one each")
-    for result, label in zip(results, labels, strict=True):
-        result.label = label
-
-
 def main(argv: list[str]) -> None:
     folders, options = read_command(Options, argv, __doc__)
     out, table = Path(options.out).expanduser(), Path(options.table).expanduser()
@@ -173,11 +144,7 @@ def main(argv: list[str]) -> None:
     if table.name == "metrics.csv" or table.resolve() in [path.resolve() for own in paths for path in own]:
         raise UserError(f"--table={table} would replace a run's metrics; choose another name")
 
-    results_of_each = [[read_result(path) for path in own] for own in paths]
-    results = [result for own in results_of_each for result in own]
-    _group(results)
-    if options.labels:
-        _relabel(results_of_each, options.labels)
+    results = read_runs(paths, options.labels, options.accept_changes)
     summary = markdown_table(results, options.solved_at)
     print_table(summary)
     if options.table:

@@ -7,12 +7,14 @@ import math
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanobst.errors import warn
 from nanobst.experiments.curves import Curves, read_metrics
+from nanobst.run_record import Launch, launches, settings_of
+from nanobst.saved_config import BUDGETS
 
 if TYPE_CHECKING:
     from nanobst.experiments.grid import Run
@@ -20,17 +22,8 @@ if TYPE_CHECKING:
 RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
 MAX_JSON_BYTES = 1 << 24
 SOLVED_AT = 0.9
+SPENT = 0.99  # a run that got this far has had its budget
 TOTALS = ("flops", "tokens", "seconds", "peak_memory")
-# The keys that may differ between the seeds of one experiment.
-NOT_A_SETTING = (
-    "seed",
-    "out_dir",
-    "experiment_name",
-    "init_from",
-    "overwrite",
-    "wandb_run_name",
-    "file_keys",
-)
 
 
 @dataclass
@@ -43,11 +36,29 @@ class Result:
     varied: dict[str, Any]  # the keys that set this run apart
     seed: int | None
     status: str  # finished, unfinished or failed
+    launches: list[Launch] = field(default_factory=list)  # its record, if it has one
 
     @property
     def settings(self) -> dict[str, Any]:
-        keys = self.config | (self.config.get("file_keys") or {})
-        return {name: value for name, value in keys.items() if name not in NOT_A_SETTING}
+        """The keys that the seeds of one experiment share."""
+        return {name: value for name, value in settings_of(self.config).items() if name != "seed"}
+
+    @property
+    def shortfall(self) -> str:
+        """Says so if max_iters or max_epochs ended the run before its budget was spent."""
+        last = {name: values[-1] for name, (_, values) in self.curves.items()}
+
+        def share(column: str, key: str) -> float:
+            limit = self.config.get(key)
+            return last.get(column, 0) / limit if isinstance(limit, int | float) and limit else -1
+
+        spent, budget = max((share(key.removeprefix("max_"), key), key) for key in BUDGETS)
+        reached, limit = max(
+            (share("step", "max_iters"), "max_iters"), (share("epoch", "max_epochs"), "max_epochs")
+        )
+        if not (0 <= spent < SPENT and reached >= 1):
+            return ""
+        return f"{limit}={self.config[limit]} ended it with {spent:.0%} of {budget}={self.config[budget]:g} spent"
 
     @property
     def meaningful_curves(self) -> Curves:
@@ -92,7 +103,8 @@ def read_result(metrics: Path) -> Result:
     curves = read_metrics(metrics) if metrics.exists() else {}
     # A bare file, or a run from before they said so, gets the benefit of the doubt.
     status = "finished" if info.get("finished", not record) else "unfinished"
-    return Result(folder, label, curves, config, info, record.get("varied", {}), config.get("seed"), status)
+    varied, own = record.get("varied", {}), launches(folder) if is_a_run else []
+    return Result(folder, label, curves, config, info, varied, config.get("seed"), status, own)
 
 
 def result_of(run: "Run") -> Result:

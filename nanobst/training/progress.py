@@ -25,6 +25,7 @@ class Progress:
     step: int = 0  # updates so far, skipped ones included
     sequences: int = 0  # the data position: sequences so far, over all ranks
     data_fingerprint: str = ""
+    base_fingerprint: str = ""  # of the model that init_from named
     given: dict[str, Any] = field(default_factory=dict)  # the shape keys as the user first wrote them
 
     best_val_loss: float = math.inf

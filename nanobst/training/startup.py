@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanobst import hardware, models, user_files
+from nanobst import code_files, hardware, models, user_files
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.checkpoint.metrics_file import last_row
@@ -19,7 +19,7 @@ from nanobst.errors import UserError, require, say, warn
 from nanobst.file_keys import DATA_KEYS, model_schemas, named_schemas
 from nanobst.keys import keys_of, keys_with
 from nanobst.memory import layouts
-from nanobst.training import hooks, pretrained, resuming, schedule
+from nanobst.training import hooks, pretrained, recording, resuming, schedule
 from nanobst.training.progress import Progress
 from nanobst.world import World
 
@@ -47,7 +47,12 @@ def start_run(
         keys = resuming.saved_keys(given, checkpoint, progress, path)
     elif launch.init_from not in ("scratch", "resume"):
         source = pretrained.open_source(launch.init_from, given)
+        progress.base_fingerprint = world.from_rank_0(source.fingerprint)
         keys, checkpoint = pretrained.shape_keys(given, source)
+    if keys.get("lr_schedule") == "function" and not launch.eval_only:
+        raise UserError(
+            "lr_schedule='function' only marks a run that had one; define `def lr_schedule(step)` in a config file"
+        )
 
     # 3. The data's.
     config, dataset = with_data(keys, checkpoint)
@@ -121,6 +126,9 @@ def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, D
     keys = with_file_keys(keys)
     if is_task(keys.get("test_dataset")) or keys["test_keys"]:
         keys.setdefault("test_fraction", Config.val_fraction)  # or the test would share validation's prompts
+    if not keys.get("dry_run"):  # preparing data can take long, so the record's code is read before that
+        code_files.sources(keys, {})
+        code_files.library_as_imported()
     dataset = load_dataset(Config(**keys), start.tokenizer if start else None)
     config, size = Config(**dataset.defaults | keys | dataset.required), dataset.tokenizer.vocab_size
     if start is not None and config.block_size > start.config.context_size:
@@ -144,6 +152,14 @@ def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, D
     config = replace(config, vocab_size=vocab_size, eos_id=eos_id, checker=checker, **paths)
     splits = [split for split in (dataset.train, dataset.val, dataset.test) if split]
     return models.with_keys_for_data(config, splits), dataset
+
+
+def foreseen_data(given: dict[str, Any]) -> dict[str, str]:
+    """The digests of the data and the base model that a new run with these keys would record."""
+    if given.get("init_from", "scratch") in ("scratch", "resume"):
+        return recording.data_digests(with_data(given, None)[1], "")
+    source = pretrained.open_source(given["init_from"], given)
+    return recording.data_digests(with_data(*pretrained.shape_keys(given, source))[1], source.fingerprint())
 
 
 def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> Path | None:

@@ -1,7 +1,6 @@
 """compare.py, with real runs of train.py."""
 
 import csv
-import json
 import signal
 import time
 from pathlib import Path
@@ -14,7 +13,6 @@ from tiny_checkpoints import refusal
 import compare
 from nanobst.checkpoint.run_folder import is_finished_run, newest_checkpoint
 from nanobst.experiments import grid, launching
-from nanobst.experiments.results import RECORD
 
 TASK = """\
 def example(rng):
@@ -95,8 +93,6 @@ def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys):
     logs = [(folder / "train.log").read_bytes() for folder in (gpt, bst)]
     command[-2] = "model=bst,gpt"
     task.write_text(f'"""A docstring."""\n# A comment.\n{TASK}')
-    record = json.loads((gpt / RECORD).read_text())
-    (gpt / RECORD).write_text(json.dumps(record | {"keys": record["keys"] | {"rank_timeout": 5}}))
     compare.main([*command, "--log_interval=7", "--dropout=0", "--profile_steps=1", "--memory_limit=9"])
     assert table(out) == [rows[1], rows[0]]
     assert "learning_rate 0.01 -> 0.5" in refusal(compare.main, [*command, "--learning_rate=0.5"])

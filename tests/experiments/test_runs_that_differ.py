@@ -1,0 +1,215 @@
+"""Neither compare.py nor the report averages runs that differ. The runs are real, but trained in this process."""
+
+import contextlib
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+from runs import ROOT, fit, flags
+from tiny_checkpoints import refusal
+
+import compare
+import train
+from nanobst import code_files, user_files
+from nanobst.errors import UserError
+from nanobst.experiments import grid, launching
+from nanobst.experiments.curves import find_metrics
+from nanobst.experiments.grouping import read_runs
+
+MODEL = """\
+from dataclasses import dataclass
+from model_gpt import GPT
+import own_helper
+
+@dataclass
+class Keys:
+    mine_dropout: float = 1.0
+
+class Mine(GPT):
+    pass
+"""
+
+
+@pytest.fixture(autouse=True)
+def launches(tmp_path, monkeypatch, stories):
+    """The arguments of each launch. `before` and `after` hold what happens around the next one."""
+    seen = SimpleNamespace(arguments=[], before=[], after=[])
+
+    def popen(command, stdout, **_):
+        seen.arguments.append(command[5:])
+        seen.before and seen.before.pop()()
+        for name in list(user_files._neighbours):  # as in a new process
+            sys.modules.pop(name, None)
+        user_files._loaded.clear()
+        status = 0
+        try:
+            train.main(command[5:])
+        except UserError as error:
+            status = stdout.write(f"error: {error}\n".encode()) and 1
+        seen.after and seen.after.pop()()
+        return SimpleNamespace(poll=lambda: status, returncode=status, communicate=lambda: None)
+
+    monkeypatch.setattr(launching, "subprocess", SimpleNamespace(Popen=popen, PIPE=None))
+    monkeypatch.setattr(launching, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(compare, "can_draw", lambda: False)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(stories, "text.txt")
+    (tmp_path / "mine.py").write_text(MODEL)
+    (tmp_path / "own_helper.py").write_text("SCALE = 1\n")
+    return seen
+
+
+def command(*more, **keys):
+    return [*flags("grid", "text.txt", **dict(max_iters=2, n_layer=1) | keys), "--jobs=1", *more]
+
+
+def rows(*folders, **options):
+    """The seeds of each label."""
+    found = {}
+    for result in read_runs([find_metrics(str(folder)) for folder in folders], **options):
+        found.setdefault(result.label, []).append(result.seed)
+    return list(found.values())
+
+
+def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches):
+    compare.main(command("--model=mine.py", "--seeds=0"))
+    more = command("--model=mine.py", "--seeds=0,1")
+    (tmp_path / "own_helper.py").write_text("SCALE = 2\n")
+    assert "(the code of its model's own_helper.py changed); use --accept_changes" in refusal(
+        compare.main, more
+    )
+    compare.main(command("--model=mine.py", "--seeds=1"))
+    assert rows("grid") == [[0], [1]] and rows("grid", accept_changes=True) == [[0, 1]]
+    assert "n_head 2 -> 1" in refusal(compare.main, [*more, "--accept_changes", "--n_head=1"])
+    compare.main([*more, "--accept_changes"])
+    (tmp_path / "own_helper.py").write_text('"""Words."""\nSCALE = 2  # more\n')
+    compare.main([*more, "--checkpoint_format=sharded"])
+    assert rows("grid") == [[0, 1]] and len(launches.arguments) == 2
+
+
+@pytest.mark.parametrize(
+    "model, edited",
+    [("bst", "model_gpt.py"), ("mine.py", "model_gpt.py"), ("gpt", "nanobst/nn/attention.py")],
+)
+def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch, model, edited):
+    def edit(file):
+        read = type(ROOT).read_bytes
+        monkeypatch.setattr(
+            type(ROOT), "read_bytes", lambda path: read(path) + b"\nx = 1\n" * (path == ROOT / file)
+        )
+
+    compare.main(command(f"--model={model}"))
+    monkeypatch.setattr(
+        code_files, "remembered", lambda name, make, stamp: make()
+    )  # the other tests' cache stays
+    edit("model_mtp.py")
+    compare.main(command(f"--model={model}"))
+    edit(edited)
+    assert f"(the code of {edited} changed)" in refusal(compare.main, command(f"--model={model}"))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_config_edited_while_the_grid_runs(tmp_path, launches, when):
+    (config := tmp_path / "config.py").write_text("n_layer = 1\n")
+    getattr(launches, when).append(lambda: config.write_text("n_layer = 4\n"))
+    complaint = refusal(compare.main, command("config.py", "--seeds=0,1"))
+    assert "not the run that was planned (n_layer 1 -> 4)" in complaint and len(launches.arguments) == 1
+    assert complaint.startswith("2 of 2" if when == "before" else "1 of 2")
+
+
+def test_a_seed_after_the_data_or_the_base_changed(tmp_path, stories):
+    fit("base", stories, max_iters=1)
+    compare.main(command("--seeds=0", init_from="base"))
+    more = command("--seeds=0,1", "--accept_changes", init_from="base")
+    (tmp_path / "text.txt").write_text(stories.read_text().replace("cat", "act", 1))
+    assert "(the data changed)" in refusal(compare.main, more)
+    compare.main(command("--seeds=2", init_from="base"))
+
+    shutil.copy(stories, "text.txt")
+    shutil.copytree("base", "moved")
+    compare.main(command("--seeds=0,3", init_from="moved"))
+    fit("base", stories, max_iters=1, seed=5, overwrite=True)
+    assert "(the model of init_from changed)" in refusal(compare.main, more)
+    compare.main(command("--seeds=4", init_from="base"))
+    assert rows("grid", accept_changes=True) == [[0, 3], [2], [4]]
+
+    (tmp_path / "text.txt").unlink()  # the table of finished runs needs no data
+    compare.main(command("--seeds=0,3", init_from="moved"))
+
+
+def test_a_run_that_was_extended_by_hand_and_one_that_is_named_twice(capsys):
+    compare.main(command("--seeds=0,1,2"))
+    shutil.copytree("grid/seed=1", "copy")
+    assert rows("grid", "grid/seed=1", "copy") == [[0, 1, 2]] and "counts once" in capsys.readouterr().err
+    train.main(["--out_dir=grid/seed=1", "--init_from=resume", "--max_iters=3"])
+    assert "(max_iters 2 -> 3 at step 2)" in refusal(
+        compare.main, command("--seeds=0,1,2", "--accept_changes")
+    )
+    assert rows("grid") == rows("grid", labels="A,A,A") == [[0, 2], [1]]
+    assert "seed=1 is not averaged with" in capsys.readouterr().err
+
+
+def test_only_the_keys_that_change_a_score_keep_runs_apart(stories):
+    for seed, keys in enumerate(
+        [{}, dict(log_interval=2, always_save_checkpoint=True), dict(save_best_checkpoint=False)]
+    ):
+        fit(f"runs/{seed}", stories, max_iters=1, test_fraction=0.1, seed=seed, **keys)
+    assert rows("runs") == rows("runs", labels="A,A,A") == [[0, 1], [2]]
+
+
+def test_an_arm_that_falls_short_of_its_budget_fails(launches):
+    for _ in range(2):
+        complaint = refusal(compare.main, command("--vary", "max_iters=2,50", max_tokens=412))
+        assert (
+            "1 of 2 runs failed" in complaint
+            and "max_iters=2 ended it with 31% of max_tokens=412" in complaint
+        )
+    assert len(launches.arguments) == 2
+    assert read_runs([find_metrics("grid")])[0].label == "max_iters=2 (short of its budget)"
+
+
+def test_a_run_that_diverges_says_so(tmp_path):
+    keys = flags("grid", "text.txt", grad_clip=0)
+    runs = [
+        grid.make_run([*keys, f"--{flag}"], {}, 0, tmp_path / f"deep/{n}", label=flag)
+        for n, flag in enumerate(["learning_rate=1e30", "n_head=3", "max_iters=1"])
+    ]
+    launching.finish(runs, [], jobs=1)
+    assert [(run.finished, run.diverged) for run in runs] == [(False, True), (False, False), (True, False)]
+
+
+@pytest.mark.parametrize("way", [["--mine_dropout=2"], ["config.py"], ["--vary", "mine_dropout=2,3"]])
+def test_an_arm_ignores_the_keys_of_another_arms_model(tmp_path, launches, way):
+    (tmp_path / "config.py").write_text("mine_dropout = 2\n")
+    compare.main(command("--vary", "model=gpt,mine.py", *way))
+    own = [result.settings.get("mine_dropout") for result in read_runs([find_metrics("grid")])]
+    assert own == [None, 2, 3][: len(way) + 1] and len(launches.arguments) == len(own)
+    assert "unknown key --mine_dropuot" in refusal(
+        compare.main, command("--vary", "model=gpt,mine.py", "--mine_dropuot=2")
+    )
+
+
+def test_config_files_see_the_varied_keys(tmp_path):
+    (tmp_path / "a.py").write_text("model = 'gpt'\nn_embd = 8 * n_head\n")
+    (tmp_path / "b.py").write_text(
+        "n_layer = 2 if model == 'mine.py' else 1\nlearning_rate = mine_dropout / 8\n"
+    )
+    vary = {"model": ["mine.py"], "n_head": ["1", "2"], "mine_dropout": ["4"]}
+    runs = grid.plan(["--compile", "a.py", "--arch", "llama", "b.py"], vary, [0], tmp_path)
+    found = [[run.keys[name] for name in ("n_embd", "n_layer", "learning_rate")] for run in runs]
+    assert found == [[8, 2, 0.5], [16, 2, 0.5]]
+
+
+def test_a_released_grid_notices_a_run_that_was_extended(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/release_2/runs", tmp_path / "old")
+    with contextlib.chdir("old"):
+        keys = grid.read_json_object(tmp_path / "old/grid/model=gpt,seed=0/compare.json")["keys"]
+        shared = [f"--{name}={value}" for name, value in keys.items() if "model" not in name]
+        arguments = [*shared, "--vary", "model=gpt", "--seeds=0,1", "--out_dir=grid"]
+        compare.main(arguments)
+        assert rows("grid") == [[0], [0, 1]]
+        train.main(
+            ["--out_dir=grid/model=gpt,seed=0", "--dataset=text.txt", "--init_from=resume", "--max_iters=3"]
+        )
+        assert "max_iters 3 -> 2" in refusal(compare.main, arguments)

@@ -1,0 +1,241 @@
+"""What a run folder says of how it was made, and repeating the run from that."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from runs import ROOT, At, assert_same_run, column, fit, flags, keys_for
+from tiny_checkpoints import refusal
+
+import nanobst
+import train
+from nanobst import code_files, run_record
+from nanobst.checkpoint.run_folder import newest_checkpoint
+from nanobst.training import recording
+
+MODEL = """\
+from dataclasses import dataclass
+from model_gpt import GPT
+from helper import scale
+
+@dataclass
+class Keys:
+    mine_weight: float = 1.0
+
+class Mine(GPT):
+    def initial_weight(self, name, shape):
+        return super().initial_weight(name, shape) * scale() * self.config.mine_weight
+"""
+TASK = """\
+from pathlib import Path
+import helper
+
+LETTERS = Path(__file__).with_name("letters.txt").read_text()
+HELD_OUT_ROWS = 20
+
+def example(rng):
+    n = rng.randrange(1000)
+    return f"{n}=", LETTERS[n % helper.BASE]
+"""
+CONFIG = """\
+from pathlib import Path
+exec(Path(__file__).with_name("base.py").read_text())
+_secret = Path(__file__).with_name("password.txt")
+mine_weight = 3
+
+def lr_schedule(step):
+    return _RATE / (1 + step)
+"""
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def repeat(run, *more, cwd):
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+    command = ["sh", run / "record/repeat.sh", *more]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="repeat.sh is for a POSIX shell")
+def test_a_copied_folder_repeats_an_extended_run_without_the_original_files(tmp_path, monkeypatch):
+    mine, run, copy = tmp_path / "mine", tmp_path / "run", tmp_path / "it's $elsewhere"
+    write(mine / "a", {"mine.py": MODEL, "helper.py": "def scale():\n    return 2\n"})
+    write(mine / "b", {"mine.py": TASK, "helper.py": "BASE = 3\n", "letters.txt": "xyz"})
+    write(mine, {"config.py": CONFIG, "base.py": "_RATE = 0.02\n", "password.txt": "hunter2"})
+    monkeypatch.setenv("SOME_TOKEN", "hunter2")
+    command = [
+        str(mine / "config.py"),
+        *flags(run, mine / "b/mine.py", model=mine / "a/mine.py", max_iters=3),
+    ]
+    train.main([*command, "--mine_weight=0.5"])
+    train.main([*command, "--mine_weight=0.5", "--init_from=resume", "--max_iters=6", "--weight_decay=1"])
+
+    assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert json.loads((run / "config.json").read_text())["lr_schedule"] == "function"
+    assert newest_checkpoint(run).config.lr_schedule == "function"
+    first, second = run_record.launches(run)
+    assert (first.step, second.step) == (0, 3) and second.info["command"].endswith("--weight_decay=1")
+    assert first.info["packages"]["torch"] == torch.__version__ and first.info["hardware"]["ranks"] == 1
+
+    shutil.move(run, copy)
+    shutil.rmtree(mine)
+    write(tmp_path, {"helper.py": "raise SystemExit('the copies come first')"})
+    done = repeat(copy, cwd=tmp_path)
+    assert done.returncode == 0 and "may differ" not in done.stderr, done.stderr
+    assert_same_run(tmp_path / "it's $elsewhere-repeat", copy)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        dict(model="bst", max_iters=4, test_fraction=0.1),
+        dict(model="mtp", mtp_horizon=2, max_iters=1000, max_tokens=1400, tokenizer="byte"),
+    ],
+    ids=["steps", "budget"],
+)
+def test_config_json_repeats_the_run_beside_it(tmp_path, stories, keys):
+    keys = keys_for(tmp_path, stories, experiment_name="run", overwrite=True, init_from="resume", **keys)
+    nanobst.train(
+        {name: value for name, value in keys.items() if name not in ("warmup_iters", "lr_decay_iters")}
+    )
+    run = tmp_path / "run"
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    train.main([str(run / "config.json")])
+    assert_same_run(tmp_path / "run-repeat", run)
+    assert column(tmp_path / "run-repeat", "lr") == column(run, "lr")
+    assert "already holds a run" in refusal(train.main, [str(run / "config.json")])
+    assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+
+
+def test_a_resumed_run_repeats_from_its_base_and_other_data_is_pointed_out(
+    tmp_path, stories, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    fit("base", stories, max_iters=1)
+    stop = At([2], lambda **_: os.kill(os.getpid(), 15))
+    keys = dict(max_iters=4, init_from="base")
+    fit(tmp_path / "run", stories, **keys, callbacks=[stop])
+    fit(tmp_path / "run", stories, **keys | dict(init_from="resume"), callbacks=[stop])
+    monkeypatch.chdir("run")
+    assert "callbacks was code" in refusal(train.main, ["config.json"])
+    assert "from Python" in (tmp_path / "run/record/repeat.sh").read_text()
+    nanobst.train("config.json", callbacks=[])
+    assert_same_run(tmp_path / "run-repeat", tmp_path / "run")
+
+    (tmp_path / "other.txt").write_text(stories.read_text().replace("cat", "act"))
+    nanobst.train("config.json", callbacks=[], dataset="../other.txt", overwrite=True, max_iters=1)
+    assert "the data changed" in capsys.readouterr().err
+    assert len(run_record.launch_folders(tmp_path / "run-repeat")) == 1
+
+
+@pytest.mark.parametrize(
+    "key", ["model", "arch", "dataset", "val_dataset", "test_dataset", "checker", "init_from"]
+)
+def test_config_json_runs_no_code(tmp_path, key):
+    trap = tmp_path / "trap.py"
+    trap.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ndef example(rng): ...\n")
+    sharded = ROOT / "tests/fixtures/checkpoint_v1_sharded"
+    saved = json.loads((sharded / "config.json").read_text()) | {
+        key: str(sharded if key == "init_from" else trap)
+    }
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    assert f"name it with --{key}=" in refusal(train.main, [str(tmp_path / "config.json")])
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "edit, named",
+    [
+        (lambda text: "", "not the config.json"),
+        (lambda text: '{"model_type": "llama"}', "not the config.json"),
+        (lambda text: text.replace('"n_layer"', '"n_lair"'), "has the key n_lair"),
+        (lambda text: text.replace('"cosine"', '"function"'), "lr_schedule was code"),
+        (lambda text: text.replace('"adamw"', "3"), "config.json: optimizer=3"),
+    ],
+)
+def test_other_json_is_refused(tmp_path, edit, named):
+    text = (ROOT / "tests/fixtures/checkpoint_v1_single/config.json").read_text()
+    (tmp_path / "config.json").write_text(edit(text))
+    assert named in refusal(train.main, [str(tmp_path / "config.json")])
+
+
+def test_the_mark_of_a_function_is_no_schedule(tmp_path, stories):
+    assert "def lr_schedule" in refusal(train.main, flags(tmp_path, stories, lr_schedule="function"))
+
+
+def test_a_change_after_a_stop_is_repeated_at_its_step(tmp_path, stories, monkeypatch):
+    keys = keys_for(tmp_path / "run", stories, max_iters=20, eval_interval=0)
+    del keys["warmup_iters"], keys["lr_decay_iters"]
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "notify", lambda run, _: run.progress.step == 4 and os.kill(os.getpid(), 15))
+        nanobst.train(keys)
+    nanobst.train(out_dir=tmp_path / "run", init_from="resume", learning_rate=1e-3, device="cpu")
+    script = (tmp_path / "run/record/repeat.sh").read_text().replace("\\\n", "")
+    for line in script.splitlines()[-2:]:  # in this process, to save two starts
+        words = line.partition(" train ")[2].replace('"$record"', str(tmp_path / "run/record")).split()
+        train.main([word for word in words if word != '"$@"'])
+    assert column(tmp_path / "run-repeat", "train_loss") == column(tmp_path / "run", "train_loss")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_commit_and_a_diff_up_to_the_limit(tmp_path, monkeypatch, capsys):
+    def git(*words):
+        who = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
+        return subprocess.run(["git", *who, *words], cwd=tmp_path, check=True, capture_output=True, text=True)
+
+    write(tmp_path, {"train.py": "old = 1\n", "env/_scripts/train.py": ""})
+    monkeypatch.setattr(recording, "checkout_root", lambda: tmp_path)
+    assert recording._git_state() == (None, b"")
+    git("init"), git("add", "train.py"), git("commit", "-m", "first")
+    write(tmp_path, {"train.py": "new = 1\n", "model_mine.py": "", ".env": "hunter2"})
+    state, diff = recording._git_state()
+    assert state["commit"] == git("rev-parse", "HEAD").stdout.strip() and state["untracked"] == [
+        "model_mine.py"
+    ]
+    assert diff.decode() == git("diff").stdout and not state["diff_is_cut"]
+    write(tmp_path, {"train.py": "new = 1\n" * 300_000})
+    state, diff = recording._git_state()
+    assert (
+        state["diff_is_cut"] and len(diff) == recording.MAX_DIFF_BYTES and "1 MiB" in capsys.readouterr().err
+    )
+    monkeypatch.setattr(recording, "checkout_root", lambda: tmp_path / "env/_scripts")  # as a wheel has it
+    assert recording._git_state() == (None, b"")
+
+
+def test_helpers_are_found_through_packages_and_comments_do_not_count(tmp_path):
+    def digests():
+        keys = {"model": str(tmp_path / "mine.py")}
+        return code_files.digests(keys, code_files.sources(keys, {}, as_imported=False))
+
+    write(
+        tmp_path,
+        {"mine.py": "import torch, model_bst\ndef f():\n    from parts.a import b\n", "unused.py": ""},
+    )
+    write(tmp_path / "parts", {"__init__.py": "", "a.py": "from .deep import b\n", "deep.py": "b = 1\n"})
+    before = digests()
+    assert {"the code of model_gpt.py", "the code of train.py", "the code of nanobst/nn/attention.py"} < set(
+        before
+    )
+    write(tmp_path, {"parts/deep.py": '"""Words."""\nb = (1)  # more\n', "unused.py": "c = 2\n"})
+    assert digests() == before
+    write(tmp_path, {"parts/deep.py": "b = 2\n"})
+    assert list(run_record.differences(before, digests())) == ["the code of its model's parts/deep.py"]
+
+
+def test_classes_with_no_file_are_told_apart():
+    def digest_of(body):
+        names = {"__name__": "notebook"}
+        exec(f"class Mine:\n    def f(self):\n        return {body}\n", names)
+        keys = {"model": nanobst.user_files.name_of(names["Mine"])}
+        return code_files.digests(keys, code_files.sources(keys, {}))["the code of its model"]
+
+    assert digest_of("1") == digest_of("1  # one") != digest_of("2")
