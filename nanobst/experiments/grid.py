@@ -213,7 +213,7 @@ def change_since_planned(run: Run) -> str:
     return in_words(differences(run.keys, now | {"seed": Config.seed}).values())
 
 
-def changes_of(folder: Path, planned: Facts) -> list[tuple[str, str]]:
+def changes_of(folder: Path, planned: Facts, plan_first: bool = False) -> list[tuple[str, str]]:
     """How the run in the folder differs from one with these facts: each fact's name, and some words that say so."""
     record, launches = read_json_object(folder / RECORD), run_record.launches(folder)
     if not isinstance(record.get("keys"), dict):
@@ -228,13 +228,9 @@ def changes_of(folder: Path, planned: Facts) -> list[tuple[str, str]]:
         ran_with |= launches[0].digests if launches else {}
     if DATA not in planned:  # the data is not at hand, and the table of finished runs does not need it
         ran_with = {name: value for name, value in ran_with.items() if name not in _OPENED}
-    changes = differences(ran_with | {"seed": 0}, planned | {"seed": 0})
+    before, now = (planned, ran_with) if plan_first else (ran_with, planned)
+    changes = differences(before | {"seed": 0}, now | {"seed": 0})
     return [*changes.items(), *run_record.changes_on_the_way(launches)]
-
-
-def changes_of_run(run: Run) -> list[tuple[str, str]]:
-    seed = read_json_object(run.folder / "config.json").get("seed", run.seed)
-    return [*differences({"seed": seed}, {"seed": run.seed}).items(), *changes_of(run.folder, run.keys)]
 
 
 def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool = False) -> None:
@@ -245,7 +241,11 @@ def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool =
         is_finished = run_folder.is_finished_run(run.folder)
         if run.failure or not (is_finished or run_folder.holds_a_run(run.folder)):
             continue
-        changes = changes_of_run(run)
+        seed = read_json_object(run.folder / "config.json").get("seed", run.seed)
+        changes = [
+            *differences({"seed": seed}, {"seed": run.seed}).items(),
+            *changes_of(run.folder, run.keys),
+        ]
         change = in_words(text for _, text in changes)
         is_acceptable = all(run_record.is_acceptable(name) for name, _ in changes)
         if not changes or (accept_changes and is_acceptable):

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from nanobst.checkpoint import run_folder
 from nanobst.errors import say
 from nanobst.experiments import lifeline
-from nanobst.experiments.grid import Run, change_since_planned, changes_of_run, look_at_folders
+from nanobst.experiments.grid import Run, change_since_planned, changes_of, look_at_folders
 from nanobst.experiments.results import read_result
 from nanobst.ingest.writing import cores
 from nanobst.paths import checkout_root
@@ -169,7 +169,7 @@ def _note_end(job: Job) -> None:
         run.diverged = status > 0 and bool(_DIVERGED.match(last_line))
         if run.diverged:  # for `nanobst report`
             run_folder.write_info(run.folder, run_folder.read_info(run.folder) | {"diverged": True})
-    elif change := in_words(text for _, text in changes_of_run(run)):
+    elif change := in_words(text for _, text in changes_of(run.folder, run.keys, plan_first=True)):
         run.failure = _edited(change)
     else:
         run.failure = _shortfall(run)

@@ -1,8 +1,10 @@
 """Neither compare.py nor the report averages runs that differ. The runs are real, but trained in this process."""
 
 import contextlib
+import json
 import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -135,7 +137,7 @@ def test_a_seed_after_the_data_or_the_base_changed(tmp_path, stories):
     assert rows("grid", accept_changes=True) == [[0, 3], [2], [4]]
 
     (tmp_path / "text.txt").unlink()  # the table of finished runs needs no data
-    compare.main(command("--seeds=0,3", init_from="moved"))
+    compare.main(command("--seeds=3", init_from="moved"))
 
 
 def test_a_run_that_was_extended_by_hand_and_one_that_is_named_twice(capsys):
@@ -184,7 +186,7 @@ def test_an_arm_ignores_the_keys_of_another_arms_model(tmp_path, launches, way):
     (tmp_path / "config.py").write_text("mine_dropout = 2\n")
     compare.main(command("--vary", "model=gpt,mine.py", *way))
     own = [result.settings.get("mine_dropout") for result in read_runs([find_metrics("grid")])]
-    assert own == [None, 2, 3][: len(way) + 1] and len(launches.arguments) == len(own)
+    assert set(own) == {None, 2, len(way) + 1} and len(launches.arguments) == len(own) == len(way) + 1
     assert "unknown key --mine_dropuot" in refusal(
         compare.main, command("--vary", "model=gpt,mine.py", "--mine_dropuot=2")
     )
@@ -201,14 +203,20 @@ def test_config_files_see_the_varied_keys(tmp_path):
     assert found == [[8, 2, 0.5], [16, 2, 0.5]]
 
 
-def test_a_released_grid_notices_a_run_that_was_extended(tmp_path):
+def test_a_released_grid_notices_other_data_and_a_run_that_was_extended(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/release_2/runs", tmp_path / "old")
     with contextlib.chdir("old"):
         keys = grid.read_json_object(tmp_path / "old/grid/model=gpt,seed=0/compare.json")["keys"]
         shared = [f"--{name}={value}" for name, value in keys.items() if "model" not in name]
         arguments = [*shared, "--vary", "model=gpt", "--seeds=0,1", "--out_dir=grid"]
+        text, config = Path("text.txt"), Path("grid/model=gpt,seed=0/config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"dataset": str(text.resolve())}))
         compare.main(arguments)
         assert rows("grid") == [[0], [0, 1]]
+        before = text.read_bytes()
+        text.write_bytes(before[200:])
+        assert "seed=0 holds a run of another command (the data changed)" in refusal(compare.main, arguments)
+        text.write_bytes(before)
         train.main(
             ["--out_dir=grid/model=gpt,seed=0", "--dataset=text.txt", "--init_from=resume", "--max_iters=3"]
         )

@@ -158,8 +158,8 @@ def test_config_json_runs_no_code(tmp_path, key):
         (lambda text: "", "not the config.json"),
         (lambda text: '{"model_type": "llama"}', "not the config.json"),
         (lambda text: text.replace('"n_layer"', '"n_lair"'), "has the key n_lair"),
-        (lambda text: text.replace('"cosine"', '"function"'), "lr_schedule was code"),
-        (lambda text: text.replace('"adamw"', "3"), "config.json: optimizer=3"),
+        (lambda text: text.replace("{", '{"lr_schedule": "function",', 1), "lr_schedule was code"),
+        (lambda text: text.replace('"llama"', "3"), "config.json: arch=3"),
     ],
 )
 def test_other_json_is_refused(tmp_path, edit, named):
@@ -177,7 +177,7 @@ def test_a_change_after_a_stop_is_repeated_at_its_step(tmp_path, stories, monkey
     del keys["warmup_iters"], keys["lr_decay_iters"]
     with monkeypatch.context() as patch:
         patch.setattr(train, "notify", lambda run, _: run.progress.step == 4 and os.kill(os.getpid(), 15))
-        nanobst.train(keys)
+        train.main([f"--{name}={value}" for name, value in keys.items()])
     nanobst.train(out_dir=tmp_path / "run", init_from="resume", learning_rate=1e-3, device="cpu")
     script = (tmp_path / "run/record/repeat.sh").read_text().replace("\\\n", "")
     for line in script.splitlines()[-2:]:  # in this process, to save two starts
