@@ -25,7 +25,6 @@ class Progress:
     step: int = 0  # updates so far, skipped ones included
     sequences: int = 0  # the data position: sequences so far, over all ranks
     data_fingerprint: str = ""
-    base_fingerprint: str = ""  # of the model that init_from named
     given: dict[str, Any] = field(default_factory=dict)  # the shape keys as the user first wrote them
 
     best_val_loss: float = math.inf
@@ -50,6 +49,7 @@ class Progress:
     fitted: list[str] = field(default_factory=list)  # the schedule's keys that the user left to us
     flop_rates: dict[str, float] = field(default_factory=dict)  # what a token costs, and so on: see flops.py
     holds_prompts_out: bool = True  # of a val_dataset beside a task; earlier releases trained on them
+    base_fingerprint: str = ""  # of the model that init_from named
 
     def advance(self, sequences: int, tokens: float, flops: float, seconds: float) -> None:
         # A checkpoint without totals: its steps were like this one.
