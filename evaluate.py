@@ -40,6 +40,7 @@ from nanobst import atomic
 from nanobst.api import open_source, pick_precision
 from nanobst.data import split_keys
 from nanobst.evaluation.costs import answer_costs
+from nanobst.evaluation.gaps import FilledGap
 from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
 from nanobst.fast import decodable
@@ -56,7 +57,7 @@ def check_writable(path: Path, dataset: Any) -> None:
     if path.is_file() and not (isinstance(dataset, str) and Path(dataset).resolve() == path):
         with open(path, "rb") as file, suppress(ValueError, TypeError):
             line = file.readline(1 << 24)
-            is_ours = not line or tuple(json.loads(line)) == Prediction._fields
+            is_ours = not line or tuple(json.loads(line)) in (Prediction._fields, FilledGap._fields)
     if not is_ours:
         raise UserError(
             f"--predictions would replace {path}, which is not ours to replace; choose another name"
@@ -84,7 +85,7 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     can_write = hasattr(model, "generate_batch") or decodable.is_decodable(model, split.rows(indices[:1]))
     if out and not can_write:
         raise UserError(decodable.why_not(model))
-    judged = "the data's check of each greedy answer" if split.check and can_write else "exact match"
+    judged = "the data's check of each answer" if split.check and can_write else "exact match"
     unit = f"rows ({name}), by {judged}" if has_answers else f"windows of {split.width - 1} tokens ({name})"
     say(f"scoring {len(indices):,}{of_all} {unit}")
 
@@ -97,8 +98,9 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
         if not math.isfinite(metrics["loss"]):
             raise UserError("the model's output is not finite; try --dtype=float32 or an earlier checkpoint")
         world.from_rank_0(lambda: write_predictions(out, predictions))
-    if has_answers:  # a prompt is never written backward
+    if split.rows(indices[:1]).graded is not None:  # a prompt is never written backward
         metrics.pop("loss_prev_token", None)
+    if has_answers:
         metrics |= answer_costs(model, split, tokenizer)
     used = split_keys.task_keys(model.config, "train" if name == "all" else name)
     report = {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}

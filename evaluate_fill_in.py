@@ -23,6 +23,12 @@ class Settings(ModelKeys, Decoding):
         96, "a fill-in that reaches this many tokens has not stopped by itself", least=1
     )
     rollout_count: int = key(16, "texts that a search tries", least=1)
+    join_tries: int = key(
+        1,
+        "with a length, keep the best of this many draws, which flatters the judge's figure",
+        least=1,
+        below=1025,
+    )
     checkpoint: str = key("out", "the model: a run folder or any other source that sample.py takes")
     judge: str = key("", "a separately trained GPT, to score the ending after each generated middle")
     dataset: str = key(

@@ -157,6 +157,18 @@ class Diffusion(GPT):
                 written[n] += new
         return written
 
+    def score_batch(self, requests: list[Request], texts: list[list[int]]) -> list[Tensor]:
+        """The exact log-probability of each text, if its slots are revealed from left to right."""
+        scores, device = [], self.lm_head.weight.device
+        for request, text in zip(requests, texts, strict=True):
+            windows = [self.window(*self.lay_out(request), text[:n]) for n in range(len(text))]
+            tokens = nn.utils.rnn.pad_sequence([*map(torch.tensor, windows)], batch_first=True).to(device)
+            lengths = torch.tensor([[len(window)] for window in windows], device=device)
+            states = self.read(tokens, lengths, torch.tensor(not self.keys.diffusion_canvas, device=device))
+            before_slots = [window.index(self.mask_id) - 1 for window in windows]
+            scores.append(request.score(self.predict(states[range(len(text)), before_slots]), text))
+        return scores
+
     def lay_out(self, request: Request) -> tuple[list[int], int, list[int]]:
         """The tokens before the slots, the number of slots, and the tokens after them."""
         size, eos, least, most = (

@@ -17,6 +17,8 @@ from nanobst.config import Config
 
 
 class Teacherless(GPT):
+    takes_goal = False  # so a task with gaps gives it only the start
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.blank_id = config.vocab_size

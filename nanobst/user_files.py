@@ -21,7 +21,8 @@ MAX_SOURCE_BYTES = 1 << 20
 CLASS = "class "  # starts the name of a model or an architecture that is no file
 SAVED = "saved:"  # marks a path that came from a checkpoint, and so may not be run
 _DEFINES_EXAMPLE = re.compile(
-    rb"^(def (example|make_task)\b|example *[=:]|from .* import .*\bexample\b)", re.MULTILINE
+    rb"^(def (example|make_task)\b|def (document|gap)\(\s*rng\b|example *[=:]|from .* import .*\b(example|gap)\b)",
+    re.MULTILINE,
 )
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
 _classes: dict[str, type] = {}  # given from Python, in place of a file
@@ -60,7 +61,7 @@ def spelled(name: str) -> str:
 
 
 def is_task_file(value: Any) -> bool:
-    """Whether a dataset's value is a task. A .py file that defines no `example` is text like any other."""
+    """Whether a dataset's value is a task. A .py file that defines no `example` or `gap` is text like any other."""
     if not isinstance(value, str) or not value.lower().endswith(".py"):
         return False
     if value.startswith(SAVED):

@@ -36,13 +36,15 @@ def check_for(
     return check
 
 
-def load_checker(config: Config) -> Callable[[str, str], bool] | None:
-    """The `check(prompt, answer)` of the file that `--checker` names."""
+def load_checker(
+    config: Config, parameters: tuple[str, ...] = ("prompt", "answer")
+) -> Callable[..., bool] | None:
+    """The `check` of the file that `--checker` names."""
     if not config.checker:
         return None
     from nanobst.tasks.task_file import checker_in
 
-    check = checker_in(user_files.load(config.checker, "checker"), config.checker, config)
+    check = checker_in(user_files.load(config.checker, "checker"), config.checker, config, parameters)
     if check is None:
-        raise UserError(f"{config.checker} has no check; add `def check(prompt, answer):` to it")
+        raise UserError(f"{config.checker} has no check; add `def check({', '.join(parameters)}):` to it")
     return check

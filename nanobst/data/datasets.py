@@ -54,7 +54,8 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     sources = _open(corpora, tokenizer, config, given=list(values))
     if "val" not in sources and "val" not in tasks:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it, or give a val_dataset")
-    if config.gpt_mode == "fim" and (tasks or any(corpus.layout != "text" for corpus in everything)):
+    is_text = [task.has_documents for task in tasks.values()] + [own.layout == "text" for own in everything]
+    if config.gpt_mode == "fim" and not all(is_text):
         raise UserError("gpt_mode='fim' rearranges running text, and this data has prompts; drop it")
 
     # The task behind the training rows, be they generated or in its own files, settles the config.
@@ -63,6 +64,8 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
         owner = _open_task(lines.task, config)
     if not owner:
         tokenizer, fim = _as_trained(tokenizer, sources["train"], config, continues)
+    elif config.gpt_mode == "fim":
+        tokenizer, fim = _with_fim(tokenizer, config, has_documents=True)
     for split, own in sources.items():
         if not (owner and own[0][0].line_format):  # a task fits block_size to its own files
             sources[split] = rows_that_fit(split, own, config.block_size)
@@ -76,7 +79,9 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
     dataset.description = _description(dataset, sources, config)
     strangers = [own for split, own in splits.items() if tasks.get(split) is not tasks.get("train")]
-    if strangers:  # no common hash keeps a task's prompts apart from those of other data
+    if (
+        strangers and dataset.train.has_answers
+    ):  # no common hash keeps a task's prompts apart from those of other data
         dataset.train = Without(dataset.train, strangers, eos_of(config, tokenizer))
     return dataset
 
@@ -151,11 +156,15 @@ def _as_trained(
         tokenizer = tokenizer.with_conventions(writes_own_space=True)
     if tokenizer.conventions.pretrained and has_documents:
         tokenizer = tokenizer.with_conventions(has_documents=True)
-    if config.gpt_mode != "fim":
-        return tokenizer, None
+    return _with_fim(tokenizer, config, has_documents) if config.gpt_mode == "fim" else (tokenizer, None)
+
+
+def _with_fim(tokenizer: Tokenizer, config: Config, has_documents: bool) -> tuple[Tokenizer, Fim]:
     if config.block_size < 3:
         raise UserError("gpt_mode='fim' adds two tokens to a window; use block_size=3 or more")
-    return tokenizer.with_fim(), Fim(eos_id, tokenizer.plain_size, config.goal_range, has_documents)
+    return tokenizer.with_fim(), Fim(
+        eos_of(config, tokenizer), tokenizer.plain_size, config.goal_range, has_documents
+    )
 
 
 def _description(dataset: Dataset, sources: dict[str, Sources], config: Config) -> str:

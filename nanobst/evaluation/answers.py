@@ -1,15 +1,17 @@
 """Let a model answer the prompts of a split greedily, and judge what it writes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nanobst.data.splits import Split
+from nanobst.evaluation.gaps import fill_gaps, gap_tasks
 from nanobst.evaluation.scoring import Prediction
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many
 from nanobst.sampling.windows import Network
 from nanobst.sampling.writing_task import WritingTask, decodes_itself
+from nanobst.tasks.gap_rows import Gaps
 from nanobst.tokenizer.kinds import Tokenizer
 
 MOST_ROWS_PER_BATCH, MOST_CACHED_VALUES = 256, 1 << 28
@@ -34,6 +36,8 @@ def writing_tasks(
     model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray
 ) -> list[WritingTask]:
     """What `predict` has the model write for these rows."""
+    if isinstance(split, Gaps):
+        return gap_tasks(model, split, indices)
     return [question.task for question in _questions(model, tokenizer, split, indices)]
 
 
@@ -62,8 +66,10 @@ def _questions(model: Network, tokenizer: Tokenizer, split: Split, indices: np.n
     return questions
 
 
-def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray) -> list[Prediction]:
-    """One for each of these rows that has an answer, in order. They are written as one batch."""
+def predict(model: Network, tokenizer: Tokenizer, split: Split, indices: np.ndarray) -> list[Any]:
+    """A `Prediction` for each of these rows that has an answer, in order. They are written as one batch."""
+    if isinstance(split, Gaps):
+        return fill_gaps(model, split, indices)
     questions, predictions = _questions(model, tokenizer, split, indices), []
     samples = generate_many([question.task for question in questions])
     for (task, index, expected, answer), [sample] in zip(questions, samples, strict=True):

@@ -12,13 +12,14 @@ import torch
 from tqdm import tqdm
 
 from nanobst.data.splits import Split
+from nanobst.evaluation.gaps import gets_goal
 from nanobst.fast.decodable import is_decodable
 from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate
 from nanobst.sampling.likelihood import token_log_probs
 from nanobst.sampling.windows import Network, long_stride
-from nanobst.sampling.writing_task import WritingTask, decodes_itself, takes_goal, takes_length
+from nanobst.sampling.writing_task import WritingTask, takes_goal, takes_length
 from nanobst.tokenizer.kinds import Tokenizer
 
 ROWS_PER_READ = 64
@@ -101,7 +102,7 @@ def score_fill_ins(
         measured = (
             _middle_losses(writer, gap, gaps[number - 1], last, decoding) if is_decodable(model) else {}
         )
-        goal = gap.ending if takes_goal(model) or decodes_itself(model) else []
+        goal = gap.ending if gets_goal(model) else []
         own = replace(decoding, seed=derive_seed(decoding.seed, "gap", number))
         [sample] = generate(WritingTask(model, tokenizer, gap.start, goal, own))
         written = [token for token in sample.tokens if token != tokenizer.eos_id]

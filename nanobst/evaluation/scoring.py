@@ -124,6 +124,9 @@ def score_rows(
     ordered = _from_all_ranks(answered, world)
     if ordered:
         metrics["accuracy"] = sum(prediction.right for prediction in ordered) / len(ordered)
+    for loss in "middle_loss", "best_middle_loss":  # of a task with gaps
+        if known := [x for prediction in ordered if (x := getattr(prediction, loss, None)) is not None]:
+            metrics[loss] = sum(known) / len(known)
     return Scores(metrics, ordered)
 
 

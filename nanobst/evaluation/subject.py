@@ -15,6 +15,7 @@ from nanobst.errors import UserError, say
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.evaluation.which_data import data_to_score, require_held_out
 from nanobst.models import model_from_weights, with_keys_for_data, with_model
+from nanobst.tasks.task import open_task
 from nanobst.tokenizer.chat import for_chats
 from nanobst.tokenizer.kinds import Tokenizer
 from nanobst.user_files import SAVED, is_task_file
@@ -40,7 +41,10 @@ def open_subject(checkpoint: Checkpoint, model: str, keys: DataKeys, device: tor
     if any(corpus.has_chats for corpus in corpora):
         tokenizer = for_chats(tokenizer)
     # Text is cut to fit the context, whereas a row with a prompt is as long as it is.
-    if keys.block_size is None and all(corpus.layout != "text" for corpus in corpora):
+    is_text = any(corpus.layout == "text" for corpus in corpora)
+    if keys.block_size is None and not (
+        is_text or (not corpora and open_task(config.dataset, config).has_documents)
+    ):
         config = replace(config, block_size=max(config.context_size, 0 if has_table else MAX_ROW_TOKENS))
     split, answer_length = _open_split(config, checkpoint, tokenizer, name)
 

@@ -60,11 +60,15 @@ def generate(task: WritingTask, count: int = 1) -> list[Sample]:
 
 
 def generate_many(
-    tasks: Sequence[WritingTask], count: int = 1, advance: Callable[[int], object] = int
+    tasks: Sequence[WritingTask],
+    count: int = 1,
+    advance: Callable[[int], object] = int,
+    numbers: Sequence[int] = (),
 ) -> Iterator[list[Sample]]:
     """`count` samples for each task in turn, written as padded batches. All share one model and `Decoding`.
 
     A task gets the samples that it would get alone. `advance` hears how many more samples are done.
+    With `numbers`, each task's samples count from its own, so that the tasks share no random draws.
     """
     if tasks and tasks[0].decoding.searches:  # a search fills its batches with its own rollouts
         for task in tasks:
@@ -73,9 +77,10 @@ def generate_many(
         return
     drafts = []
     seen: Counter[tuple] = Counter()  # a repeated prompt goes on to new samples
-    for task in tasks:
+    for index, task in enumerate(tasks):
         key = (tuple(task.prompt), tuple(task.goal))
-        drafts.append([Draft(seen[key] + number, task=task) for number in range(count)])
+        first = numbers[index] if numbers else seen[key]
+        drafts.append([Draft(first + number, task=task) for number in range(count)])
         seen[key] += count
     size = tasks[0].decoding.rollout_batch_size if tasks else 1
     per_round = max(1, BATCHES_PER_ROUND * size // count)

@@ -33,6 +33,11 @@ class Request:
     )  # on the CPU, and this request's own, so that its batch does not change its text
     _task: WritingTask = field(repr=False)
 
+    @property
+    def fim_id(self) -> int | None:
+        """The id of <|fim|>, with gpt_mode=fim."""
+        return self._task.tokenizer.fim_id
+
     def draw(self, logits: Tensor) -> Tensor:
         """(N, V) logits -> (N,) ids, by this request's settings. The first min_new_tokens are never an EOS."""
         return self.choose(self.log_probs(logits, [n >= self.min_new_tokens for n in range(len(logits))]))
@@ -41,6 +46,11 @@ class Request:
         """(N, V), with -inf for ids that no text holds, and for an EOS in the rows that may not end the text."""
         lengths = [self._task.least if free else -1 for free in may_end]
         return self._task.allowed(check_finite(logits.float().log_softmax(dim=-1)), lengths)
+
+    def score(self, logits: Tensor, text: list[int]) -> Tensor:
+        """The log-probability of these N ids by their (N, V) logits, where no EOS may be written."""
+        log_probs = self.log_probs(logits, [False] * len(text)).log_softmax(dim=1)
+        return log_probs[range(len(text)), text].sum()
 
     def choose(self, log_probs: Tensor) -> Tensor:
         """(N, V) -> (N,) ids, by this request's temperature, top_k and top_p."""
@@ -53,7 +63,7 @@ def write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
     model: Any = task.model
     tasks = [draft.task or task for draft in drafts]
     written = model.generate_batch(
-        [_request(own, draft.number) for own, draft in zip(tasks, drafts, strict=True)]
+        [request_for(own, draft.number) for own, draft in zip(tasks, drafts, strict=True)]
     )
     for own, draft, tokens in zip(
         tasks, drafts, _checked(written, len(drafts), model.config.vocab_size), strict=True
@@ -65,7 +75,7 @@ def write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
     yield
 
 
-def _request(task: WritingTask, number: int) -> Request:
+def request_for(task: WritingTask, number: int = 0) -> Request:
     decoding, opening = task.decoding, task.tokenizer.prompt_prefix
     if task.prompt[: len(opening)] != opening:
         opening = [token for token in task.prompt[:1] if token == task.model.config.eos_id]

@@ -14,6 +14,8 @@ class Settings(NamedTuple):
 
 
 class Task(ABC):
+    has_documents = False  # it trains on running text, and not on prompts with answers
+
     @abstractmethod
     def tokenizer(self, given: Tokenizer | None) -> Tokenizer:
         """The task's own tokenizer or, once it is seen to fit, the `given` one of a checkpoint."""

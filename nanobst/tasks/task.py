@@ -1,11 +1,14 @@
 """Find the task that a dataset's value names. This is all that other code needs to know of tasks."""
 
+from types import ModuleType
+
 from nanobst import user_files
 from nanobst.config import Config
 from nanobst.data.checking import load_checker
 from nanobst.data.spelling import BUILT_IN, is_task
 from nanobst.errors import UserError
 from nanobst.tasks import stargraph
+from nanobst.tasks.gap_rows import GapTask
 from nanobst.tasks.interface import Task as Task
 from nanobst.tasks.line_format import LineFormat
 from nanobst.tasks.task_file import TaskFile
@@ -19,6 +22,8 @@ def open_task(value: str, config: Config, key: str = "dataset") -> Task:
     """The task that `--key=value` names. This runs its file."""
     path = user_files.from_checkpoint(f"tasks/{value}.py") if value in BUILT_IN else value
     module = user_files.load(path, key)
+    if has_gaps(module):
+        return GapTask(module, value, config)
     if hasattr(module, "example") or not hasattr(module, "make_task"):
         return ExampleTask(TaskFile(module, value, config), config, load_checker(config))
     task = module.make_task(config)
@@ -27,6 +32,11 @@ def open_task(value: str, config: Config, key: str = "dataset") -> Task:
             f"make_task in {value} gave a {type(task).__name__}; return a nanobst.tasks.task.Task"
         )
     return task
+
+
+def has_gaps(module: ModuleType) -> bool:
+    names = vars(module).keys()
+    return bool(names & {"document", "gap"}) and not names & {"example", "make_task"}
 
 
 def example_prompt(config: Config, tokenizer: Tokenizer, seed: int) -> str | None:

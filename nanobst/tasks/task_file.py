@@ -16,7 +16,8 @@ from nanobst.errors import UserError, first_line, say
 from nanobst.file_keys import schema_of
 from nanobst.tokenizer.base import EOS
 
-Check = Callable[[str, str], bool]
+Check = Callable[..., bool]
+ANSWERED = ("prompt", "answer")
 HELD_OUT_ROWS = 1000
 MAX_HELD_OUT_ROWS = 1_000_000
 QUIET_SECONDS, QUIET_CALLS = 1.0, 200  # a check that takes this long for fewer answers is called slow
@@ -29,30 +30,33 @@ class Example(NamedTuple):
 
 
 class TaskFile:
+    maker = "example"  # the function that draws one
+    checked: tuple[str, ...] = ANSWERED  # what `check` takes
+
     def __init__(self, module: ModuleType, name: str, config: Config) -> None:
-        self.name = name
-        example = _function(module, name, config, "example", "rng")
-        if example is None:
-            raise UserError(f"{name} has no example; add `def example(rng):` to it")
-        self._example = example
-        self._hold_out_key = _function(module, name, config, "hold_out_key", "prompt") or str
-        self.check = checker_in(module, name, config)
+        self.name, self._find = name, partial(function_in, module, name, config)
+        self._module, self._example = module, self._find(self.maker, "rng")
+        if self._example is None:
+            raise UserError(f"{name} has no {self.maker}; add `def {self.maker}(rng):` to it")
+        self._hold_out_key = self._find("hold_out_key", "prompt") or str
+        self.check = checker_in(module, name, config, self.checked)
 
         schema = schema_of(module)
         keys, usual = (asdict(config.own(schema)), asdict(schema())) if schema else ({}, {})
         self.changed_keys = {key: repr(value) for key, value in keys.items() if value != usual[key]}
 
-        def declared(constant: str) -> Any:
-            """A constant that depends on the keys is written as a function."""
-            value = getattr(module, constant, None)
-            function = _function(module, name, config, constant) if callable(value) else None
-            return function() if function else value
-
-        self.tokens = self._checked_tokens(declared("TOKENS"))
-        self.answer_length = self._checked_count("ANSWER_LENGTH", declared("ANSWER_LENGTH"))
-        self.held_out_rows = self._checked_count("HELD_OUT_ROWS", declared("HELD_OUT_ROWS")) or HELD_OUT_ROWS
+        self.tokens = self._checked_tokens(self.declared("TOKENS"))
+        self.answer_length = self._checked_count("ANSWER_LENGTH", self.declared("ANSWER_LENGTH"))
+        self.held_out_rows = (
+            self._checked_count("HELD_OUT_ROWS", self.declared("HELD_OUT_ROWS")) or HELD_OUT_ROWS
+        )
         if self.held_out_rows > MAX_HELD_OUT_ROWS:
             raise UserError(f"HELD_OUT_ROWS in {name} is over the limit of {MAX_HELD_OUT_ROWS:,}; lower it")
+
+    def declared(self, constant: str) -> Any:
+        """A constant that depends on the keys is written as a function."""
+        value = getattr(self._module, constant, None)
+        return self._find(constant)() if callable(value) else value
 
     def example(self, rng: random.Random) -> Example:
         result = self._example(rng)
@@ -83,7 +87,7 @@ class TaskFile:
             first, again = (self.example(random.Random(seed)) for _ in range(2))
             if first != again or random.getstate() != before:
                 raise UserError(
-                    f"example in {self.name} depends on more than its rng; draw with rng.choice, rng.randint and "
+                    f"{self.maker} in {self.name} depends on more than its rng; draw with rng.choice, rng.randint and "
                     "so on, not from the global random or numpy.random, and keep no state between calls"
                 )
 
@@ -102,22 +106,25 @@ class TaskFile:
         return value or 0
 
 
-def checker_in(module: ModuleType, name: str, config: Config) -> Check | None:
+def checker_in(
+    module: ModuleType, name: str, config: Config, parameters: tuple[str, ...] = ANSWERED
+) -> Check | None:
     """The file's `check`, if it has one."""
-    own = _function(module, name, config, "check", "prompt", "answer")
+    own = function_in(module, name, config, "check", *parameters)
     if own is None:
         return None
 
     seconds, calls = 0.0, 0
 
-    def check(prompt: str, answer: str) -> bool:
+    def check(*texts: str) -> bool:
         nonlocal seconds, calls
         started = time.monotonic()
         try:
-            verdict = own(prompt, answer)
+            verdict = own(*texts)
         except Exception as error:
+            given = ", ".join(f"{text!r:.80}" for text in texts)
             raise UserError(
-                f"check({prompt!r:.80}, {answer!r:.80}) in {name} raised {type(error).__name__}: "
+                f"check({given}) in {name} raised {type(error).__name__}: "
                 f"{first_line(error)}; a model may write anything, so return False for a malformed answer"
             ) from error
         was_quiet, seconds, calls = seconds < QUIET_SECONDS, seconds + time.monotonic() - started, calls + 1
@@ -148,7 +155,7 @@ def _as_boolean(verdict: Any, file: str) -> bool:
     raise UserError(f"check in {file} returned {verdict!r:.80}; return True or False")
 
 
-def _function(module: ModuleType, file: str, config: Config, name: str, *parameters: str) -> Any:
+def function_in(module: ModuleType, file: str, config: Config, name: str, *parameters: str) -> Any:
     """The file's function `name`, or None. If it has a parameter `keys`, that is filled in."""
     function = getattr(module, name, None)
     if function is None:

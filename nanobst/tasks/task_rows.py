@@ -4,7 +4,8 @@ import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, islice, takewhile
+from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -23,10 +24,16 @@ from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, loa
 from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 from nanobst.tokenizer.words import WordTokenizer
 
+Item = TypeVar("Item")
 SURVEY_ROWS = 10_000  # the examples that the alphabet, the width and the fingerprint come from
 CHECKED_ROWS = 300  # of those, the ones whose own answers are put to `check`
 CHECKING_SECONDS = 2  # after which a slow `check` gets no more of them
 PATIENCE = 5000  # examples in a row that are of no use to a split, before we stop looking
+
+
+def some_to_check(examples: list[Item]) -> Iterator[Item]:
+    deadline = time.monotonic() + CHECKING_SECONDS
+    return takewhile(lambda _: time.monotonic() <= deadline, examples[:CHECKED_ROWS])
 
 
 class ExampleTask(Task):
@@ -47,7 +54,7 @@ class ExampleTask(Task):
         if name == "train":
             self._require_some(name, any(self.side(example) == name for example in self.survey))
             return TaskRows(self, tokenizer, name, self.survey)
-        return TaskRows(self, tokenizer, name, self._held_out(name))
+        return TaskRows(self, tokenizer, name, self.held_out(name))
 
     def settings(self, splits: Mapping[str, Split]) -> Settings:
         own = [split for split in splits.values() if isinstance(split, TaskRows)]
@@ -77,8 +84,8 @@ class ExampleTask(Task):
         examples = (self.file.example(rng) for _ in range(PATIENCE))
         return next((example for example in examples if self.side(example) == side), None)
 
-    def training_example(self, seed: int) -> Example:
-        example = self.draw("train", random.Random(seed))
+    def training_example(self, rng: random.Random) -> Example:
+        example = self.draw("train", rng)
         self._require_some("train", example is not None)
         assert example is not None
         return example
@@ -94,7 +101,7 @@ class ExampleTask(Task):
         first_seed = derive_seed("task", name)
         return (self.file.example(random.Random(first_seed + number)) for number in count(start))
 
-    def _held_out(self, name: str) -> list[Example]:
+    def held_out(self, name: str) -> list[Example]:
         """Examples with different prompts: as many as the file asks for, or all that turn up."""
         # A test that has no share of its own borrows validation's, which is not trained on either.
         side = "test" if name == "test" and self.config.test_fraction else "val"
@@ -119,7 +126,7 @@ class ExampleTask(Task):
             fix = "lower val_fraction" if side == "train" else f"raise {side}_fraction"
             raise UserError(
                 f"{self.file.name} has too few different prompts to hold some out: {SURVEY_ROWS:,} examples gave "
-                f"{different:,}, and none falls in the {side} split; make example vary more, or {fix}"
+                f"{different:,}, and none falls in the {side} split; make {self.file.maker} vary more, or {fix}"
             )
 
     def _new_tokenizer(self) -> Tokenizer:
@@ -160,11 +167,8 @@ class TaskRows(Split):
 
         if task.check or any(len(example.right_answers) > 1 for example in examples):
             self.check = lambda index, text: self._written_is_right(self._example(index), text)
-        deadline = time.monotonic() + CHECKING_SECONDS
-        for example in examples[:CHECKED_ROWS]:
+        for example in some_to_check(examples):
             self._require_own_answers_pass(example)
-            if time.monotonic() > deadline:
-                break
 
     def rows(self, indices: np.ndarray) -> Batch:
         return self._batch([self._example(index) for index in np.asarray(indices).tolist()])
@@ -173,12 +177,12 @@ class TaskRows(Split):
         if not self.endless:
             return super().training_rows(seed, numbers)
         seeds = row_seeds(derive_seed(seed, "task"), np.asarray(numbers))
-        return self._batch([self.task.training_example(own) for own in seeds.tolist()])
+        return self._batch([self.task.training_example(random.Random(own)) for own in seeds.tolist()])
 
     def _example(self, index: int) -> Example:
-        return (
-            self.task.training_example(derive_seed("train", index)) if self.endless else self.examples[index]
-        )
+        if self.endless:
+            return self.task.training_example(random.Random(derive_seed("train", index)))
+        return self.examples[index]
 
     def _is_right(self, example: Example, answer: str) -> bool:
         return self.task.check(example.prompt, answer) if self.task.check else answer in example.right_answers

@@ -33,8 +33,10 @@ def preview_split(model: Network, tokenizer: Tokenizer, split: Split, mode: Any,
     except UserError as error:  # a diverged model must not end its run here
         return [f"no samples: {error}"]
     return [
-        escaped(f"{prompt}[{generated}] " + ("right" if right else f"wrong, not {expected}"))
-        for prompt, expected, generated, right in predictions
+        escaped(
+            f"{prompt}[{generated}]{''.join(goal[:1])} " + ("right" if right else f"wrong, not {expected}")
+        )
+        for prompt, expected, generated, right, *goal in predictions
     ]
 
 

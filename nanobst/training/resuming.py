@@ -12,7 +12,7 @@ from nanobst.data import split_keys
 from nanobst.data.apart import Without
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say, warn
-from nanobst.keys import keys_with
+from nanobst.keys import checked, keys_of, keys_with
 from nanobst.training.pretrained import open_source
 from nanobst.training.progress import Progress
 
@@ -44,8 +44,9 @@ def saved_keys(
     flags = given.get("file_keys") or {}
     merged = {"file_keys": (saved["file_keys"] or {}) | flags}
     for split in split_keys.HELD_OUT:
-        named, changes = given.get(split_keys.DATA_KEY[split]), given.get(f"{split}_keys") or {}
+        named = given.get(split_keys.DATA_KEY[split])
         is_new = named is not None and not split_keys.is_same_data(named, saved[split_keys.DATA_KEY[split]])
+        changes = checked(keys_of(Config)[f"{split}_keys"], given.get(f"{split}_keys")) or {}
         kept = split_keys.keys_after(checkpoint.config, split, named, but=flags if is_new else ())
         merged[f"{split}_keys"] = kept | changes
     return saved | given | fixed | merged

@@ -1,0 +1,149 @@
+"""A task that trains on whole documents and is tested on gaps. A hash of its text decides a document's split."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from nanobst.batch import Batch
+from nanobst.config import Config
+from nanobst.data.checking import load_checker
+from nanobst.data.fim import Fim
+from nanobst.data.row_ids import document_opening
+from nanobst.data.splits import Split, as_batch
+from nanobst.disk_cache import digest
+from nanobst.errors import UserError
+from nanobst.randomness import derive_seed, row_seeds
+from nanobst.tasks.gap_file import PARTS, DocumentFile, GapFile, GapText
+from nanobst.tasks.interface import Settings
+from nanobst.tasks.task_rows import ExampleTask, some_to_check
+from nanobst.tokenizer.kinds import Tokenizer
+
+
+class GapTask(ExampleTask):
+    has_documents = True
+
+    def __init__(self, module: ModuleType, name: str, config: Config) -> None:
+        super().__init__(DocumentFile(module, name, config), config, load_checker(config, PARTS))
+        self.gap_file = GapFile(module, name, config)
+
+    def split(self, name: str, tokenizer: Tokenizer) -> Split:
+        if name == "train":
+            self._require_some(name, any(self.side(example) == name for example in self.survey))
+            return Documents(self, tokenizer, name, [example.prompt for example in self.survey])
+        gaps: Sequence = ExampleTask(self.gap_file, self.config).held_out(name)
+        return Gaps(self, tokenizer, name, [example.prompt for example in self.held_out(name)], gaps)
+
+    def settings(self, splits: Mapping[str, Split]) -> Settings:
+        return Settings({}, {})
+
+    def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
+        return ""  # the model then writes a whole document
+
+
+class Documents(Split):
+    """Rows of as many whole documents as fit, each after an EOS. Of one that is too long, a row holds a window."""
+
+    def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str, texts: list[str]) -> None:
+        """For training, `texts` are only a sample."""
+        config = task.config
+        self.task, self.tokenizer, self.texts = task, tokenizer, texts
+        self.size, self.width, self.endless = len(texts), config.block_size + 1, name == "train"
+        self.fim = Fim(tokenizer.eos_id, tokenizer.plain_size, config.goal_range, True)
+        shares = [config.val_fraction, config.test_fraction] if self.endless else []
+        self.fingerprint = digest("documents", name, texts, [*map(task.file.hold_out_key, texts)], shares)
+
+    def rows(self, indices: np.ndarray) -> Batch:
+        return self._batch(0, np.asarray(indices))
+
+    def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
+        return self._batch(seed, np.asarray(numbers))
+
+    def _batch(self, seed: int, numbers: np.ndarray) -> Batch:
+        seeds = row_seeds(derive_seed(seed, "documents"), numbers)
+        pairs = zip(numbers.tolist(), seeds.tolist(), strict=True)
+        rows = [self._row(number, random.Random(own)) for number, own in pairs]
+        tokens = np.array([row + [self.tokenizer.eos_id] * (self.width - len(row)) for row in rows])
+        if self.task.config.gpt_mode == "fim":
+            return as_batch(*self.fim.apply(tokens, row_seeds(derive_seed(seed, "fim"), numbers)))
+        return as_batch(tokens, np.arange(1, self.width) < np.array([[len(row)] for row in rows]))
+
+    def _row(self, number: int, rng: random.Random) -> list[int]:
+        """Each document keeps room for a fim GPT's extra token, so that all models get the same ones, uncut."""
+        row, room = [self.tokenizer.eos_id], self.width - 1
+        for text in self._texts(number, rng):
+            ids = document_opening(self.tokenizer, self.task.config.rules_version) + self.encode(text)
+            if len(ids) + 2 <= room or len(row) == 1:
+                row += [*ids, self.tokenizer.eos_id]
+            room -= len(ids) + 2
+            if room < 3:
+                break
+        if len(row) <= self.width:
+            return row
+        first = rng.randrange(
+            1 - self.width // 2, len(row) - self.width // 2
+        )  # so that both ends get their turn
+        return row[min(max(first, 0), len(row) - self.width) :][: self.width]
+
+    def _texts(self, number: int, rng: random.Random) -> Iterator[str]:
+        for place in count(number):
+            yield (
+                self.task.training_example(rng).prompt
+                if self.endless
+                else self.texts[place % len(self.texts)]
+            )
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return self.tokenizer.encode(text)
+        except UserError as error:
+            raise UserError(
+                f"{self.task.file.name} gave the text {text!r:.80}, and {error} "
+                "(a new run reads any text whose tokens the file lists in TOKENS)"
+            ) from None
+
+
+class Gap(NamedTuple):
+    text: GapText
+    start: list[int]  # after the prompt's prefix
+    middle: list[int]
+    goal: list[int]
+
+
+class Gaps(Documents):
+    """Row n is held-out documents, for the loss, and comes with gap n, for the accuracy."""
+
+    def __init__(
+        self, task: GapTask, tokenizer: Tokenizer, name: str, texts: list[str], gaps: Sequence[GapText]
+    ) -> None:
+        super().__init__(task, tokenizer, name, texts)
+        self.file, self.gaps, self.size = task.gap_file, [*map(self._encode_gap, gaps)], len(gaps)
+        self.fingerprint, self.check = digest(self.fingerprint, gaps), self._check
+        for index, gap in some_to_check([*enumerate(self.gaps)]):
+            if (decoded := self.middle_text(gap, gap.middle)) != gap.text.middle:
+                raise UserError(
+                    f"the middle of the gap {tuple(gap.text)!r:.80} of {self.file.name} comes back from the "
+                    f"{tokenizer.name} tokenizer as {decoded!r:.80}; make start + middle + goal read as one text"
+                )
+            if not self._check(index, decoded):
+                raise UserError(
+                    f"check rejects the gap {tuple(gap.text)!r:.80} that {self.file.name} gives; correct one of them"
+                )
+
+    def middle_text(self, gap: Gap, ids: list[int]) -> str:
+        """The text that these ids put between the start and the goal, to which a token may have given a space."""
+        whole = self.tokenizer.decode([*gap.start, *ids, *gap.goal])
+        return whole.removeprefix(gap.text.start).removesuffix(gap.text.goal)
+
+    def _check(self, index: int, middle: str) -> bool:
+        start, own, goal = self.gaps[index].text
+        return self.task.check(start, middle, goal) if self.task.check else middle == own
+
+    def _encode_gap(self, text: GapText) -> Gap:
+        self.encode(text.prompt)  # for its message
+        stem = text.middle.rstrip(" ") or text.middle  # a space belongs to the word after it
+        start, middle = self.tokenizer.encode_pair(text.start, stem)
+        return Gap(text, start, middle, self.tokenizer.encode_continued(text.middle[len(stem) :] + text.goal))
