@@ -45,6 +45,7 @@ from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
 from nanobst.fast import decodable
 from nanobst.hardware import claim_device
+from nanobst.training.terminal import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
 
 
@@ -127,7 +128,11 @@ def main(argv: list[str]) -> dict[str, Any]:
             value = split_keys.spelt(value) if isinstance(value, dict) else value
             mark = "<= " * (name in report.get("bounds", ()))
             if name != "bounds":
-                print(f"{name:18} {mark}{value:.4f}" if isinstance(value, float) else f"{name:18} {value}")
+                print(
+                    f"{name:18} {mark}{figure(name, value)}"
+                    if isinstance(value, float)
+                    else f"{name:18} {value}"
+                )
     return report
 
 

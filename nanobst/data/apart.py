@@ -29,6 +29,7 @@ class Without(Split):
         self.whole, self.held_out, self.eos_id = whole, held_out, eos_id
         self.size, self.width, self.endless = whole.size, whole.width, whole.endless
         self.fingerprint, self.first_answer = whole.fingerprint, whole.first_answer
+        self.longest_answer = whole.longest_answer
 
     @cached_property
     def prompts(self) -> set[tuple[int, ...]]:

@@ -47,7 +47,7 @@ class Terminal:
     def row(self, metrics: Mapping[str, float]) -> None:
         step, scores = int(metrics["step"]), [name for name in metrics if name.startswith(("val_", "test_"))]
         parts = [
-            f"{name} {'<= ' * (name in self.bounds)}{metrics[name]:.4f}"
+            f"{name} {'<= ' * (name in self.bounds)}{figure(name, metrics[name])}"
             for name in scores
             if name not in self.hidden
         ]
@@ -71,6 +71,10 @@ class Terminal:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+def figure(name: str, value: float) -> str:
+    return f"{value:.3g}" if name.endswith("per_answer") else f"{value:.4f}"
 
 
 def _training_figures(metrics: Mapping[str, float]) -> list[str]:

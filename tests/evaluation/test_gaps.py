@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from data_helpers import load, own_cache, refusal, write  # noqa: F401
-from runs import ROOT, assert_same_run, fit
+from runs import ROOT, assert_same_run, column, finish, fit, flags
+from runs import start as launch
 
 import evaluate
 import evaluate_fill_in
@@ -184,7 +185,7 @@ def test_training_and_evaluate_agree_for_every_model_and_with_the_definitions(na
 @pytest.mark.slow
 def test_a_model_that_is_told_its_goal_and_distance_learns_to_reach_it_and_a_plain_gpt_cannot():
     keys = dict(
-        file_keys=SHORT | {"walks_nodes": 8}, block_size=11, n_embd=32, batch_size=32, token_shift=True
+        file_keys=SHORT | {"walks_nodes": 20}, block_size=11, n_embd=32, batch_size=32, token_shift=True
     )
     keys |= dict(
         max_iters=250, lr_decay_iters=250, eval_interval=0, eval_iters=0, optimizer="muon", init_std=0.1
@@ -223,3 +224,14 @@ def test_the_shipped_config_trains_and_shows_its_gaps(tmp_path, capsys):
         ["config/walks_cpu.py", "--model=bst", "--max_flops=1e9", f"--out_dir={tmp_path}/run"]
     )
     assert metrics["val_passes_per_answer"] == 9 and "wrong, not" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_sharded_ranks_fill_the_same_gaps_at_the_same_cost(tmp_path, monkeypatch):
+    monkeypatch.undo()  # the ranks draw as many examples as a real run does
+    argv = ["--model=bst", "--bst_told_gaps=8", "--walks_nodes=6", "--walks_length=9", "--walks_hidden=3"]
+    keys = dict(block_size=11, max_iters=2, eval_iters=75)  # more gaps than one rank's batch of answers
+    alone = train.main([*flags(tmp_path / "alone", WALKS, **keys), *argv])
+    finish(launch("train.py", *flags(tmp_path / "ranks", WALKS, parallel="fsdp", **keys), *argv, ranks=2))
+    for name in "accuracy", "middle_loss", "best_middle_loss", "passes_per_answer", "flops_per_answer":
+        assert column(tmp_path / "ranks", f"val_{name}")[2] == pytest.approx(alone[f"val_{name}"], abs=1e-4)
