@@ -78,9 +78,9 @@ def repeat_settings(name: str) -> list[Setting]:
             warn(f"{name} does not say what the run started from, so this one starts from scratch")
         values["init_from"] = "scratch"
     base = Path(str(values["init_from"])).expanduser()
-    if any(
-        (place / ".metadata").exists() for place in [base, *base.glob("*.pt"), *base.parent.glob("*ckpt*.pt")]
-    ):
+    # It may be a checkpoint, a run folder, or a pointer file to any of its neighbours.
+    places = [base, *base.glob("*"), *(base.parent.glob("*") if base.is_file() and not base.suffix else [])]
+    if values["init_from"] != "scratch" and any(os.path.exists(place / ".metadata") for place in places):
         values["init_from"] = Unsaved(
             f"this run started from {base}, and opening a sharded checkpoint can run code; if you trust it, name "
             f"it with --init_from={base}"

@@ -120,6 +120,7 @@ def test_a_config_edited_while_the_grid_runs(tmp_path, launches, when):
     assert complaint.startswith("2 of 2" if when == "before" else "1 of 2")
 
 
+@pytest.mark.slow
 def test_a_seed_after_the_data_or_the_base_changed(tmp_path, stories):
     fit("base", stories, max_iters=1)
     compare.main(command("--seeds=0", init_from="base"))

@@ -116,6 +116,7 @@ def test_config_json_repeats_the_run_beside_it(tmp_path, stories, keys):
     assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_repeats_from_its_base_and_other_data_is_pointed_out(
     tmp_path, stories, monkeypatch, capsys
 ):
