@@ -98,7 +98,9 @@ def _saved_values(name: str, path: Path) -> dict[str, Any]:
         raise UserError(f"there is no config file {name}; check the path")
     saved = run_record.read_json(path)
     if not {"out_dir", "init_from", "use_bst"} <= saved.keys():
-        raise UserError(f"{name} is not the config.json of a nanoBST run; any other config file is Python")
+        raise UserError(
+            f"{name} is broken JSON, or not the config.json of a run; any other config file is Python"
+        )
     if unknown := saved.keys() - keys_of(Config).keys():
         raise UserError(
             f"{name} has the key {min(unknown)}, which this nanoBST lacks; use the code that wrote it"
