@@ -1,0 +1,121 @@
+"""The arms of an experiment: what each passes to train.py, and which keys it tunes."""
+
+import contextlib
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nanobst import models
+from nanobst.config import ALIASES, Config
+from nanobst.errors import UserError, say
+from nanobst.experiments import grid, tuning
+from nanobst.experiments.experiment import Experiment
+from nanobst.keys import checked, keys_of
+from nanobst.nn.bst_keys import BSTKeys
+from nanobst.overrides import IGNORE, nearest, read_overrides
+
+OURS = ("seed", "out_dir", "experiment_name", "save_best_checkpoint")
+NO_OTHER_LIMIT = {"max_iters": 10**9, "max_epochs": 0, "max_tokens": 0, "max_seconds": 0}
+
+
+@dataclass
+class Arm:
+    name: str
+    arguments: list[str]  # of train.py
+    shown: dict[str, str]  # the keys that are its own
+    candidates: list[dict[str, Any]]  # values of the keys that it tunes, one for each trial
+
+    def run(self, tuned: Mapping[str, Any], budget: float, seed: int, parent: Path) -> grid.Run:
+        """The folder's name holds the tuned keys, so that a new winner does not displace the old one's runs."""
+        chosen = dict(tuned) | ({"max_flops": budget} if budget else {})
+        named = {"arm": self.name} | {k: f"{x:g}" if k == "max_flops" else str(x) for k, x in chosen.items()}
+        # With no best checkpoint, the test split is scored at the last step.
+        arguments = [*self.arguments, *_flags(chosen), "--save_best_checkpoint=False"]
+        label = f"{self.name}, max_flops={budget:g}" if budget else self.name
+        try:
+            return grid.make_run(arguments, self.shown | named, seed, parent / grid.folder_name(named, seed), label)
+        except UserError as error:
+            raise UserError(f"the arm {self.name}: {error}") from error.__cause__
+
+
+def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
+    """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
+    specs = experiment.arms or {}
+    if not specs or not all(isinstance(n, str) and n.strip() and isinstance(own, dict) for n, own in specs.items()):
+        raise UserError('an experiment needs named arms, as in arms = {"GPT": dict(model="gpt"), "BST": dict(model="bst")}')
+    if experiment.baseline not in ("", *specs):
+        raise UserError(f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}")
+
+    owns = {name: {k: x for k, x in spec.items() if k not in ("config", "tune")} for name, spec in specs.items()}
+    files = {name: _files(experiment.config) + _files(spec.get("config")) for name, spec in specs.items()}
+    arguments = {name: files[name] + _flags(experiment.keys or {}) + shared + _flags(owns[name]) for name in specs}
+    accepted = {name: grid.own_keys(words) for name, words in arguments.items()}
+    arms, has_key = [], {}
+    for name, words in arguments.items():
+        if foreign := set().union(*accepted.values()) - accepted[name] - set(owns[name]):
+            words.append(f"--{IGNORE}={','.join(sorted(foreign))}")
+        has_key[name] = accepted[name] - _unread_keys(words)
+        choices = {k: values for k, values in (experiment.tune or {}).items() if k in has_key[name]}
+        choices |= specs[name].get("tune") or {}
+        candidates = _candidates(name, choices, experiment.trials)
+        _check_names(_names_in(words) | set(choices), has_budgets=bool(experiment.budgets))
+        if replaced := [k for k in candidates[0] if k in _names_in(words)]:
+            say(f"{name} tunes {' and '.join(replaced)}, in place of the value that it was given")
+        if experiment.budgets:  # a config's own limit would end the larger runs early
+            words += _flags({k: x for k, x in NO_OTHER_LIMIT.items() if k not in _names_in(words)})
+        arms.append(Arm(name, words, {k: str(x) for k, x in owns[name].items()}, candidates))
+
+    known = set().union(*has_key.values())
+    for name in (experiment.tune or {}).keys() - known:
+        near = nearest(str(name), known, cutoff=0.8)
+        raise UserError(f"tune names {name}, which no arm has; " + (f"did you mean {near}?" if near else "drop it"))
+    return arms
+
+
+def _candidates(arm: str, choices: Mapping[str, Any], trials: int) -> list[dict[str, Any]]:
+    for name, values in choices.items():
+        if not (isinstance(values, list | tuple | range) and 0 < len(values) == len(set(map(repr, values)))):
+            raise UserError(f"tune gives {name} {values!r}; list its values once each, as in [1e-3, 3e-3]")
+    if choices and not trials:
+        say(f"with trials=0, {arm} does not tune {', '.join(choices)}")
+    return tuning.spread(choices, trials) or [{}]
+
+
+def _unread_keys(arguments: list[str]) -> set[str]:
+    """Keys that every config has, but that would change nothing for this arm."""
+    with contextlib.redirect_stderr(io.StringIO()):  # each run's log has the same warnings
+        given = read_overrides(Config, arguments, aliases=ALIASES)
+    model = models.model_class(Config(model=given.get("model", ""), use_bst=given.get("use_bst", False)))
+    unread = set() if model.reads_both_ways else set(keys_of(BSTKeys))
+    return unread | {name for name in keys_of(Config) if name.startswith("muon_") and given.get("optimizer") != "muon"}
+
+
+def _check_names(names: set[str], has_budgets: bool) -> None:
+    for name in names & set(OURS):
+        raise UserError(f"an experiment sets each run's {name} itself; drop it (there are --seeds and --out_dir)")
+    if has_budgets and "max_flops" in names:
+        raise UserError("budgets gives each run its max_flops; drop one of the two")
+
+
+def _names_in(arguments: Sequence[str]) -> set[str]:
+    flags = [word.lstrip("-").partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
+    return {ALIASES.get(name, name) for name in flags}
+
+
+def _files(config: Any) -> list[str]:
+    return [str(name) for name in (config if isinstance(config, list | tuple) else [config]) if name]
+
+
+def _flags(keys: Mapping[str, Any]) -> list[str]:
+    specs = keys_of(Config)
+    for name, value in keys.items():
+        if callable(value) or (name in specs and checked(specs[name], value) != _as_a_flag(name, value)):
+            raise UserError(f"{name}={value!r} cannot be passed as a flag; set it in a config file, which an arm may name as its config")
+    return [f"--{name}={value}" for name, value in keys.items()]
+
+
+def _as_a_flag(name: str, value: Any) -> Any:
+    with contextlib.suppress(UserError):
+        return checked(keys_of(Config)[name], str(value))

@@ -1,0 +1,61 @@
+"""The one score by which arms are tuned and judged, and where a run has it."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nanobst.errors import UserError
+from nanobst.experiments.results import Result
+
+# A model's `loss` is its own objective. Where that is no next-token loss, it measures one of these beside it.
+STAND_INS = {"loss": ("loss_next_token", "loss_bound"), "bits_per_byte": ("bits_per_byte_bound",)}
+TITLES = {"loss": "next-token loss", "bits_per_byte": "bits per byte"}
+
+
+class Metric(NamedTuple):
+    name: str  # a column of metrics.csv, without its val_ or test_
+    higher_is_better: bool
+
+    @property
+    def title(self) -> str:
+        return TITLES.get(self.name, self.name)
+
+    @property
+    def is_share(self) -> bool:
+        return self.name.endswith(("accuracy", "exact_match"))
+
+    def column(self, result: Result, split: str) -> str | None:
+        """None if the run has no such score, or one that means nothing on its data."""
+        columns = [f"{split}_{name}" for name in (*STAND_INS.get(self.name, ()), self.name)]
+        column = next((column for column in columns if column in result.curves), None)
+        return column if column in result.meaningful_curves else None
+
+    def last(self, result: Result, split: str) -> float:
+        """The score at the run's end. NaN if it diverged."""
+        column = self.column(result, split)
+        return result.curves[column][1][-1] if column and not has_diverged(result) else math.nan
+
+    def is_bound(self, result: Result, split: str) -> bool:
+        return (self.column(result, split) or "").endswith("_bound")
+
+
+def has_diverged(result: Result) -> bool:
+    losses = result.curves.get("val_loss", ([], [0.0]))[1]
+    return result.status == "diverged" or (result.status == "finished" and not math.isfinite(losses[-1]))
+
+
+def choose_metric(results: Sequence[Result], name: str = "", higher_is_better: bool | None = None) -> Metric:
+    """The named one, or else the first of accuracy, next-token loss and bits per byte that compares these runs."""
+    scored = [result for result in results if result.status == "finished" and not has_diverged(result)]
+    vocabularies = {(result.config.get("tokenizer"), result.config.get("vocab_size")) for result in scored}
+    usual = ["accuracy", "loss"] if len(vocabularies) < 2 else ["accuracy", "bits_per_byte", "loss"]
+    for choice in [re.sub("^(val|test)_", "", name)] if name else usual:
+        metric = Metric(choice, False)
+        if not (lacking := [result for result in scored if not metric.column(result, "val")]):
+            return Metric(choice, metric.is_share if higher_is_better is None else higher_is_better)
+    own = [column.removeprefix("val_") for column in lacking[0].meaningful_curves if column.startswith("val_")]
+    raise UserError(
+        f"{lacking[0].folder} has no {metric.title} to compare; choose a --metric that every run has "
+        f"(this one has {', '.join(own) or 'none'})"
+    )

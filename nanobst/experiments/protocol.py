@@ -1,0 +1,150 @@
+"""An experiment from start to end: tune each arm, run the winners on fresh seeds, and judge them.
+
+It follows AlgoPerf (Dahl et al., 2023) in giving each arm as many trials, and Wen et al. (2025) in tuning each
+arm and budget alone and judging only whole runs.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nanobst.atomic import write_text
+from nanobst.errors import UserError, say, warn
+from nanobst.experiments import grid, summary_files, tuning
+from nanobst.experiments.arms import Arm
+from nanobst.experiments.metric import Metric, choose_metric, has_diverged
+from nanobst.experiments.results import EXPERIMENT, Result, aligned, csv_table, markdown_text, result_of
+from nanobst.experiments.summary import Summary
+
+
+
+@dataclass
+class Search:
+    """The tuning of one arm at one budget."""
+
+    arm: Arm
+    budget: float
+    scores: list[float]  # of each candidate, on validation
+    best: int
+
+    @property
+    def winner(self) -> dict[str, Any]:
+        return self.arm.candidates[self.best]
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm.name} at {self.budget:g} FLOPs" if self.budget else self.arm.name
+
+    @property
+    def edges(self) -> list[str]:
+        return tuning.edges(self.arm.candidates, self.winner)
+
+
+def trial_runs(arms: Sequence[Arm], budgets: Sequence[float], seed: int, out_dir: Path) -> list[grid.Run]:
+    return [
+        arm.run(keys, budget, seed, out_dir / "tuning")
+        for budget in budgets
+        for arm in arms
+        for keys in arm.candidates
+        if len(arm.candidates) > 1
+    ]
+
+
+def announce(arms: Sequence[Arm], trials: int, tuning_runs: int, seeds: int, budgets: int) -> None:
+    reported = len(arms) * seeds * budgets
+    if tuning_runs + reported > grid.MAX_RUNS:
+        raise UserError(f"this experiment has over {grid.MAX_RUNS:,} runs, which is the limit; use fewer seeds or trials")
+    say(
+        f"this experiment makes {tuning_runs + reported} runs: {tuning_runs} to tune, and {reported} to report "
+        f"({len(arms)} arms, {seeds} seeds" + (f", {budgets} budgets)" if budgets > 1 else ")")
+    )
+    for arm in arms if tuning_runs else ():
+        if len(arm.candidates) == 1:
+            say(f"{arm.name} has nothing to tune")
+        elif len(arm.candidates) < trials:
+            say(f"{arm.name} has only {len(arm.candidates)} choices for its {trials} trials, so it tries them all")
+
+
+def choose_winners(
+    arms: Sequence[Arm], trials: Sequence[grid.Run], metric_name: str, higher_is_better: bool | None
+) -> tuple[list[Search], Metric]:
+    """`trials` as `trial_runs` orders them. Their test scores are dropped unseen."""
+    results = [_without_test(result_of(run)) for run in trials]
+    metric, searches = choose_metric(results, metric_name, higher_is_better), []
+    while results:
+        arm = next(arm for arm in arms if arm.name == results[0].varied["arm"])
+        own, results = results[: len(arm.candidates)], results[len(arm.candidates) :]
+        scores = [metric.last(result, "val") for result in own]
+        search = Search(arm, float(own[0].varied.get("max_flops", 0)), scores, tuning.best_trial(own, metric))
+        say(f"{search.name} keeps {_spelled(search.winner)}")
+        if all(map(has_diverged, own)):
+            warn(f"every trial of {search.name} diverged; give it lower rates to choose from")
+        elif search.edges:
+            warn(f"{search.name} may do better outside its range: {'; '.join(search.edges)}")
+        searches.append(search)
+    return searches, metric
+
+
+def _without_test(result: Result) -> Result:
+    return replace(result, curves={name: curve for name, curve in result.curves.items() if not name.startswith("test_")})
+
+
+def reported_runs(
+    arms: Sequence[Arm], searches: Sequence[Search], budgets: Sequence[float], seeds: Sequence[int], out_dir: Path
+) -> list[grid.Run]:
+    """Seed by seed. A budget that was not tuned keeps the keys of the one that was."""
+
+    def tuned_keys(arm: Arm, place: int) -> dict[str, Any]:
+        own = [search.winner for search in searches if search.arm is arm] or arm.candidates
+        return own[min(place, len(own) - 1)]
+
+    return [
+        arm.run(tuned_keys(arm, place), budget, seed, out_dir)
+        for place, budget in enumerate(budgets)
+        for seed in seeds
+        for arm in arms
+    ]
+
+
+def refuse_failures(runs: Sequence[grid.Run]) -> None:
+    """A run that diverged is a result. One that failed in any other way leaves the comparison unequal."""
+    if failed := [run for run in runs if run.failure and not run.diverged]:
+        raise UserError(f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}")
+
+
+def write_files(
+    summary: Summary, results: Sequence[Result], searches: Sequence[Search], seed: int, out_dir: Path, solved_at: float
+) -> None:
+    verdicts = [markdown_text(line) + "\n" for line in summary_files.sentences(summary)]
+    markdown = [summary_files.as_markdown(summary), *verdicts, *_tuning_section(searches, summary.metric, seed)]
+    write_text(out_dir / "results.md", "\n".join(markdown))
+    write_text(out_dir / "results.tex", summary_files.as_latex(summary))
+    write_text(out_dir / "results.csv", csv_table(results, solved_at))
+    write_text(out_dir / "summary.csv", summary_files.as_csv(summary))
+    facts = {  # from these, `nanobst report` gives the same summary
+        "baseline": summary.baseline,
+        "metric": summary.metric.name,
+        "higher_is_better": summary.metric.higher_is_better,
+        "solved_at": solved_at,
+        "runs": [result.folder.name for result in results],
+    }
+    write_text(out_dir / EXPERIMENT, json.dumps(facts, indent=2) + "\n")
+
+
+def _tuning_section(searches: Sequence[Search], metric: Metric, seed: int) -> list[str]:
+    if not searches:
+        return ["No arm was tuned.\n"]
+    rows = [["Arm", "Keys", f"Validation {metric.title}", "Kept"]]
+    for search in searches:
+        for number, (keys, score) in enumerate(zip(search.arm.candidates, search.scores, strict=True)):
+            shown = "diverged" if score != score else f"{score:.1%}" if metric.is_share else f"{score:.4f}"
+            kept = "; ".join(["yes", *search.edges]) if number == search.best else ""
+            rows.append([search.name, _spelled(keys), shown, kept])
+    table = "\n".join(aligned([list(map(markdown_text, row)) for row in rows]))
+    return ["## Tuning\n", f"Each trial is a whole run on seed {seed}, which is not reported.\n", table + "\n"]
+
+
+def _spelled(keys: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in keys.items())

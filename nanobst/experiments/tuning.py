@@ -1,0 +1,68 @@
+"""Which of its choices an arm tries, and which of those it keeps."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nanobst.errors import UserError
+from nanobst.experiments.metric import Metric
+from nanobst.experiments.results import Result
+
+FIRST_TUNING_SEED = 1_000_000  # far from the reported ones, so that adding seeds needs no new tuning
+MAX_COMBINATIONS = 10_000
+LOSS = Metric("loss", higher_is_better=False)
+
+
+def tuning_seed(seeds: Sequence[int]) -> int:
+    return next(seed for seed in itertools.count(FIRST_TUNING_SEED) if seed not in seeds)
+
+
+def spread(choices: Mapping[str, Sequence[Any]], trials: int) -> list[dict[str, Any]]:
+    """`trials` combinations, or all if there are no more. More trials begin with the same ones.
+
+    The first is in the middle. Each next one has the values that were tried least, and is far from the others.
+    """
+    ordered = {name: sorted(values) if _are_numbers(values) else values for name, values in choices.items()}
+    sizes = [len(values) for values in ordered.values()]
+    if math.prod(sizes) > MAX_COMBINATIONS:
+        raise UserError(f"tune has over {MAX_COMBINATIONS:,} combinations, which is the limit; list fewer values")
+
+    def distance(one: Sequence[float], other: Sequence[float]) -> float:
+        return round(sum(((a - b) / size) ** 2 for a, b, size in zip(one, other, sizes, strict=True)), 9)
+
+    middle = [(size - 1) / 2 for size in sizes]
+    room = {point: -distance(point, middle) for point in itertools.product(*map(range, sizes))}
+    chosen: list[tuple[int, ...]] = []
+    uses: Counter[tuple[int, int]] = Counter()  # of each key's each value
+    while room and len(chosen) < trials:
+        best = min(room, key=lambda point: (sum(uses[value] for value in enumerate(point)), -room[point]))
+        room = {p: min(distance(p, best), gap if chosen else math.inf) for p, gap in room.items() if p != best}
+        chosen.append(best)
+        uses.update(enumerate(best))
+    return [{name: ordered[name][index] for name, index in zip(ordered, point, strict=True)} for point in chosen]
+
+
+def best_trial(results: Sequence[Result], metric: Metric) -> int:
+    """By the last validation. The loss breaks a tie, as when all solve the task. A diverged trial comes last."""
+
+    def rank(number: int) -> list[float]:
+        scores = [(-1 if by.higher_is_better else 1) * by.last(results[number], "val") for by in (metric, LOSS)]
+        return [score if math.isfinite(score) else math.inf for score in scores]
+
+    return min(range(len(results)), key=rank)
+
+
+def edges(tried: Sequence[Mapping[str, Any]], winner: Mapping[str, Any]) -> list[str]:
+    """The winner's numbers that are at an end of those tried, so that a better one may lie beyond."""
+    found = []
+    for name, value in winner.items():
+        values = [keys[name] for keys in tried]
+        if _are_numbers(values) and min(values) < max(values) and value in (min(values), max(values)):
+            found.append(f"{name}={value} is the {'lowest' if value == min(values) else 'highest'} that was tried")
+    return found
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)

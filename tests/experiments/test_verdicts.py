@@ -1,0 +1,170 @@
+"""Intervals and verdicts, on simulated scores."""
+
+import csv
+import io
+import math
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny_checkpoints import refusal
+
+from nanobst.experiments import summary_files
+from nanobst.experiments.intervals import difference_interval, mean_interval
+from nanobst.experiments.metric import choose_metric
+from nanobst.experiments.results import Result
+from nanobst.experiments.summary import summarise
+
+pytest.importorskip("scipy")
+T_5 = {1: 2.570582, 2: 3.163381}  # from a table of Student's t with 5 degrees of freedom, by comparisons
+
+
+def run(arm, seed, status="finished", budget=1e9, config=None, **scores):
+    """Each score is its last value, or its curve."""
+    curves = {name: value if isinstance(value, list) else [value] for name, value in scores.items()}
+    curves = {name: (list(range(len(values))), values) for name, values in ({"flops": [budget]} | curves).items()}
+    config = {"max_flops": budget} | (config or {})
+    return Result(Path(f"{arm}{seed}"), arm, curves, config, {"parameters": 10}, {}, seed, status)
+
+
+def runs_of(column="val_accuracy", **arms):
+    return [run(arm, seed, **{column: x}) for arm, own in arms.items() for seed, x in enumerate(own)]
+
+
+def summary_of(results, **options):
+    return summarise(results, choose_metric(results), **options)
+
+
+def verdicts(results):
+    return [row.verdict for row in summary_of(results).rows[1:]]
+
+
+def normal(random, arms):
+    return random.normal(0.5, 0.05, (arms, 6))
+
+
+def solved_or_chance(random, arms):
+    is_solved = random.random((arms, 6)) < random.choice([0.2, 0.5, 0.8])
+    return np.where(is_solved, 1.0, random.binomial(1000, 0.2, (arms, 6)) / 1000)
+
+
+@pytest.mark.parametrize("draw", [normal, solved_or_chance])
+@pytest.mark.parametrize("arms", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 8))])
+def test_equal_arms_seldom_get_a_verdict(draw, arms):
+    random, experiments = np.random.default_rng(arms), 1000
+    scores = [{f"arm{n}": own for n, own in enumerate(draw(random, arms).tolist())} for _ in range(experiments)]
+    wrong = sum(set(verdicts(runs_of(**own))) != {"undecided"} for own in scores)
+    assert wrong / experiments <= 0.07
+
+
+def test_intervals_cover_and_tell_distant_arms_apart():
+    random, covered, told_apart = np.random.default_rng(0), [], []
+    for _ in range(1000):
+        first, second = normal(random, 2) + [[0.0], [0.15]]  # three standard deviations
+        a, b = summary_of(runs_of(A=first.tolist(), B=second.tolist())).rows
+        covered.append([a.mean.low < 0.5 < a.mean.high, b.difference.low < 0.15 < b.difference.high])
+        told_apart.append(b.verdict == "better")
+    assert min(np.mean(covered, axis=0)) >= 0.93 and np.mean(told_apart) >= 0.9
+
+
+@pytest.mark.parametrize("chance", [[0.2] * 6, [0.19, 0.2, 0.22, 0.18, 0.2, 0.21]])
+def test_six_solved_seeds_against_none_is_better(chance):
+    results = runs_of(GPT=chance, BST=[1.0] * 6, **{f"same{n}": chance for n in range(5)})
+    gpt, bst, *others = summary_of(results).rows
+    assert bst.verdict == "better" and {row.verdict for row in others} == {"undecided"}
+    assert (gpt.solved, bst.solved) == (0, 6)
+    assert bst.solved_share == pytest.approx((1, 0.025 ** (1 / 6), 1))
+    assert summary_of(results, baseline="BST").rows[0].verdict == "worse"
+
+
+def test_a_difference_is_paired_by_seed_and_corrected():
+    base, gains = [0.1, 0.3, 0.5, 0.7, 0.8, 0.2], [0.01, 0.02, 0.03, 0.01, 0.02, 0.03]
+    other = [x + gain for x, gain in zip(base, gains, strict=True)]
+    for rivals, t in T_5.items():
+        results = runs_of(A=base, **{f"B{n}": other for n in range(rivals)})
+        half = t * statistics.stdev(gains) / math.sqrt(6)
+        row = summary_of(results[:6] + results[:5:-1]).rows[1]  # in any order
+        assert row.difference == pytest.approx((0.02, 0.02 - half, 0.02 + half)) and row.verdict == "better"
+    unpaired = difference_interval(dict(enumerate(other, 10)), dict(enumerate(base)), 1)
+    assert unpaired.low < -0.3 and unpaired.high > 0.3
+    assert mean_interval([0.5]).value == 0.5 and math.isnan(mean_interval([0.5]).low)
+
+
+def test_a_diverged_seed_counts_against_its_arm():
+    losses = [run(arm, s, val_loss=[4.0, x + s / 99]) for arm, x in (("A", 2), ("B", 1.9)) for s in range(6)]
+    assert verdicts(losses) == ["better"]
+    for last in run("B", 5, "diverged", val_loss=[4.0, 1.0]), run("B", 5, val_loss=[4.0, math.nan]):
+        summary = summary_of([*losses[:-1], last])
+        row = summary.rows[1]
+        assert (row.scores[5], row.diverged, row.verdict) == (4.0, 1, "undecided")
+        assert summary_files.sentences(summary)[1].endswith("; 1 of its 6 seeds diverged.")
+    row = summary_of([*runs_of(A=[1.0] * 3), run("A", 3, "diverged", val_accuracy=1.0)]).rows[0]
+    assert (row.mean.value, row.solved, len(row.scores)) == (0.75, 3, 4)
+
+
+def test_there_is_no_verdict_on_part_of_the_seeds():
+    summary = summary_of([*runs_of(A=[0.1] * 5, B=[0.9] * 5), run("B", 5, "failed")])
+    assert summary.rows[1].verdict == "undecided"
+    assert "1 of their runs did not finish" in summary_files.sentences(summary)[1]
+    assert verdicts(runs_of(A=[0.1], B=[0.9])) == ["undecided"]
+
+
+def test_a_bound_is_never_called_worse():
+    def arm(name, loss, column):
+        return [run(name, seed, **{"val_loss": 9.0} | {column: loss + seed / 99}) for seed in range(6)]
+
+    gpt, bst = arm("GPT", 2.0, "val_loss"), arm("BST", 2.5, "val_loss_next_token")
+    loose, tight = arm("loose", 2.5, "val_loss_bound"), arm("tight", 1.5, "val_loss_bound")
+    assert verdicts(gpt + bst + loose + tight) == ["worse", "undecided", "better"]
+    assert verdicts(loose + gpt) == ["undecided"] and verdicts(tight + gpt) == ["worse"]
+    assert "2.5253, a bound" in summary_files.as_markdown(summary_of(gpt + loose))
+
+
+def test_the_metric_is_one_that_compares_all_arms():
+    def arm(name, vocabulary, **scores):
+        return [run(name, 0, config={"vocab_size": vocabulary}, val_loss=2.0, val_bits_per_byte=1.0, **scores)]
+
+    assert choose_metric(arm("A", 65, val_accuracy=1) + arm("B", 65, val_accuracy=1)) == ("accuracy", True)
+    assert choose_metric(arm("A", 65, val_accuracy=1) + arm("B", 65)) == ("loss", False)
+    assert choose_metric(arm("A", 65) + arm("B", 999)) == ("bits_per_byte", False)
+    assert choose_metric(arm("A", 65, val_reward=1), "test_reward", True) == ("reward", True)
+    pairs_only = arm("B", 65, val_loss_next_token=3.0)
+    pairs_only[0].info["meaningless_metrics"] = ["val_loss_next_token"]
+    assert "B0 has no next-token loss" in refusal(choose_metric, arm("A", 65) + pairs_only)
+    assert "no arm 'C'" in refusal(lambda results: summary_of(results, baseline="C"), arm("A", 65))
+
+
+def test_each_budget_is_judged_on_the_test_split():
+    results = [
+        run(f"{arm}, max_flops={budget}", s, budget=budget, val_accuracy=0.0, test_accuracy=x + s * step)
+        for arm, budget, x, step in [("GPT", 4e9, 0.8, 0), ("GPT", 1e9, 0.5, 0), ("=B", 1e9, 0.479, 0.01), ("=B", 4e9, 0.6, 0.01)]
+        for s in range(6)
+    ]
+    summary = summary_of(results)
+    rows = list(csv.DictReader(io.StringIO(summary_files.as_csv(summary))))
+    assert [(row["arm"], float(row["budget"]), row["verdict"], row["metric"]) for row in rows] == [
+        ("GPT", 1e9, "", "test_accuracy"), ("'=B", 1e9, "undecided", "test_accuracy"),
+        ("GPT", 4e9, "", "test_accuracy"), ("'=B", 4e9, "worse", "test_accuracy"),
+    ]  # fmt: skip
+    assert summary_files.sentences(summary)[1::2] == [
+        "=B at 1e+09 FLOPs: no detectable difference from GPT: +0.4 points (-1.6 to +2.4).",
+        "=B at 4e+09 FLOPs: worse than GPT: -17.5 points (-19.5 to -15.5).",
+    ]
+    pytest.importorskip("matplotlib")
+    mean = next(line for line in summary_files.draw(summary).axes[0].lines if line.get_color() == "C1")
+    assert mean.get_xydata() == pytest.approx(np.array([[1e9, 50.4], [4e9, 62.5]]))
+
+
+def test_unequal_compute_is_pointed_out():
+    results = [run(arm, s, flops=x, val_loss=2.0) for arm, x in (("A", 1e9), ("B", 3e9)) for s in range(6)]
+    assert "did not get equal compute" in " ".join(summary_of(results).notes)
+    assert "equal compute" not in " ".join(summary_of(runs_of(A=[0.1], B=[0.2])).notes)
+
+
+def test_names_stay_text_in_latex():
+    names = {"a_b 5% & $x^2 #{}~\\": [0.1, 0.2], "[λ]<é>中": [0.3, 0.4]}
+    text = summary_files.as_latex(summary_of(runs_of(**names)))
+    assert r"{a\_b 5\% \& \$x\textasciicircum{}2 \#\{\}\textasciitilde{}\textbackslash{}} & " in text
+    assert r"{[$\lambda$]\textless{}é\textgreater{}U+4E2D} & " in text
+    assert "%" not in text.replace(r"\%", "")
