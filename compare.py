@@ -1,27 +1,33 @@
-"""Train every combination of some keys for several seeds, and write a table and a picture of the results.
+"""Compare models fairly: tune each one, run the winners on fresh seeds, and give a verdict with its interval.
 
-    python compare.py config/maze_cpu.py --vary model=gpt,bst --seeds=0,1,2 --out_dir=out-maze
+    python compare.py --experiment=experiments/maze.py --out_dir=out-maze
 
-Config files and all other --key=value flags go to train.py. Each run gets a folder under out_dir, beside
-results.csv, results.md and results.png. The same command again skips finished runs and resumes the rest.
+Or just train every combination of some keys for several seeds, for a table and a picture of their curves:
+
+    python compare.py config/maze_cpu.py --vary model=gpt,bst --seeds=0,1,2 --out_dir=out-grid
+
+Config files and all other --key=value flags go to train.py. Each run gets a folder under out_dir, beside the
+results. The same command again skips finished runs and resumes the rest. docs/comparing.md has the details.
 """
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.experiments.curves import Axis
+from nanobst.experiments.experiment import USUAL_SEEDS, Experiment
 from nanobst.experiments.results import SOLVED_AT, csv_table, markdown_table, result_of
 from nanobst.keys import TRUTH, key, keys_of
 from nanobst.prelude import before_imports
 
 
 @dataclass(frozen=True)
-class Options:
-    vary: str = key("", "KEY=A,B,... of train.py; repeat the flag to vary several keys")
+class Options(Experiment):
+    vary: str = key("", "KEY=A,B,... of train.py; repeat the flag to vary several keys", heading="The runs")
     seeds: tuple[int, ...] = key(
-        (), "each combination runs once for each; left out, the config's seed", least=0
+        (), "each arm runs once for each; left out, 0 to 5, or in a plain grid the config's", least=0
     )
     out_dir: str = key("out-compare", "where the run folders and the results go")
     jobs: int = key(0, "runs at once; 0 = one on each GPU, or as many as the cores have room for", least=0)
@@ -42,38 +48,107 @@ if __name__ == "__main__":
     before_imports(Options, __doc__)
 
 from nanobst.atomic import write_text
-from nanobst.experiments import grid, launching, report
+from nanobst.experiments import arms, grid, intervals, launching, pictures, protocol, report, summary_files, tuning
+from nanobst.experiments.metric import choose_metric
+from nanobst.experiments.summary import summarise
 from nanobst.overrides import read_overrides
+
+
+def main(argv: list[str]) -> None:
+    options, vary, shared = read_arguments(argv)
+    out_dir = Path(options.out_dir).expanduser()
+    if options.arms is None:
+        run_grid(grid.plan(shared, vary, options.seeds, out_dir), out_dir, options)
+    else:
+        run_experiment(arms.read_arms(options, shared), out_dir, options)
+
+
+def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) -> None:
+    intervals.scipy_stats()  # to ask for it now, and not after the runs
+    with_picture = can_draw()
+    seeds, budgets = list(dict.fromkeys(options.seeds or USUAL_SEEDS)), sorted(set(options.budgets)) or [0.0]
+    tuning_seed, tuned_budgets = tuning.tuning_seed(seeds), budgets[:1] if options.tune_once else budgets
+    plan_trials = partial(protocol.trial_runs, all_arms, tuned_budgets, tuning_seed, out_dir)
+    trials = plan_trials()
+    protocol.announce(all_arms, options.trials, len(trials), len(seeds), len(budgets))
+    protocol.reported_runs(all_arms, [], budgets, seeds[:1], out_dir)  # a bad key is refused before any training
+
+    with launching.claim(out_dir) as held_files:
+        launch = held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
+
+        # Tune: whole runs on a seed that is not reported, judged on validation.
+        launching.finish(trials, *launch, later=budgets * len(all_arms) * len(seeds))
+        protocol.refuse_failures(trials)
+        searches, metric = protocol.choose_winners(all_arms, trials, options.metric, options.higher_is_better)
+
+        # Run the winners on the reported seeds, unless the files have been edited since they won.
+        runs = protocol.reported_runs(all_arms, searches, budgets, seeds, out_dir)
+        if trials:
+            grid.look_at_folders(plan_trials(), False, options.accept_changes)
+        launching.finish(runs, *launch)
+
+        # Judge them at their last step, on the test split if there is one.
+        results = [result_of(run) for run in runs]
+        metric = choose_metric(results, metric.name if trials else options.metric, options.higher_is_better)
+        summary = summarise(results, metric, options.baseline, options.solved_at)
+        protocol.write_files(summary, results, searches, tuning_seed, out_dir, options.solved_at)
+        (out_dir / "results.png").unlink(missing_ok=True)
+        if with_picture:
+            pictures.save(summary_files.draw(summary), out_dir / "results.png")
+    say(f"wrote {', '.join(map(str, [out_dir / 'summary.csv', *sorted(out_dir.glob('results.*'))]))}")
+    report.print_table(summary_files.as_text(summary))
+    protocol.refuse_failures(runs)
+
+
+def run_grid(runs: list[grid.Run], out_dir: Path, options: Options) -> None:
+    with_picture = can_draw()
+    with launching.claim(out_dir) as held_files:
+        launching.finish(runs, held_files, options.jobs, options.threads, options.overwrite, options.accept_changes)
+        write_results(runs, out_dir, options, with_picture)
+    if failed := [run for run in runs if run.failure]:
+        raise UserError(f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}")
 
 
 def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list[str]]:
     """Our own flags, the values of each varied key, and the arguments that every run shares."""
-    ours, specs, shared, rest = [], [], [], list(argv)
+    switches = [name for name, spec in keys_of(Options).items() if spec.type in (bool, bool | None)]
+    lists: dict[str, list[str]] = {"vary": [], "tune": [], "keys": []}
+    ours, shared, rest = [], [], list(argv)
     while rest:
         word = rest.pop(0)
         name, equals, value = word.lstrip("-").partition("=")
         name = name.replace("-", "_") if word.startswith("-") else ""
-        if name == "vary":
-            specs.append(value if equals or not rest else rest.pop(0))
+        if name in lists:
+            lists[name].append(value if equals or not rest else rest.pop(0))
             while rest and "=" in rest[0] and not rest[0].startswith("-"):  # --vary a=1,2 b=3,4
-                specs.append(rest.pop(0))
+                lists[name].append(rest.pop(0))
         elif name in (*keys_of(Options), "h", "help"):
-            has_value = (
-                not equals
-                and rest
-                and (name not in ("overwrite", "accept_changes") or rest[0].lower() in TRUTH)
-            )
+            has_value = not equals and rest and (name not in switches or rest[0].lower() in TRUTH)
             ours += [word, rest.pop(0)] if has_value else [word]
         else:
             shared.append(word)
-    options = Options(**read_overrides(Options, ours, __doc__))
-    vary = grid.parse_vary(specs)
-    if not shared and not vary:
-        raise UserError(
-            "there is nothing to compare; try config/maze_cpu.py --vary model=gpt,bst --seeds=0,1,2"
-        )
+
+    given, vary = read_overrides(Options, ours, __doc__), grid.parse_vary(lists["vary"])
+    if file := given.get("experiment"):
+        given = {"arms": {}} | read_overrides(Options, [file]) | given
+    if lists["tune"]:
+        given["tune"] = arms.from_flags("tune", lists["tune"])
+    if lists["keys"]:
+        given["keys"] = (given.get("keys") or {}) | arms.from_flags("keys", lists["keys"])
+    if vary and "arms" in given:
+        raise UserError("an experiment's arms are in its file; drop --vary, or add the arms there")
+    if vary and given.keys() & keys_of(Experiment).keys():
+        given["arms"] = arms.from_vary(vary)
+    elif given.keys() & keys_of(Experiment).keys():
+        given.setdefault("arms", {})
+    options = Options(**given)
+
+    if not shared and not vary and options.arms is None:
+        raise UserError("there is nothing to compare; try --experiment=experiments/maze.py")
     if options.seeds and any(word.partition("=")[0] == "--seed" for word in shared):
         raise UserError("--seeds gives each run its seed; drop --seed")
+    if options.against and options.arms is not None:
+        warn("--against is ignored, as an experiment's picture has no curves; `nanobst report` draws those")
     report.check_threshold(options.solved_at)
     return options, vary, shared
 
@@ -102,22 +177,6 @@ def can_draw() -> bool:
         warn(f"there will be no results.png, since {error}")
         return False
     return True
-
-
-def main(argv: list[str]) -> None:
-    options, vary, shared = read_arguments(argv)
-    out_dir = Path(options.out_dir).expanduser()
-    runs = grid.plan(shared, vary, options.seeds, out_dir)
-    with_picture = can_draw()
-    with launching.claim(out_dir) as held_files:
-        launching.finish(
-            runs, held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
-        )
-        write_results(runs, out_dir, options, with_picture)
-    if failed := [run for run in runs if run.failure]:
-        raise UserError(
-            f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}"
-        )
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def is_arch_file(name: str) -> bool:
 def locate(name: str) -> Path:
     """A path as it is or, for config/NAME.py and the like that is not here, the shipped file of that name."""
     path = Path(os.path.expanduser(name))
-    may_be_shipped = str(path.parent) in ("config", "tasks", "examples") and not path.exists()
+    may_be_shipped = str(path.parent) in ("config", "tasks", "examples", "experiments") and not path.exists()
     return checkout_root() / path if may_be_shipped else path
 
 

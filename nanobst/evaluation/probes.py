@@ -93,7 +93,8 @@ def plot(rows: list[Row]) -> Any:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(6, 4), dpi=130, layout="constrained")
     axes = figure.add_subplot(xlabel="tokens ahead", ylabel="held-out accuracy of a linear probe")
     lines, names = [], []
-    for number, (run, layer) in enumerate(dict.fromkeys((row["run"], row["layer"]) for row in rows)):
+    probes = list(dict.fromkeys((row["run"], row["layer"]) for row in rows))
+    for (run, layer), colour in zip(probes, pictures.colours(len(probes)), strict=True):
         own = sorted(
             (row["ahead"], row["accuracy"], row["majority"])
             for row in rows
@@ -101,7 +102,7 @@ def plot(rows: list[Row]) -> Any:
         )
         ahead, accuracy, majority = zip(*own, strict=True)
         baseline = axes.plot(ahead, majority, ":", color="gray")
-        lines += axes.plot(ahead, accuracy, "o-", color=f"C{number}")
+        lines += axes.plot(ahead, accuracy, "o-", color=colour)
         names.append(f"{run}, layer {layer}")
     axes.set(xticks=sorted({row["ahead"] for row in rows}), ylim=(-0.03, 1.03))
     pictures.finish(figure, lines + baseline, [*names, "commonest token"], columns=2)

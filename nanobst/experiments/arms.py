@@ -1,7 +1,9 @@
 """The arms of an experiment: what each passes to train.py, and which keys it tunes."""
 
+import ast
 import contextlib
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +46,10 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
     """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
     specs = experiment.arms or {}
     if not specs or not all(isinstance(n, str) and n.strip() and isinstance(own, dict) for n, own in specs.items()):
-        raise UserError('an experiment needs named arms, as in arms = {"GPT": dict(model="gpt"), "BST": dict(model="bst")}')
+        raise UserError(
+            'an experiment needs arms: write arms = {"GPT": dict(model="gpt"), "BST": dict(model="bst")} in its '
+            "file, or use --vary model=gpt,bst"
+        )
     if experiment.baseline not in ("", *specs):
         raise UserError(f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}")
 
@@ -72,6 +77,36 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
         near = nearest(str(name), known, cutoff=0.8)
         raise UserError(f"tune names {name}, which no arm has; " + (f"did you mean {near}?" if near else "drop it"))
     return arms
+
+
+def from_vary(vary: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]:
+    """An arm for each combination."""
+    combinations = itertools.islice(itertools.product(*vary.values()), grid.MAX_RUNS + 1)
+    specs = [dict(zip(vary, values, strict=True)) for values in combinations]
+    return {", ".join(f"{name}={value}" for name, value in spec.items()): spec for spec in specs}
+
+
+def from_flags(flag: str, specs: Sequence[str]) -> dict[str, Any]:
+    """The value of `tune` or `keys`, from words such as KEY=A,B or from a dict as Python writes it."""
+    values: dict[str, Any] = {}
+    for spec in specs:
+        name, equals, text = spec.partition("=")
+        if isinstance(literal := _literal(spec), dict):
+            values |= literal
+        elif not (equals and text and name.replace("-", "_").isidentifier()):
+            raise UserError(f"--{flag} {spec} is not a key with a value; write it as --{flag} learning_rate=1e-3")
+        elif flag == "keys":
+            values[name.replace("-", "_")] = text
+        else:
+            values |= {name: list(map(_literal, own)) for name, own in grid.parse_vary([spec]).items()}
+    return values
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
 
 
 def _candidates(arm: str, choices: Mapping[str, Any], trials: int) -> list[dict[str, Any]]:

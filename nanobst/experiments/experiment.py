@@ -10,7 +10,8 @@ USUAL_SEEDS = tuple(range(6))
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
-    config: Any = key("", "a config file for every arm, or a list of them", heading="An experiment")
+    experiment: str = key("", "a .py file that sets `arms` and any of these flags", heading="An experiment")
+    config: Any = key("", "a config file for every arm, or a list of them")
     keys: dict | None = key(None, "KEY=VALUE of train.py for every arm; repeat the flag for several")
     arms: dict | None = key(None, "each arm's name and keys, in the file; or else --vary gives the arms")
     tune: dict | None = key(None, "KEY=A,B,...: an arm tunes those that it has; repeat the flag for several")

@@ -130,7 +130,7 @@ def plan(shared: list[str], vary: Mapping[str, list[str]], seeds: Sequence[int],
             own_seed = _given(_shown_to_config_files(arguments, varied)).get("seed", Config.seed)
             first = make_run(arguments, varied, own_seed, out_dir)
             for seed in dict.fromkeys(seeds or [own_seed]):
-                folder = out_dir / _folder_name(varied, seed)
+                folder = out_dir / folder_name(varied, seed)
                 runs.append(
                     replace(first, seed=seed, folder=folder, arguments=first.shared + _place(seed, folder))
                 )
@@ -138,7 +138,7 @@ def plan(shared: list[str], vary: Mapping[str, list[str]], seeds: Sequence[int],
             errors.append(error)
             for seed in dict.fromkeys(seeds or [Config.seed]):
                 runs.append(
-                    Run(varied, seed, out_dir / _folder_name(varied, seed), [], {}, failure=str(error))
+                    Run(varied, seed, out_dir / folder_name(varied, seed), [], {}, failure=str(error))
                 )
     if len(errors) == len(arms):
         raise errors[0]
@@ -165,7 +165,7 @@ def _arms(shared: list[str], vary: Mapping[str, list[str]]) -> list[tuple[dict[s
     return list(arms.values())
 
 
-def _folder_name(varied: Mapping[str, str], seed: int) -> str:
+def folder_name(varied: Mapping[str, str], seed: int) -> str:
     """Readable where the values are plain, and never a path. A digest tells apart those that had to be changed."""
     parts = [f"{name}={value}" for name, value in sorted(varied.items())]
     name = ",".join(re.sub(r"[^A-Za-z0-9_.=+-]", "_", part) for part in parts)[:120]

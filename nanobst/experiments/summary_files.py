@@ -114,6 +114,11 @@ def as_markdown(summary: Summary) -> str:
     return "\n".join([*table, "", *map(markdown_text, summary.notes)]) + "\n"
 
 
+def as_text(summary: Summary) -> str:
+    """For a terminal: the table, and last the sentences."""
+    return "\n".join([as_markdown(summary), *sentences(summary), ""])
+
+
 def as_latex(summary: Summary) -> str:
     """A whole document. Its table needs no package, so it can be pasted into any other."""
     headings, *rows = _cells(summary)
