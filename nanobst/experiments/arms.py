@@ -54,8 +54,9 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
         raise UserError(f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}")
 
     owns = {name: {k: x for k, x in spec.items() if k not in ("config", "tune")} for name, spec in specs.items()}
-    files = {name: _files(experiment.config) + _files(spec.get("config")) for name, spec in specs.items()}
-    arguments = {name: files[name] + _flags(experiment.keys or {}) + shared + _flags(owns[name]) for name in specs}
+    leading = list(itertools.takewhile(lambda word: not word.startswith("-"), shared))
+    files, flags = _files(experiment.config) + leading, _flags(experiment.keys or {}) + shared[len(leading) :]
+    arguments = {name: files + _files(specs[name].get("config")) + flags + _flags(owns[name]) for name in specs}
     accepted = {name: grid.own_keys(words) for name, words in arguments.items()}
     arms, has_key = [], {}
     for name, words in arguments.items():

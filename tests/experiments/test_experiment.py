@@ -1,0 +1,220 @@
+"""compare.py --experiment: its plan, its tuning, and real runs of it."""
+
+import csv
+import itertools
+import json
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from runs import TINY, finish, start
+from test_compare import HOLD, TASK, wait_for
+from tiny_checkpoints import refusal
+
+import compare
+from nanobst.atomic import write_text
+from nanobst.experiments import arms, launching, report, tuning
+
+pytest.importorskip("scipy")
+MINE = """\
+from dataclasses import dataclass
+from model_gpt import GPT
+
+@dataclass(frozen=True)
+class Keys:
+    mine_weight: float = 1.0
+
+class Mine(GPT):
+    pass
+"""
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    """Writes an experiment file of tiny runs, and gives the flags that run it."""
+    (tmp_path / "task.py").write_text(TASK)
+    (tmp_path / "mine.py").write_text(MINE)
+    keys = TINY | dict(dataset=str(tmp_path / "task.py"), n_layer=1, eval_iters=0)
+    (tmp_path / "tiny.py").write_text("".join(f"{name} = {value!r}\n" for name, value in keys.items()))
+
+    def write(**names):
+        names = {"config": str(tmp_path / "tiny.py")} | names
+        (tmp_path / "experiment.py").write_text("".join(f"{k} = {x!r}\n" for k, x in names.items()))
+        return [f"--experiment={tmp_path / 'experiment.py'}", f"--out_dir={tmp_path / 'out'}"]
+
+    return write
+
+
+def arms_of(*command):
+    options, _, shared = compare.read_arguments(list(command))
+    return {arm.name: arm for arm in arms.read_arms(options, shared)}
+
+
+def rows_of(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("sizes", [(8,), (3, 2), (4, 2, 2), (5, 3, 4), (2, 2)])
+def test_trials_are_spread_over_the_choices(sizes):
+    choices = {f"key{n}": list(range(size)) for n, size in enumerate(sizes)}
+    everything = tuning.spread(choices, 1000)
+    assert sorted(tuple(keys.values()) for keys in everything) == list(itertools.product(*choices.values()))
+    for trials in range(1, 5):
+        assert (tried := tuning.spread(choices, trials)) == everything[:trials]
+        for name, values in choices.items():
+            uses = Counter(keys[name] for keys in tried)
+            assert len(uses) == min(trials, len(values)) and max(uses.values()) - min(uses.values()) <= 1
+
+
+def test_few_trials_reach_both_ends_of_a_range_in_any_order():
+    assert [keys["lr"] for keys in tuning.spread({"lr": [3, 1, 7, 5, 2, 6, 4]}, 3)] == [4, 1, 7]
+    tried = [{"lr": rate, "kind": kind, "on": kind == "a"} for rate, kind in zip([1, 2, 3], "abc", strict=True)]
+    assert [tuning.edges(tried, winner) for winner in tried] == [
+        ["lr=1 is the lowest that was tried"], [], ["lr=3 is the highest that was tried"],
+    ]  # fmt: skip
+    assert tuning.tuning_seed([0, 1_000_000]) == 1_000_001
+
+
+def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path, capsys):
+    specs = {
+        "GPT": {},
+        "BST": dict(model="bst"),
+        "Mine": dict(model=str(tmp_path / "mine.py"), mine_weight=0.5),
+        "Muon": dict(optimizer="muon", tune={"learning_rate": [0.1, 0.2]}),
+        "MTP": dict(model="mtp"),
+    }
+    tune = dict(learning_rate=[1e-3, 2e-3, 4e-3], bst_head_width=[8, 16], mine_weight=[0.2, 1.0])
+    found = arms_of(*experiment(arms=specs, tune=tune | dict(muon_momentum=[0.8, 0.9], mtp_horizon=[1, 2])))
+    assert {name: (len(arm.candidates), *list(arm.candidates[0])[1:]) for name, arm in found.items()} == {
+        "GPT": (3,), "BST": (4, "bst_head_width"), "Mine": (4, "mine_weight"),
+        "Muon": (4, "muon_momentum"), "MTP": (4, "mtp_horizon"),
+    }  # fmt: skip
+    assert {keys["learning_rate"] for keys in found["Muon"].candidates} == {0.1, 0.2}
+    assert "Mine tunes mine_weight, in place of" in capsys.readouterr().err
+
+
+def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
+    (tmp_path / "deep.py").write_text("n_layer = 3\nn_embd = 64")
+    specs = {"A": dict(n_head=4), "B": dict(config=str(tmp_path / "deep.py"), model=str(tmp_path / "mine.py"))}
+    command = experiment(arms=specs, keys=dict(n_embd=32, dropout=0.1, mine_weight=3), tune={"beta1": [0.5, 0.6]})
+    flags = ["--keys", "beta2=0.5", "--dropout=0.2", "--n_head=1", "--tune", "min_lr=0,1e-4", "--budgets=2e6"]
+    a, b = (arm.run(arm.candidates[0], 2e6, 0, tmp_path).keys for arm in arms_of(*command, *flags).values())
+    shown = ("n_layer", "n_head", "n_embd", "dropout", "beta2", "min_lr", "max_flops", "mine_weight", "beta1")
+    assert [a.get(name) for name in shown] == [1, 4, 32, 0.2, 0.5, 0, 2e6, None, None]
+    assert [b.get(name) for name in shown] == [3, 1, 32, 0.2, 0.5, 0, 2e6, 3, None]
+    assert a["max_iters"] > 1e6  # the config's 10 steps would not spend the budget
+    varied = arms_of(str(tmp_path / "tiny.py"), "--vary", "model=gpt,bst", "--tune={'n_layer': [1, 2]}")
+    assert list(varied) == ["model=gpt", "model=bst"] and len(varied["model=bst"].candidates) == 2
+
+
+@pytest.mark.parametrize(
+    "names, flags, message",
+    [
+        (dict(arms={}), [], "needs arms"),
+        (dict(arms=None), [], "needs arms"),
+        (dict(arms={"A": "gpt"}), [], "needs arms"),
+        (dict(trails=3), [], "did you mean trials"),
+        (dict(baseline="C"), [], "no arm 'C'"),
+        (dict(tune={"learning_rat": [1, 2]}), [], "did you mean learning_rate"),
+        (dict(tune={"bst_head_width": [1, 2]}), [], "which no arm has"),
+        (dict(tune={"learning_rate": 0.1}), [], "list its values"),
+        (dict(tune={"learning_rate": [0.1, -1]}), [], "too small"),
+        (dict(tune={"seed": [1, 2]}), [], "sets each run's seed"),
+        (dict(arms={"A": {}, "B": {"n_layers": 2}}), [], "the arm B: unknown key --n_layers"),
+        (dict(arms={"A": {}, "B": {"model": "gone.py"}}), [], "the arm B: there is no file gone.py"),
+        (dict(arms={"A": {"dataset": ["a", "b"]}}), [], "set it in a config file"),
+        (dict(budgets=[1e6]), ["--max_flops=1e7"], "drop one of the two"),
+        ({}, ["--vary", "n_layer=1,2"], "drop --vary"),
+        ({}, ["--tune", "learning_rate"], "is not a key with a value"),
+        (dict(seeds=range(6000)), [], "over 10,000 runs"),
+    ],
+)
+def test_a_bad_experiment_is_refused_before_any_run(experiment, tmp_path, names, flags, message):
+    assert message in refusal(compare.main, experiment(**{"arms": {"A": {}, "B": {}}} | names) + flags)
+    assert not (tmp_path / "out").exists()
+
+
+def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, monkeypatch, capsys):
+    """In place of training, each run gets scores by which the test split and the reported seeds would choose badly."""
+    launched = []
+
+    def write_scores(runs, *_, **__):
+        launched.append([(run.label, run.keys["learning_rate"], run.seed) for run in runs])
+        for run in runs:
+            rate, budget = run.keys["learning_rate"], run.keys["max_flops"]
+            is_best = rate == (2 if budget == 1e6 else 1) and run.seed > 5
+            last = f"2,{budget},{0.9 if is_best else 0.5},{rate / 10},{rate / 10 + run.seed % 6 / 100}"
+            run.folder.mkdir(parents=True, exist_ok=True)
+            text = f"step,flops,val_accuracy,val_loss,test_accuracy\n1,1,{rate / 3},1,\n{last}\n"
+            write_text(run.folder / "metrics.csv", text)
+            write_text(run.folder / "config.json", json.dumps({"max_flops": budget}))
+            run.finished = True
+
+    monkeypatch.setattr(launching, "finish", write_scores)
+    command = experiment(arms={"A": {}, "B": {}}, tune={"learning_rate": [1, 2, 3]}, budgets=[4e6, 1e6])
+    compare.main(command)
+    trials, reported = launched
+    assert len(trials) == 12 and {seed for *_, seed in trials} == {1_000_000}
+    assert sorted(reported) == [
+        (f"{arm}, max_flops={budget:g}", rate, seed)
+        for arm in "AB"
+        for budget, rate in ((1e6, 2), (4e6, 1))
+        for seed in range(6)
+    ]
+    means = [float(row["mean"]) for row in rows_of(tmp_path / "out/summary.csv")]
+    assert means == pytest.approx([0.225, 0.225, 0.125, 0.125])
+    out, err = capsys.readouterr()
+    assert "makes 36 runs: 12 to tune" in err and "has only 3 choices" in err
+    assert err.count("learning_rate=1 is the lowest that was tried") == 2
+    assert "yes; learning_rate=1 is the lowest" in (tmp_path / "out/results.md").read_text(encoding="utf-8")
+    assert out.endswith("B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (+0.0 to +0.0).\n")
+
+    compare.main([*command, "--tune_once"])
+    assert len(launched[2]) == 6 and {rate for _, rate, _ in launched[3]} == {2}
+
+
+@pytest.mark.slow
+def test_an_experiment_killed_twice_ends_as_an_unbroken_one(experiment, tmp_path, capsys):
+    hold, out = tmp_path / "hold", tmp_path / "out"
+    (tmp_path / "hold.py").write_text(HOLD.format(hold=str(hold)))
+    command = experiment(
+        config=[str(tmp_path / "tiny.py"), str(tmp_path / "hold.py")],
+        keys=dict(test_dataset=str(tmp_path / "task.py")),
+        arms={"G_1 & 5%": dict(tune={"learning_rate": [1e-2, 1e30]}), "Blows up": dict(learning_rate=1e30)},
+        seeds=[3, 4],
+        budgets=[2e6],
+        metric="loss",
+    )
+    flags = ["--jobs=1", "--threads=1"]
+    compare.main([*command, *flags, f"--out_dir={tmp_path / 'unbroken'}"])
+    printed = capsys.readouterr().out
+
+    for has_tuned in False, True:
+        process = start("compare.py", *command, *flags)
+        while has_tuned and " keeps " not in (line := process.stderr.readline()):
+            assert line
+        hold.touch()
+        wait_for(tmp_path / "holding", process)
+        process.send_signal(signal.SIGKILL)
+        finish(process, ok=False)
+        (tmp_path / "holding").unlink()
+        assert not (out / "summary.csv").exists()
+    _, err = finish(start("compare.py", *command, *flags))
+    assert "resuming" in err and " left" in err
+    assert (out / "summary.csv").read_bytes() == (tmp_path / "unbroken/summary.csv").read_bytes()
+
+    good, bad = rows_of(out / "summary.csv")
+    assert (good["metric"], good["diverged"], bad["diverged"]) == ("test_loss", "0", "2")
+    assert float(good["flops"]) >= 2e6 and float(bad["mean"]) > float(good["mean"])
+    runs = [row for row in rows_of(out / "results.csv") if row["status"] == "finished"]
+    assert float(good["mean"]) == pytest.approx(sum(float(row["test_loss"]) for row in runs) / 2)
+    assert not any((Path(row["folder"]) / "best_ckpt").exists() for row in runs)
+    assert printed.endswith("; 2 of its 2 seeds diverged.\n")
+
+    files = [f"--out={tmp_path}/x.png", f"--table={tmp_path}/x.tex", f"--summary={tmp_path}/x.csv"]
+    report.main([str(out), *files])
+    assert (tmp_path / "x.csv").read_bytes() == (out / "summary.csv").read_bytes()
+    assert (tmp_path / "x.tex").read_bytes() == (out / "results.tex").read_bytes()
+    assert (out / "results.png").read_bytes().startswith(b"\x89PNG")
