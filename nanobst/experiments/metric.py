@@ -8,8 +8,6 @@ from typing import NamedTuple
 from nanobst.errors import UserError
 from nanobst.experiments.results import Result
 
-# A model's `loss` is its own objective. Where that is no next-token loss, it measures one of these beside it.
-STAND_INS = {"loss": ("loss_next_token", "loss_bound"), "bits_per_byte": ("bits_per_byte_bound",)}
 TITLES = {"loss": "next-token loss", "bits_per_byte": "bits per byte"}
 
 
@@ -27,8 +25,9 @@ class Metric(NamedTuple):
 
     def column(self, result: Result, split: str) -> str | None:
         """None if the run has no such score, or one that means nothing on its data."""
-        columns = [f"{split}_{name}" for name in (*STAND_INS.get(self.name, ()), self.name)]
-        column = next((column for column in columns if column in result.curves), None)
+        column = f"{split}_{self.name}"
+        if self.name == "loss" and f"{column}_next_token" in result.curves:  # its `loss` is something else
+            column += "_next_token"
         return column if column in result.meaningful_curves else None
 
     def last(self, result: Result, split: str) -> float:
@@ -37,7 +36,7 @@ class Metric(NamedTuple):
         return result.curves[column][1][-1] if column and not has_diverged(result) else math.nan
 
     def is_bound(self, result: Result, split: str) -> bool:
-        return (self.column(result, split) or "").endswith("_bound")
+        return self.column(result, split) in (result.info.get("bounds") or ())
 
 
 def has_diverged(result: Result) -> bool:

@@ -115,7 +115,9 @@ def test_a_bound_is_never_called_worse():
         return [run(name, seed, **{"val_loss": 9.0} | {column: loss + seed / 99}) for seed in range(6)]
 
     gpt, bst = arm("GPT", 2.0, "val_loss"), arm("BST", 2.5, "val_loss_next_token")
-    loose, tight = arm("loose", 2.5, "val_loss_bound"), arm("tight", 1.5, "val_loss_bound")
+    loose, tight = arm("loose", 2.5, "val_loss"), arm("tight", 1.5, "val_loss")
+    for result in loose + tight:
+        result.info["bounds"] = ["val_loss"]
     assert verdicts(gpt + bst + loose + tight) == ["worse", "undecided", "better"]
     assert verdicts(loose + gpt) == ["undecided"] and verdicts(tight + gpt) == ["worse"]
     assert "2.5253, a bound" in summary_files.as_markdown(summary_of(gpt + loose))
