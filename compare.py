@@ -14,6 +14,7 @@ import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.experiments.curves import Axis
@@ -48,7 +49,17 @@ if __name__ == "__main__":
     before_imports(Options, __doc__)
 
 from nanobst.atomic import write_text
-from nanobst.experiments import arms, grid, intervals, launching, pictures, protocol, report, summary_files, tuning
+from nanobst.experiments import (
+    arms,
+    grid,
+    intervals,
+    launching,
+    pictures,
+    protocol,
+    report,
+    summary_files,
+    tuning,
+)
 from nanobst.experiments.metric import choose_metric
 from nanobst.experiments.summary import summarise
 from nanobst.overrides import read_overrides
@@ -71,7 +82,9 @@ def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) ->
     plan_trials = partial(protocol.trial_runs, all_arms, tuned_budgets, tuning_seed, out_dir)
     trials = plan_trials()
     protocol.announce(all_arms, options.trials, len(trials), len(seeds), len(budgets))
-    protocol.reported_runs(all_arms, [], budgets, seeds[:1], out_dir)  # a bad key is refused before any training
+    protocol.reported_runs(
+        all_arms, [], budgets, seeds[:1], out_dir
+    )  # a bad key is refused before any training
 
     with launching.claim(out_dir) as held_files:
         launch = held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
@@ -103,10 +116,14 @@ def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) ->
 def run_grid(runs: list[grid.Run], out_dir: Path, options: Options) -> None:
     with_picture = can_draw()
     with launching.claim(out_dir) as held_files:
-        launching.finish(runs, held_files, options.jobs, options.threads, options.overwrite, options.accept_changes)
+        launching.finish(
+            runs, held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
+        )
         write_results(runs, out_dir, options, with_picture)
     if failed := [run for run in runs if run.failure]:
-        raise UserError(f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}")
+        raise UserError(
+            f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}"
+        )
 
 
 def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list[str]]:
@@ -128,19 +145,18 @@ def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list
         else:
             shared.append(word)
 
-    given, vary = read_overrides(Options, ours, __doc__), grid.parse_vary(lists["vary"])
+    given: dict[str, Any] = read_overrides(Options, ours, __doc__)
+    vary = grid.parse_vary(lists["vary"])
     if file := given.get("experiment"):
-        given = {"arms": {}} | read_overrides(Options, [file]) | given
+        given = {**read_overrides(Options, [file]), **given}
     if lists["tune"]:
         given["tune"] = arms.from_flags("tune", lists["tune"])
     if lists["keys"]:
         given["keys"] = (given.get("keys") or {}) | arms.from_flags("keys", lists["keys"])
-    if vary and "arms" in given:
+    if vary and given.get("arms"):
         raise UserError("an experiment's arms are in its file; drop --vary, or add the arms there")
-    if vary and given.keys() & keys_of(Experiment).keys():
-        given["arms"] = arms.from_vary(vary)
-    elif given.keys() & keys_of(Experiment).keys():
-        given.setdefault("arms", {})
+    if given.keys() & keys_of(Experiment).keys():
+        given["arms"] = arms.from_vary(vary) if vary else given.get("arms") or {}
     options = Options(**given)
 
     if not shared and not vary and options.arms is None:

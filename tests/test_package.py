@@ -16,7 +16,10 @@ from tiny_checkpoints import QUICK_RUN, TEXT
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = [*QUICK_RUN, "--n_layer=1", "--n_head=2", "--n_embd=16", "--max_iters=2"]
-SOURCES = [f"{folder}/**/*.py" for folder in ("benchmarks", "config", "data", "examples", "experiments", "nanobst", "tasks")]
+SOURCES = [
+    f"{folder}/**/*.py"
+    for folder in ("benchmarks", "config", "data", "examples", "experiments", "nanobst", "tasks")
+]
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="written for a POSIX virtual environment")
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import io
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,40 +29,62 @@ class Arm:
     shown: dict[str, str]  # the keys that are its own
     candidates: list[dict[str, Any]]  # values of the keys that it tunes, one for each trial
 
-    def run(self, tuned: Mapping[str, Any], budget: float, seed: int, parent: Path) -> grid.Run:
+    def run(
+        self, tuned: Mapping[str, Any], budget: float, seed: int, out_dir: Path, is_trial: bool = False
+    ) -> grid.Run:
         """The folder's name holds the tuned keys, so that a new winner does not displace the old one's runs."""
         chosen = dict(tuned) | ({"max_flops": budget} if budget else {})
         named = {"arm": self.name} | {k: f"{x:g}" if k == "max_flops" else str(x) for k, x in chosen.items()}
         # With no best checkpoint, the test split is scored at the last step.
         arguments = [*self.arguments, *_flags(chosen), "--save_best_checkpoint=False"]
-        label = f"{self.name}, max_flops={budget:g}" if budget else self.name
-        try:
-            return grid.make_run(arguments, self.shown | named, seed, parent / grid.folder_name(named, seed), label)
-        except UserError as error:
-            raise UserError(f"the arm {self.name}: {error}") from error.__cause__
+        shown = named.keys() - {"arm"} if is_trial else {"max_flops"}
+        label = ", ".join([self.name, *(f"{name}={value}" for name, value in named.items() if name in shown)])
+        folder = (out_dir / "tuning" if is_trial else out_dir) / grid.folder_name(named, seed)
+        with _blaming(self.name):
+            return grid.make_run(arguments, self.shown | named, seed, folder, label)
+
+
+@contextlib.contextmanager
+def _blaming(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"the arm {arm}: {error}") from error.__cause__
 
 
 def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
     """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
     specs = experiment.arms or {}
-    if not specs or not all(isinstance(n, str) and n.strip() and isinstance(own, dict) for n, own in specs.items()):
+    if not specs or not all(
+        isinstance(n, str) and n.strip() and isinstance(own, dict) for n, own in specs.items()
+    ):
         raise UserError(
             'an experiment needs arms: write arms = {"GPT": dict(model="gpt"), "BST": dict(model="bst")} in its '
             "file, or use --vary model=gpt,bst"
         )
     if experiment.baseline not in ("", *specs):
-        raise UserError(f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}")
+        raise UserError(
+            f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}"
+        )
 
-    owns = {name: {k: x for k, x in spec.items() if k not in ("config", "tune")} for name, spec in specs.items()}
+    owns = {
+        name: {k: x for k, x in spec.items() if k not in ("config", "tune")} for name, spec in specs.items()
+    }
     leading = list(itertools.takewhile(lambda word: not word.startswith("-"), shared))
     files, flags = _files(experiment.config) + leading, _flags(experiment.keys or {}) + shared[len(leading) :]
-    arguments = {name: files + _files(specs[name].get("config")) + flags + _flags(owns[name]) for name in specs}
-    accepted = {name: grid.own_keys(words) for name, words in arguments.items()}
+    arguments = {
+        name: files + _files(specs[name].get("config")) + flags + _flags(owns[name]) for name in specs
+    }
+    accepted = {}
+    for name, words in arguments.items():
+        with _blaming(name):
+            accepted[name] = grid.own_keys(words)
     arms, has_key = [], {}
     for name, words in arguments.items():
         if foreign := set().union(*accepted.values()) - accepted[name] - set(owns[name]):
             words.append(f"--{IGNORE}={','.join(sorted(foreign))}")
-        has_key[name] = accepted[name] - _unread_keys(words)
+        with _blaming(name):
+            has_key[name] = accepted[name] - _unread_keys(words)
         choices = {k: values for k, values in (experiment.tune or {}).items() if k in has_key[name]}
         choices |= specs[name].get("tune") or {}
         candidates = _candidates(name, choices, experiment.trials)
@@ -76,7 +98,9 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
     known = set().union(*has_key.values())
     for name in (experiment.tune or {}).keys() - known:
         near = nearest(str(name), known, cutoff=0.8)
-        raise UserError(f"tune names {name}, which no arm has; " + (f"did you mean {near}?" if near else "drop it"))
+        raise UserError(
+            f"tune names {name}, which no arm has; " + (f"did you mean {near}?" if near else "drop it")
+        )
     return arms
 
 
@@ -95,7 +119,9 @@ def from_flags(flag: str, specs: Sequence[str]) -> dict[str, Any]:
         if isinstance(literal := _literal(spec), dict):
             values |= literal
         elif not (equals and text and name.replace("-", "_").isidentifier()):
-            raise UserError(f"--{flag} {spec} is not a key with a value; write it as --{flag} learning_rate=1e-3")
+            raise UserError(
+                f"--{flag} {spec} is not a key with a value; write it as --{flag} learning_rate=1e-3"
+            )
         elif flag == "keys":
             values[name.replace("-", "_")] = text
         else:
@@ -125,18 +151,24 @@ def _unread_keys(arguments: list[str]) -> set[str]:
         given = read_overrides(Config, arguments, aliases=ALIASES)
     model = models.model_class(Config(model=given.get("model", ""), use_bst=given.get("use_bst", False)))
     unread = set() if model.reads_both_ways else set(keys_of(BSTKeys))
-    return unread | {name for name in keys_of(Config) if name.startswith("muon_") and given.get("optimizer") != "muon"}
+    return unread | {
+        name for name in keys_of(Config) if name.startswith("muon_") and given.get("optimizer") != "muon"
+    }
 
 
 def _check_names(names: set[str], has_budgets: bool) -> None:
     for name in names & set(OURS):
-        raise UserError(f"an experiment sets each run's {name} itself; drop it (there are --seeds and --out_dir)")
+        raise UserError(
+            f"an experiment sets each run's {name} itself; drop it (there are --seeds and --out_dir)"
+        )
     if has_budgets and "max_flops" in names:
         raise UserError("budgets gives each run its max_flops; drop one of the two")
 
 
 def _names_in(arguments: Sequence[str]) -> set[str]:
-    flags = [word.lstrip("-").partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
+    flags = [
+        word.lstrip("-").partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
+    ]
     return {ALIASES.get(name, name) for name in flags}
 
 
@@ -148,7 +180,9 @@ def _flags(keys: Mapping[str, Any]) -> list[str]:
     specs = keys_of(Config)
     for name, value in keys.items():
         if callable(value) or (name in specs and checked(specs[name], value) != _as_a_flag(name, value)):
-            raise UserError(f"{name}={value!r} cannot be passed as a flag; set it in a config file, which an arm may name as its config")
+            raise UserError(
+                f"{name}={value!r} cannot be a flag; set it in a config file, and name that as a `config`"
+            )
     return [f"--{name}={value}" for name, value in keys.items()]
 
 

@@ -1,10 +1,13 @@
 """95% confidence intervals over seeds, from SciPy."""
 
+import functools
 import math
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nanobst.errors import require
 
@@ -25,9 +28,14 @@ def mean_interval(scores: Sequence[float], alpha: float = ALPHA) -> Interval:
     """Student's t interval."""
     if len(scores) < 2:
         return Interval(*scores)
-    with warnings.catch_warnings(action="ignore"):  # SciPy warns when all scores are alike
-        ends = scipy_stats().ttest_1samp(scores, 0).confidence_interval(1 - alpha)
-    return Interval(statistics.fmean(scores), *map(float, ends))
+    mean, error = statistics.fmean(scores), float(np.std(scores, ddof=1)) / math.sqrt(len(scores))
+    half = error * _t_quantile(1 - alpha / 2, len(scores) - 1)
+    return Interval(mean, mean - half, mean + half)
+
+
+@functools.cache
+def _t_quantile(share: float, degrees_of_freedom: int) -> float:
+    return float(scipy_stats().t.ppf(share, degrees_of_freedom))
 
 
 def difference_interval(scores: Mapping[Any, float], baseline: Mapping[Any, float], rivals: int) -> Interval:
@@ -42,7 +50,7 @@ def difference_interval(scores: Mapping[Any, float], baseline: Mapping[Any, floa
     difference = statistics.fmean(samples[0]) - statistics.fmean(samples[1])
     if min(map(len, samples)) < 2:
         return Interval(difference)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns when all scores are alike
         ends = scipy_stats().ttest_ind(*samples, equal_var=False).confidence_interval(1 - alpha)
     return Interval(difference, *map(float, ends))
 

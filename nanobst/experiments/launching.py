@@ -25,6 +25,7 @@ from nanobst.paths import checkout_root
 from nanobst.run_record import in_words
 
 LOG = "train.log"
+BAR = "{n}/{total} runs |{bar:10}| {elapsed}{postfix}"
 _DIVERGED = re.compile(r"(stopped|the weights) at step \d+.* not finite")  # train.py's last line
 Slot = dict[str, str]  # a place for one run: the environment variables that confine it there
 
@@ -33,6 +34,7 @@ class Job(NamedTuple):
     run: Run
     slot: Slot
     process: subprocess.Popen
+    started: float
 
 
 def finish(
@@ -42,6 +44,7 @@ def finish(
     threads: int = 0,
     overwrite: bool = False,
     accept_changes: bool = False,
+    later: Sequence[float] = (),  # the max_flops, or 0, of runs that will follow; they count in the time left
 ) -> None:
     """Train the runs that have not finished, and set each one's `finished` or `failure`. A signal ends the program."""
     if not runs:
@@ -58,7 +61,7 @@ def finish(
     if to_do:
         at_once, threads = min(len(slots), len(to_do)), to_do[-1].threads
         say(f"training {len(to_do)} of {len(runs)} runs, {at_once} at a time, with --threads={threads}")
-    if stop_signal := train_all(to_do, slots, held_files):
+    if stop_signal := train_all(to_do, slots, held_files, later):
         say("stopped; run the same command again to go on")
         sys.exit(128 + stop_signal)
 
@@ -108,14 +111,17 @@ def claim(out_dir: Path) -> Iterator[list[int]]:
         yield [file.fileno()]
 
 
-def train_all(runs: Sequence[Run], slots: list[Slot], held_files: list[int]) -> int:
+def train_all(
+    runs: Sequence[Run], slots: list[Slot], held_files: list[int], later: Sequence[float] = ()
+) -> int:
     """Set each run's `finished` or `failure`. Returns the number of the signal that cut this short, or 0."""
     waiting, free = list(runs), list(slots)
     running: list[Job] = []
+    seconds = work = 0.0  # of the runs that have finished
     with ExitStack() as cleanup:
         received = cleanup.enter_context(_stop_signal())
         bar = cleanup.enter_context(
-            tqdm(total=len(runs), unit="run", leave=False, dynamic_ncols=True, disable=None)
+            tqdm(total=len(runs), bar_format=BAR, leave=False, dynamic_ncols=True, disable=None)
         )
         cleanup.callback(_stop, running)
         while (waiting or running) and not received():
@@ -133,11 +139,27 @@ def train_all(runs: Sequence[Run], slots: list[Slot], held_files: list[int]) -> 
                 running.remove(job)
                 free.append(job.slot)
                 bar.update()
+                if job.run.finished:
+                    seconds, work = seconds + time.monotonic() - job.started, work + _size(job.run)
+                left = [
+                    *map(_size, [*waiting, *(job.run for job in running)]),
+                    *(x or _size(runs[0]) for x in later),
+                ]
+                if work and left:
+                    to_go = sum(left) * seconds / work - sum(
+                        time.monotonic() - job.started for job in running
+                    )
+                    clock = tqdm.format_interval(max(to_go, 0) / min(len(slots), len(left)))
+                    say(f"{len(left)} of {len(runs) + len(later)} runs to go, about {clock} left")
             if running and not bar.disable:
                 bar.set_postfix_str(_last_line(running[0].run.folder / LOG))
         if running:
             say("stopping: each run saves first")
         return received()
+
+
+def _size(run: Run) -> float:
+    return run.keys.get("max_flops") or 1.0
 
 
 def _start(run: Run, slot: Slot, held_files: list[int]) -> Job:
@@ -157,7 +179,7 @@ def _start(run: Run, slot: Slot, held_files: list[int]) -> Job:
             env=os.environ | threads | slot,
             pass_fds=held_files,
         )
-    return Job(run, slot, process)
+    return Job(run, slot, process, time.monotonic())
 
 
 def _note_end(job: Job) -> None:

@@ -41,7 +41,9 @@ class Metric(NamedTuple):
 
 def has_diverged(result: Result) -> bool:
     losses = result.curves.get("val_loss", ([], [0.0]))[1]
-    return result.status == "diverged" or (result.status == "finished" and not math.isfinite(losses[-1]))
+    return bool(result.info.get("diverged")) or (
+        result.status == "finished" and not math.isfinite(losses[-1])
+    )
 
 
 def choose_metric(results: Sequence[Result], name: str = "", higher_is_better: bool | None = None) -> Metric:
@@ -53,7 +55,9 @@ def choose_metric(results: Sequence[Result], name: str = "", higher_is_better: b
         metric = Metric(choice, False)
         if not (lacking := [result for result in scored if not metric.column(result, "val")]):
             return Metric(choice, metric.is_share if higher_is_better is None else higher_is_better)
-    own = [column.removeprefix("val_") for column in lacking[0].meaningful_curves if column.startswith("val_")]
+    own = [
+        column.removeprefix("val_") for column in lacking[0].meaningful_curves if column.startswith("val_")
+    ]
     raise UserError(
         f"{lacking[0].folder} has no {metric.title} to compare; choose a --metric that every run has "
         f"(this one has {', '.join(own) or 'none'})"

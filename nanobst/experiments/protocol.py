@@ -19,7 +19,6 @@ from nanobst.experiments.results import EXPERIMENT, Result, aligned, csv_table, 
 from nanobst.experiments.summary import Summary
 
 
-
 @dataclass
 class Search:
     """The tuning of one arm at one budget."""
@@ -44,7 +43,7 @@ class Search:
 
 def trial_runs(arms: Sequence[Arm], budgets: Sequence[float], seed: int, out_dir: Path) -> list[grid.Run]:
     return [
-        arm.run(keys, budget, seed, out_dir / "tuning")
+        arm.run(keys, budget, seed, out_dir, is_trial=True)
         for budget in budgets
         for arm in arms
         for keys in arm.candidates
@@ -55,7 +54,9 @@ def trial_runs(arms: Sequence[Arm], budgets: Sequence[float], seed: int, out_dir
 def announce(arms: Sequence[Arm], trials: int, tuning_runs: int, seeds: int, budgets: int) -> None:
     reported = len(arms) * seeds * budgets
     if tuning_runs + reported > grid.MAX_RUNS:
-        raise UserError(f"this experiment has over {grid.MAX_RUNS:,} runs, which is the limit; use fewer seeds or trials")
+        raise UserError(
+            f"this experiment has over {grid.MAX_RUNS:,} runs, which is the limit; use fewer seeds or trials"
+        )
     say(
         f"this experiment makes {tuning_runs + reported} runs: {tuning_runs} to tune, and {reported} to report "
         f"({len(arms)} arms, {seeds} seeds" + (f", {budgets} budgets)" if budgets > 1 else ")")
@@ -64,7 +65,9 @@ def announce(arms: Sequence[Arm], trials: int, tuning_runs: int, seeds: int, bud
         if len(arm.candidates) == 1:
             say(f"{arm.name} has nothing to tune")
         elif len(arm.candidates) < trials:
-            say(f"{arm.name} has only {len(arm.candidates)} choices for its {trials} trials, so it tries them all")
+            say(
+                f"{arm.name} has only {len(arm.candidates)} choices for its {trials} trials, so it tries them all"
+            )
 
 
 def choose_winners(
@@ -88,11 +91,17 @@ def choose_winners(
 
 
 def _without_test(result: Result) -> Result:
-    return replace(result, curves={name: curve for name, curve in result.curves.items() if not name.startswith("test_")})
+    return replace(
+        result, curves={name: curve for name, curve in result.curves.items() if not name.startswith("test_")}
+    )
 
 
 def reported_runs(
-    arms: Sequence[Arm], searches: Sequence[Search], budgets: Sequence[float], seeds: Sequence[int], out_dir: Path
+    arms: Sequence[Arm],
+    searches: Sequence[Search],
+    budgets: Sequence[float],
+    seeds: Sequence[int],
+    out_dir: Path,
 ) -> list[grid.Run]:
     """Seed by seed. A budget that was not tuned keeps the keys of the one that was."""
 
@@ -111,14 +120,20 @@ def reported_runs(
 def refuse_failures(runs: Sequence[grid.Run]) -> None:
     """A run that diverged is a result. One that failed in any other way leaves the comparison unequal."""
     if failed := [run for run in runs if run.failure and not run.diverged]:
-        raise UserError(f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}")
+        raise UserError(
+            f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}"
+        )
 
 
 def write_files(
-    summary: Summary, results: Sequence[Result], searches: Sequence[Search], seed: int, out_dir: Path, solved_at: float
+    summary: Summary,
+    results: Sequence[Result],
+    searches: Sequence[Search],
+    seed: int,
+    out_dir: Path,
+    solved_at: float,
 ) -> None:
-    verdicts = [markdown_text(line) + "\n" for line in summary_files.sentences(summary)]
-    markdown = [summary_files.as_markdown(summary), *verdicts, *_tuning_section(searches, summary.metric, seed)]
+    markdown = [summary_files.as_markdown(summary), *_tuning_section(searches, summary.metric, seed)]
     write_text(out_dir / "results.md", "\n".join(markdown))
     write_text(out_dir / "results.tex", summary_files.as_latex(summary))
     write_text(out_dir / "results.csv", csv_table(results, solved_at))
@@ -143,7 +158,11 @@ def _tuning_section(searches: Sequence[Search], metric: Metric, seed: int) -> li
             kept = "; ".join(["yes", *search.edges]) if number == search.best else ""
             rows.append([search.name, _spelled(keys), shown, kept])
     table = "\n".join(aligned([list(map(markdown_text, row)) for row in rows]))
-    return ["## Tuning\n", f"Each trial is a whole run on seed {seed}, which is not reported.\n", table + "\n"]
+    return [
+        "## Tuning\n",
+        f"Each trial is a whole run on seed {seed}, which is not reported.\n",
+        table + "\n",
+    ]
 
 
 def _spelled(keys: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Draw the curves in the metrics.csv of one or several runs, and print a table of how they ended.
+"""Draw the curves in the metrics.csv of one or several runs, and print how they ended, with verdicts.
 
     python -m nanobst report RUN... [--out=report.png] [--labels=BST,GPT] [--against=flops] [--table=results.csv]
 
@@ -8,19 +8,28 @@ A RUN is a run folder, its metrics.csv, or a folder of runs. Runs of one label a
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanobst._text import encodable
 from nanobst.atomic import write_text
-from nanobst.errors import UserError, require, run_script, say
-from nanobst.experiments import pictures
+from nanobst.errors import UserError, require, run_script, say, warn
+from nanobst.experiments import pictures, summary_files
 from nanobst.experiments.curves import MAX_METRICS_BYTES as MAX_METRICS_BYTES
 from nanobst.experiments.curves import Axis, Curves, along, band, find_metrics
 from nanobst.experiments.curves import read_metrics as read_metrics
 from nanobst.experiments.grouping import read_runs
-from nanobst.experiments.results import SOLVED_AT, Result, csv_table, markdown_table
+from nanobst.experiments.metric import choose_metric
+from nanobst.experiments.results import (
+    EXPERIMENT,
+    SOLVED_AT,
+    Result,
+    csv_table,
+    markdown_table,
+    read_json_object,
+)
+from nanobst.experiments.summary import Summary, summarise
 from nanobst.overrides import key, read_command
 
 FAINT = {"alpha": 0.35, "linewidth": 1}
@@ -51,7 +60,11 @@ class Options:
     panels: str = key("", f"some of {', '.join(PANELS)} or any column; by default those with data")
     title: str = key("", "a heading above the panels")
     against: Axis = key("steps", "what goes along the x axis")
-    table: str = key("", "also write the table here: .md has a row a label, and .csv a row a run")
+    table: str = key("", "also write the tables here: .md as printed, .tex the intervals, .csv a row a run")
+    summary: str = key("", "also write the intervals and verdicts to this .csv file")
+    baseline: str = key("", "the label that the others are compared with; left out, the first")
+    metric: str = key("", "a score without its val_; left out, accuracy or else the next-token loss")
+    higher_is_better: bool | None = key(None, "for that score; None = only for an accuracy")
     solved_at: float = key(SOLVED_AT, "a seed has solved the task if it ends with this val_accuracy", least=0)
     accept_changes: bool = key(False, "let runs share a row though their code differs")
 
@@ -78,28 +91,29 @@ def draw(
     """A matplotlib Figure. It is made without pyplot, so it needs no display."""
     figures, lines = require("matplotlib.figure", "plot"), require("matplotlib.lines", "plot")
     names = list(dict.fromkeys(labels))
+    colours = pictures.colours(len(names))
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = math.ceil(len(panels) / across)
     figure = figures.Figure(figsize=(4.8 * across, 3.4 * down + 0.5), dpi=130, layout="constrained")
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, number, title=panel.title, xlabel=AXIS_TITLES[against])
         shown = {}
-        for index, name in enumerate(names):
+        for name, colour in zip(names, colours, strict=True):
             own = [curves for curves, label in zip(runs, labels, strict=True) if label == name]
             for column, line in panel.columns.items():
                 if seeds := [along(curves, column, against) for curves in own if column in curves]:
                     x, mean, low, high = band(seeds)
                     shown[column] = FAINT if line == "faint" else {"linestyle": line}
-                    axes.plot(x, mean, color=f"C{index}", marker="." if len(x) < 40 else "", **shown[column])
+                    axes.plot(x, mean, color=colour, marker="." if len(x) < 40 else "", **shown[column])
                     if len(seeds) > 1 and line != "faint":
-                        axes.fill_between(x, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
+                        axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         if len(panel.columns) > 1:
             axes.legend(
                 [lines.Line2D([], [], color="gray", **style) for style in shown.values()], shown, fontsize=8
             )
         if "val_accuracy" in shown:
             axes.set_ylim(-0.03, 1.03)
-    handles = [lines.Line2D([], [], color=f"C{index}", linewidth=3) for index in range(len(names))]
+    handles = [lines.Line2D([], [], color=colour, linewidth=3) for colour in colours]
     names = [f"{name} ({labels.count(name)} runs)" if labels.count(name) > 1 else name for name in names]
     pictures.finish(figure, handles, names, columns=2 * across)
     if title:
@@ -133,24 +147,81 @@ def check_threshold(solved_at: float) -> None:
         raise UserError(f"solved_at={solved_at:g} is a share, not a percentage; use a value up to 1")
 
 
+def _as_in_its_experiment(folder: Path, paths: list[Path], options: Options) -> tuple[list[Path], Options]:
+    """An experiment's folder says which of its runs count and how they were judged. Flags come first."""
+    facts = read_json_object(folder / EXPERIMENT)
+    if not facts:
+        return paths, options
+    by_name = {path.parent.name: path for path in paths}
+    counted = [by_name.pop(name) for name in map(str, facts.get("runs", ())) if name in by_name]
+    if by_name:
+        say(
+            f"leaving out {len(by_name)} runs that are not in this experiment's results, such as {min(by_name)}"
+        )
+    names = (
+        ["solved_at"]
+        + ["baseline"] * (not options.labels)
+        + ["metric", "higher_is_better"] * (not options.metric)
+    )
+    own = {
+        name: facts[name]
+        for name in names
+        if name in facts and getattr(options, name) == getattr(Options, name)
+    }
+    return counted, replace(options, **own)
+
+
+def _summary(results: Sequence[Result], options: Options, is_needed: bool) -> Summary | None:
+    try:
+        metric = choose_metric(results, options.metric, options.higher_is_better)
+        return summarise(results, metric, options.baseline, options.solved_at)
+    except UserError as error:
+        if is_needed or options.metric or options.baseline:
+            raise
+        warn(f"there are no intervals, since {error}")
+        return None
+
+
 def main(argv: list[str]) -> None:
     folders, options = read_command(Options, argv, __doc__)
     out, table = Path(options.out).expanduser(), Path(options.table).expanduser()
     pictures.check_name(out)
-    if options.table and table.suffix.lower() not in (".md", ".csv"):
-        raise UserError(f"--table={table} must end in .md or .csv")
+    kind = table.suffix.lower()
+    if options.table and kind not in (".md", ".csv", ".tex"):
+        raise UserError(f"--table={table} must end in .md, .csv or .tex")
+    if options.summary and not options.summary.lower().endswith(".csv"):
+        raise UserError(f"--summary={options.summary} must end in .csv; --table writes .md and .tex")
     check_threshold(options.solved_at)
     paths = [find_metrics(folder) for folder in folders or ["out"]]
-    if table.name == "metrics.csv" or table.resolve() in [path.resolve() for own in paths for path in own]:
-        raise UserError(f"--table={table} would replace a run's metrics; choose another name")
+    for flag, file in ("table", table), ("summary", Path(options.summary).expanduser()):
+        if file.name == "metrics.csv" or file.resolve() in [path.resolve() for own in paths for path in own]:
+            raise UserError(f"--{flag}={file} would replace a run's metrics; choose another name")
+    if len(folders) == 1:
+        paths[0], options = _as_in_its_experiment(Path(folders[0]).expanduser(), paths[0], options)
 
     results = read_runs(paths, options.labels, options.accept_changes)
-    summary = markdown_table(results, options.solved_at)
-    print_table(summary)
-    if options.table:
-        table.parent.mkdir(parents=True, exist_ok=True)
-        write_text(table, summary if table.suffix.lower() == ".md" else csv_table(results, options.solved_at))
-        say(f"wrote {table}")
+    is_needed = kind == ".tex" or bool(options.summary)
+    ended = [result for result in results if result.status != "unfinished"]
+    summary = _summary(results, options, is_needed) if is_needed or len(ended) > 1 else None
+    text = markdown_table(results, options.solved_at)
+    print_table(text + ("\n" + summary_files.as_text(summary) if summary else ""))
+
+    tables = {".md": text, ".csv": csv_table(results, options.solved_at)}
+    if summary:
+        tables |= {
+            ".md": f"{text}\n{summary_files.as_markdown(summary)}",
+            ".tex": summary_files.as_latex(summary),
+        }
+    files = {table: tables[kind]} if options.table else {}
+    files |= (
+        {Path(options.summary).expanduser(): summary_files.as_csv(summary)}
+        if options.summary and summary
+        else {}
+    )
+    for file, contents in files.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, contents)
+        say(f"wrote {file}")
     save_picture(results, out, options.panels, options.title, options.against)
     say(f"wrote {out}")
 

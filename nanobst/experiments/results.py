@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nanobst.experiments.grid import Run
 
 RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
+EXPERIMENT = "experiment.json"  # beside the runs of an experiment: see protocol.write_files
 MAX_JSON_BYTES = 1 << 24
 SOLVED_AT = 0.9
 SPENT = 0.99  # a run that got this far has had its budget
@@ -102,17 +103,26 @@ def read_result(metrics: Path) -> Result:
     label = str(record.get("label") or (folder if is_a_run and folder.name else metrics))
     curves = read_metrics(metrics) if metrics.exists() else {}
     # A bare file, or a run from before they said so, gets the benefit of the doubt.
-    status = "finished" if info.get("finished", not record) else "unfinished"
+    status = (
+        "finished" if info.get("finished", not record) else "failed" if info.get("diverged") else "unfinished"
+    )
     varied, own = record.get("varied", {}), launches(folder) if is_a_run else []
     return Result(folder, label, curves, config, info, varied, config.get("seed"), status, own)
 
 
 def result_of(run: "Run") -> Result:
     named: dict[str, Any] = {"label": run.label, "varied": run.varied, "seed": run.seed}
-    if run.finished:
-        return replace(read_result(run.folder / "metrics.csv"), status="finished", **named)
+    if run.finished or run.diverged:
+        status = "finished" if run.finished else "failed"
+        return replace(read_result(run.folder / "metrics.csv"), status=status, **named)
+    config = {"max_flops": run.keys.get("max_flops")}  # which says in what row it is missing
     return Result(
-        run.folder, curves={}, config={}, info={}, status="failed" if run.failure else "unfinished", **named
+        run.folder,
+        curves={},
+        config=config,
+        info={},
+        status="failed" if run.failure else "unfinished",
+        **named,
     )
 
 
@@ -127,9 +137,13 @@ def csv_table(results: Sequence[Result], solved_at: float) -> str:
             "folder": str(result.folder),
         }
         verdict = {} if solved is None else {"solved": int(solved)}
-        rows.append(names | verdict | result.figures() | result.varied)
+        rows.append(names | verdict | ({} if result.status == "failed" else result.figures()) | result.varied)
     varied = [name for result in results for name in result.varied]
-    columns = list(dict.fromkeys([*varied, *(name for row in rows for name in row)]))
+    return csv_text(rows, first=varied)
+
+
+def csv_text(rows: Sequence[dict[str, Any]], first: Sequence[str] = ()) -> str:
+    columns = list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_csv_cell, columns))
@@ -166,7 +180,7 @@ def markdown_table(results: Sequence[Result], solved_at: float) -> str:
         own = [(result, figures) for result, figures in finished if result.label == label]
         values = {name: [figures[name] for _, figures in own if name in figures] for name in present}
         verdicts = [solved for result, _ in own if (solved := result.solved(solved_at)) is not None]
-        row = [_markdown_text(label), str(len(own))]
+        row = [markdown_text(label), str(len(own))]
         row += [f"{sum(verdicts)} of {len(verdicts)}" if verdicts else ""] * has_accuracy
         row += [_mean_and_spread(values[name], as_percent="accuracy" in name) for name in scores]
         row += [_COSTS[name](statistics.fmean(values[name])) if values[name] else "" for name in costs]
@@ -184,7 +198,7 @@ def markdown_table(results: Sequence[Result], solved_at: float) -> str:
             "Where a model has a val_loss_next_token, that is the one to compare with a GPT's val_loss."
         )
     if left_out := [result for result in results if result.status != "finished"]:
-        listed = ", ".join(f"{_markdown_text(result.folder.name)} ({result.status})" for result in left_out)
+        listed = ", ".join(f"{markdown_text(result.folder.name)} ({result.status})" for result in left_out)
         lines.append(f"Left out: {listed}.")
     return "\n".join(lines) + "\n"
 
@@ -208,7 +222,7 @@ def _mean_and_spread(values: list[float], as_percent: bool) -> str:
     return f"{form.format(mean)} ± {form.format(statistics.stdev(values))}"
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     """An underscore inside a word is not markup, so the names of keys stay easy to read."""
     markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
     return re.sub(markup, r"\\\g<0>", re.sub(r"[\x00-\x1f\x7f]", " ", text))

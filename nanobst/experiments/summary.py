@@ -8,7 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nanobst.errors import UserError
-from nanobst.experiments.intervals import Interval, difference_interval, mean_interval, solved_interval
+from nanobst.experiments.intervals import (
+    Interval,
+    difference_interval,
+    mean_interval,
+    scipy_stats,
+    solved_interval,
+)
 from nanobst.experiments.metric import Metric, has_diverged
 from nanobst.experiments.results import SOLVED_AT, Result
 
@@ -51,16 +57,19 @@ class Summary:
 
 def arm_of(result: Result) -> str:
     """A label, less the budget that tells an arm's runs apart."""
-    return re.sub(r", max_flops=[^,]*|\bmax_flops=[^,]*(, |$)", "", result.label) or "all"
+    return re.sub(r", max_flops=[-+.\deE_]+|\bmax_flops=[-+.\deE_]+(, |$)", "", result.label) or "all"
 
 
 def summarise(
     results: Sequence[Result], metric: Metric, baseline: str = "", solved_at: float = SOLVED_AT
 ) -> Summary:
     """`baseline` names an arm, by default the first. Each other arm is compared with it at the same budget."""
+    scipy_stats()  # which says how to install it
     arms = list(dict.fromkeys(map(arm_of, results)))
     if (baseline := baseline or arms[0]) not in arms:
-        raise UserError(f"there is no arm {baseline!r} for a baseline; use one of {', '.join(map(repr, arms))}")
+        raise UserError(
+            f"there is no arm {baseline!r} for a baseline; use one of {', '.join(map(repr, arms))}"
+        )
     whole = [result for result in results if result.status == "finished" and not has_diverged(result)]
     split = "test" if whole and all(metric.column(result, "test") for result in whole) else "val"
 
@@ -99,7 +108,7 @@ def _worst_score(results: Sequence[Result], metric: Metric) -> float:
 def _row(
     arm: str, budget: float, runs: list[Result], metric: Metric, split: str, worst: float, solved_at: float
 ) -> Row:
-    ended = [run for run in runs if run.status in ("finished", "diverged")]
+    ended = [run for run in runs if run.status == "finished" or has_diverged(run)]
     whole = [run for run in ended if math.isfinite(metric.last(run, split))]
     seeds = [run.seed for run in ended]
     scores: dict[object, float] = {  # a run with no seed of its own is paired with none
@@ -165,7 +174,7 @@ def _method(summary: Summary, runs: Sequence[Result], worst: float, solved_at: f
             "(Bonferroni). It is paired by seed, or Welch's if the two arms have other seeds."
         )
     if any(row.solved is not None for row in rows):
-        yield f"A seed has solved the task at an accuracy of {solved_at * 100:g}%; their share has an exact binomial interval."
+        yield f"A seed has solved the task at {solved_at * 100:g}% accuracy. That share has an exact interval."
     if any(row.diverged for row in rows):
         shown = f"{worst:.0%}" if metric.is_share else f"{worst:.4g}, the worst that any run had at any step"
         yield f"A seed that diverged scores {shown}."
@@ -182,6 +191,8 @@ def _cautions(summary: Summary, runs: Sequence[Result]) -> Iterator[str]:
         if spent and max(spent) > 1.1 * min(spent):
             yield f"The arms did not get equal compute: they spent from {min(spent):.3g} to {max(spent):.3g} FLOPs."
     if rivals and summary.split == "val":
-        rows_read = {max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs}
+        rows_read = {
+            max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs
+        }
         if len(rows_read) > 1:
-            yield "The arms validate on other numbers of rows (eval_iters times batch_size); eval_iters=0 takes them all."
+            yield "The arms validate on other rows, since their batches differ; eval_iters=0 takes all rows."

@@ -36,7 +36,9 @@ def sentences(summary: Summary) -> list[str]:
     lines = []
     for row in summary.rows:
         name = f"{row.arm} at {row.budget:g} FLOPs" if summary.has_several_budgets else row.arm
-        gap = _difference(summary, row, " points" if summary.metric.is_share else f" in {summary.metric.title}")
+        gap = _difference(
+            summary, row, " points" if summary.metric.is_share else f" in {summary.metric.title}"
+        )
         if not row.verdict:
             text = f"the baseline, with {summary.metric.title} {_score(summary, row) or 'unknown'}"
         elif row.obstacle:
@@ -88,7 +90,10 @@ def _cells(summary: Summary) -> list[list[str]]:
             "Verdict": row.verdict or "baseline",
             "Solved": _solved(row),
         }
-        costs = {title: format(row.costs[name], form) if name in row.costs else "" for name, (title, form) in COSTS.items()}
+        costs = {
+            title: format(row.costs[name], form) if name in row.costs else ""
+            for name, (title, form) in COSTS.items()
+        }
         records.append(record | costs)
     headings = [heading for heading in records[0] if any(record[heading] for record in records)]
     return [headings, *([record[heading] for heading in headings] for record in records)]
@@ -101,7 +106,11 @@ def as_csv(summary: Summary) -> str:
         record: dict[str, Any] = {"arm": row.arm, "budget": row.budget or None}
         record |= zip(("mean", "low", "high"), row.mean, strict=True)
         record |= zip(("difference", "difference_low", "difference_high"), row.difference, strict=True)
-        record |= {"verdict": row.verdict, "metric": f"{summary.split}_{summary.metric.name}", "bound": int(row.is_bound)}
+        record |= {
+            "verdict": row.verdict,
+            "metric": f"{summary.split}_{summary.metric.name}",
+            "bound": int(row.is_bound),
+        }
         record |= {"seeds": len(row.scores), "diverged": row.diverged, "solved": row.solved}
         record |= {"solved_low": row.solved_share.low, "solved_high": row.solved_share.high}
         record |= {name: row.costs.get(name) for name in ("steps", *COSTS) if name != "seconds"}
@@ -109,14 +118,19 @@ def as_csv(summary: Summary) -> str:
     return csv_text(records)
 
 
+def _one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f]", " ", text)
+
+
+def as_text(summary: Summary, escaped: Callable[[str], str] = _one_line) -> str:
+    """The table, how to read it, and last the sentences."""
+    table = aligned([list(map(escaped, row)) for row in _cells(summary)])
+    verdicts = [f"- {escaped(line)}" for line in sentences(summary)]
+    return "\n".join([*table, "", *map(escaped, summary.notes), "", *verdicts, ""])
+
+
 def as_markdown(summary: Summary) -> str:
-    table = aligned([list(map(markdown_text, row)) for row in _cells(summary)])
-    return "\n".join([*table, "", *map(markdown_text, summary.notes)]) + "\n"
-
-
-def as_text(summary: Summary) -> str:
-    """For a terminal: the table, and last the sentences."""
-    return "\n".join([as_markdown(summary), *sentences(summary), ""])
+    return as_text(summary, markdown_text)
 
 
 def as_latex(summary: Summary) -> str:
@@ -177,7 +191,9 @@ def draw(summary: Summary) -> Any:
             drawn += axes.plot([place] * len(seeds), seeds, ".", color=colour, alpha=0.35)
         inches = (number - (len(arms) - 1) / 2) * min(0.12, 1 / len(arms))  # or arms would hide each other
         for line in drawn:
-            line.set_transform(axes.transData + transforms.ScaledTranslation(inches, 0, figure.dpi_scale_trans))
+            line.set_transform(
+                axes.transData + transforms.ScaledTranslation(inches, 0, figure.dpi_scale_trans)
+            )
         handles.append(drawn[0])
         names.append(f"{arm} (a bound)" if own[0].is_bound else arm)
     if rows:
@@ -189,7 +205,9 @@ def draw(summary: Summary) -> Any:
             axes.minorticks_off()
     split = "test" if summary.split == "test" else "validation"
     axes.set_xlabel("training FLOPs")
-    axes.set_ylabel(f"final {split} {summary.metric.title}{', %' * summary.metric.is_share}", parse_math=False)
+    axes.set_ylabel(
+        f"final {split} {summary.metric.title}{', %' * summary.metric.is_share}", parse_math=False
+    )
     axes.set_title("Each seed, and the mean with its 95% interval", fontsize=10)
     pictures.finish(figure, handles, names, columns=4)
     return figure

@@ -27,7 +27,9 @@ def spread(choices: Mapping[str, Sequence[Any]], trials: int) -> list[dict[str, 
     ordered = {name: sorted(values) if _are_numbers(values) else values for name, values in choices.items()}
     sizes = [len(values) for values in ordered.values()]
     if math.prod(sizes) > MAX_COMBINATIONS:
-        raise UserError(f"tune has over {MAX_COMBINATIONS:,} combinations, which is the limit; list fewer values")
+        raise UserError(
+            f"tune has over {MAX_COMBINATIONS:,} combinations, which is the limit; list fewer values"
+        )
 
     def distance(one: Sequence[float], other: Sequence[float]) -> float:
         return round(sum(((a - b) / size) ** 2 for a, b, size in zip(one, other, sizes, strict=True)), 9)
@@ -38,17 +40,23 @@ def spread(choices: Mapping[str, Sequence[Any]], trials: int) -> list[dict[str, 
     uses: Counter[tuple[int, int]] = Counter()  # of each key's each value
     while room and len(chosen) < trials:
         best = min(room, key=lambda point: (sum(uses[value] for value in enumerate(point)), -room[point]))
-        room = {p: min(distance(p, best), gap if chosen else math.inf) for p, gap in room.items() if p != best}
+        room = {
+            p: min(distance(p, best), gap if chosen else math.inf) for p, gap in room.items() if p != best
+        }
         chosen.append(best)
         uses.update(enumerate(best))
-    return [{name: ordered[name][index] for name, index in zip(ordered, point, strict=True)} for point in chosen]
+    return [
+        {name: ordered[name][index] for name, index in zip(ordered, point, strict=True)} for point in chosen
+    ]
 
 
 def best_trial(results: Sequence[Result], metric: Metric) -> int:
     """By the last validation. The loss breaks a tie, as when all solve the task. A diverged trial comes last."""
 
     def rank(number: int) -> list[float]:
-        scores = [(-1 if by.higher_is_better else 1) * by.last(results[number], "val") for by in (metric, LOSS)]
+        scores = [
+            (-1 if by.higher_is_better else 1) * by.last(results[number], "val") for by in (metric, LOSS)
+        ]
         return [score if math.isfinite(score) else math.inf for score in scores]
 
     return min(range(len(results)), key=rank)
@@ -60,7 +68,9 @@ def edges(tried: Sequence[Mapping[str, Any]], winner: Mapping[str, Any]) -> list
     for name, value in winner.items():
         values = [keys[name] for keys in tried]
         if _are_numbers(values) and min(values) < max(values) and value in (min(values), max(values)):
-            found.append(f"{name}={value} is the {'lowest' if value == min(values) else 'highest'} that was tried")
+            found.append(
+                f"{name}={value} is the {'lowest' if value == min(values) else 'highest'} that was tried"
+            )
     return found
 
 

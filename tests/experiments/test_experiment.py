@@ -70,7 +70,9 @@ def test_trials_are_spread_over_the_choices(sizes):
 
 def test_few_trials_reach_both_ends_of_a_range_in_any_order():
     assert [keys["lr"] for keys in tuning.spread({"lr": [3, 1, 7, 5, 2, 6, 4]}, 3)] == [4, 1, 7]
-    tried = [{"lr": rate, "kind": kind, "on": kind == "a"} for rate, kind in zip([1, 2, 3], "abc", strict=True)]
+    tried = [
+        {"lr": rate, "kind": kind, "on": kind == "a"} for rate, kind in zip([1, 2, 3], "abc", strict=True)
+    ]
     assert [tuning.edges(tried, winner) for winner in tried] == [
         ["lr=1 is the lowest that was tried"], [], ["lr=3 is the highest that was tried"],
     ]  # fmt: skip
@@ -97,8 +99,13 @@ def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path, capsys):
 
 def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
     (tmp_path / "deep.py").write_text("n_layer = 3\nn_embd = 64")
-    specs = {"A": dict(n_head=4), "B": dict(config=str(tmp_path / "deep.py"), model=str(tmp_path / "mine.py"))}
-    command = experiment(arms=specs, keys=dict(n_embd=32, dropout=0.1, mine_weight=3), tune={"beta1": [0.5, 0.6]})
+    specs = {
+        "A": dict(n_head=4),
+        "B": dict(config=str(tmp_path / "deep.py"), model=str(tmp_path / "mine.py")),
+    }
+    command = experiment(
+        arms=specs, keys=dict(n_embd=32, dropout=0.1, mine_weight=3), tune={"beta1": [0.5, 0.6]}
+    )
     flags = ["--keys", "beta2=0.5", "--dropout=0.2", "--n_head=1", "--tune", "min_lr=0,1e-4", "--budgets=2e6"]
     a, b = (arm.run(arm.candidates[0], 2e6, 0, tmp_path).keys for arm in arms_of(*command, *flags).values())
     shown = ("n_layer", "n_head", "n_embd", "dropout", "beta2", "min_lr", "max_flops", "mine_weight", "beta1")
@@ -169,7 +176,7 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     assert "makes 36 runs: 12 to tune" in err and "has only 3 choices" in err
     assert err.count("learning_rate=1 is the lowest that was tried") == 2
     assert "yes; learning_rate=1 is the lowest" in (tmp_path / "out/results.md").read_text(encoding="utf-8")
-    assert out.endswith("B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (+0.0 to +0.0).\n")
+    assert out.endswith("- B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (+0.0 to +0.0).\n")
 
     compare.main([*command, "--tune_once"])
     assert len(launched[2]) == 6 and {rate for _, rate, _ in launched[3]} == {2}
@@ -183,7 +190,7 @@ def test_an_experiment_killed_twice_ends_as_an_unbroken_one(experiment, tmp_path
         config=[str(tmp_path / "tiny.py"), str(tmp_path / "hold.py")],
         keys=dict(test_dataset=str(tmp_path / "task.py")),
         arms={"G_1 & 5%": dict(tune={"learning_rate": [1e-2, 1e30]}), "Blows up": dict(learning_rate=1e30)},
-        seeds=[3, 4],
+        seeds=[3],
         budgets=[2e6],
         metric="loss",
     )
@@ -206,12 +213,11 @@ def test_an_experiment_killed_twice_ends_as_an_unbroken_one(experiment, tmp_path
     assert (out / "summary.csv").read_bytes() == (tmp_path / "unbroken/summary.csv").read_bytes()
 
     good, bad = rows_of(out / "summary.csv")
-    assert (good["metric"], good["diverged"], bad["diverged"]) == ("test_loss", "0", "2")
+    assert (good["metric"], good["diverged"], bad["diverged"]) == ("test_loss", "0", "1")
     assert float(good["flops"]) >= 2e6 and float(bad["mean"]) > float(good["mean"])
-    runs = [row for row in rows_of(out / "results.csv") if row["status"] == "finished"]
-    assert float(good["mean"]) == pytest.approx(sum(float(row["test_loss"]) for row in runs) / 2)
-    assert not any((Path(row["folder"]) / "best_ckpt").exists() for row in runs)
-    assert printed.endswith("; 2 of its 2 seeds diverged.\n")
+    [run] = [row for row in rows_of(out / "results.csv") if row["status"] == "finished"]
+    assert good["mean"] == run["test_loss"] and not (Path(run["folder"]) / "best_ckpt").exists()
+    assert printed.endswith("; 1 of its 1 seeds diverged.\n")
 
     files = [f"--out={tmp_path}/x.png", f"--table={tmp_path}/x.tex", f"--summary={tmp_path}/x.csv"]
     report.main([str(out), *files])

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import sys
 
 import pytest
 from tiny_checkpoints import refusal
@@ -162,3 +163,39 @@ def test_users_text_stays_text(seeds, capsys):
     ]  # fmt: skip
     out = capsys.readouterr().out
     assert r"| @a\|\<b\> " in out and "| +a b " in out
+
+
+def test_any_folders_get_intervals_verdicts_and_latex(seeds, capsys, monkeypatch):
+    pytest.importorskip("scipy")
+    command = [str(seeds), "--labels=A_1,A_1,A_1,B", f"--out={seeds}/x.svg"]
+    report.main([*command, "--baseline=B", f"--table={seeds}/t.tex", f"--summary={seeds}/s.csv"])
+    assert (
+        "- A_1: no verdict against B, since an interval needs two seeds or more: +56.7 points."
+        in capsys.readouterr().out
+    )
+    assert r"{A\_1} & {3} & {76.7\% (0.0 to 100.0)}" in (seeds / "t.tex").read_text()
+    assert (
+        (seeds / "s.csv")
+        .read_text()
+        .startswith("arm,budget,mean,low,high,difference,difference_low,difference_high,verdict,")
+    )
+    assert "has no reward" in refusal(report.main, [*command, "--metric=reward"])
+
+    monkeypatch.setitem(sys.modules, "scipy.stats", None)
+    report.main(command)
+    out, err = capsys.readouterr()
+    assert "76.7% ± 32.1%" in out and "no intervals" in err and ".[stats]" in err
+    assert ".[stats]" in refusal(report.main, [*command, f"--table={seeds}/t.tex"])
+
+
+def test_many_long_labels_have_colours_of_their_own_and_a_whole_legend():
+    labels = [
+        f"model=examples/a_model_with_a_long_name.py, learning_rate={n}" * (1 + n % 2) for n in range(14)
+    ]
+    curves = [{"val_loss": ([0, 1], [n, n])} for n in range(14)]
+    figure = report.draw(curves, labels, report.choose_panels("loss", curves))
+    figure.draw_without_rendering()
+    assert len({line.get_color() for line in figure.axes[0].lines}) == 14
+    box = figure.legends[0].get_window_extent()
+    assert box.x0 >= 0 and box.x1 <= figure.bbox.x1 and box.y0 >= 0
+    assert figure.axes[0].bbox.y0 > box.y1 and figure.axes[0].bbox.height > 2 * figure.dpi

@@ -23,9 +23,14 @@ T_5 = {1: 2.570582, 2: 3.163381}  # from a table of Student's t with 5 degrees o
 def run(arm, seed, status="finished", budget=1e9, config=None, **scores):
     """Each score is its last value, or its curve."""
     curves = {name: value if isinstance(value, list) else [value] for name, value in scores.items()}
-    curves = {name: (list(range(len(values))), values) for name, values in ({"flops": [budget]} | curves).items()}
+    curves = {
+        name: (list(range(len(values))), values) for name, values in ({"flops": [budget]} | curves).items()
+    }
     config = {"max_flops": budget} | (config or {})
-    return Result(Path(f"{arm}{seed}"), arm, curves, config, {"parameters": 10}, {}, seed, status)
+    info = {"parameters": 10, "diverged": status == "diverged"}
+    return Result(
+        Path(f"{arm}{seed}"), arm, curves, config, info, {}, seed, status.replace("diverged", "failed")
+    )
 
 
 def runs_of(column="val_accuracy", **arms):
@@ -49,11 +54,14 @@ def solved_or_chance(random, arms):
     return np.where(is_solved, 1.0, random.binomial(1000, 0.2, (arms, 6)) / 1000)
 
 
+@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize("draw", [normal, solved_or_chance])
-@pytest.mark.parametrize("arms", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 8))])
+@pytest.mark.parametrize("arms", range(2, 8))
 def test_equal_arms_seldom_get_a_verdict(draw, arms):
     random, experiments = np.random.default_rng(arms), 1000
-    scores = [{f"arm{n}": own for n, own in enumerate(draw(random, arms).tolist())} for _ in range(experiments)]
+    scores = [
+        {f"arm{n}": own for n, own in enumerate(draw(random, arms).tolist())} for _ in range(experiments)
+    ]
     wrong = sum(set(verdicts(runs_of(**own))) != {"undecided"} for own in scores)
     assert wrong / experiments <= 0.07
 
@@ -125,7 +133,9 @@ def test_a_bound_is_never_called_worse():
 
 def test_the_metric_is_one_that_compares_all_arms():
     def arm(name, vocabulary, **scores):
-        return [run(name, 0, config={"vocab_size": vocabulary}, val_loss=2.0, val_bits_per_byte=1.0, **scores)]
+        return [
+            run(name, 0, config={"vocab_size": vocabulary}, val_loss=2.0, val_bits_per_byte=1.0, **scores)
+        ]
 
     assert choose_metric(arm("A", 65, val_accuracy=1) + arm("B", 65, val_accuracy=1)) == ("accuracy", True)
     assert choose_metric(arm("A", 65, val_accuracy=1) + arm("B", 65)) == ("loss", False)
@@ -140,7 +150,12 @@ def test_the_metric_is_one_that_compares_all_arms():
 def test_each_budget_is_judged_on_the_test_split():
     results = [
         run(f"{arm}, max_flops={budget}", s, budget=budget, val_accuracy=0.0, test_accuracy=x + s * step)
-        for arm, budget, x, step in [("GPT", 4e9, 0.8, 0), ("GPT", 1e9, 0.5, 0), ("=B", 1e9, 0.479, 0.01), ("=B", 4e9, 0.6, 0.01)]
+        for arm, budget, x, step in [
+            ("GPT", 4e9, 0.8, 0),
+            ("GPT", 1e9, 0.5, 0),
+            ("=B", 1e9, 0.479, 0.01),
+            ("=B", 4e9, 0.6, 0.01),
+        ]
         for s in range(6)
     ]
     summary = summary_of(results)
