@@ -104,6 +104,10 @@ def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) ->
         results = [result_of(run) for run in runs]
         metric = choose_metric(results, metric.name if trials else options.metric, options.higher_is_better)
         summary = summarise(results, metric, options.baseline, options.solved_at)
+        if trials and summary.split == "val":
+            summary.notes.append(
+                "There is no test split, so these rows also chose the keys; test_dataset gives one."
+            )
         protocol.write_files(summary, results, searches, tuning_seed, out_dir, options.solved_at)
         (out_dir / "results.png").unlink(missing_ok=True)
         if with_picture:

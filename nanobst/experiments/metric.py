@@ -39,6 +39,13 @@ class Metric(NamedTuple):
         return self.column(result, split) in (result.info.get("bounds") or ())
 
 
+ACCURACY, LOSS, BITS_PER_BYTE = (
+    Metric("accuracy", True),
+    Metric("loss", False),
+    Metric("bits_per_byte", False),
+)
+
+
 def has_diverged(result: Result) -> bool:
     losses = result.curves.get("val_loss", ([], [0.0]))[1]
     return bool(result.info.get("diverged")) or (
@@ -46,11 +53,17 @@ def has_diverged(result: Result) -> bool:
     )
 
 
+def has_unlike_tokens(results: Sequence[Result]) -> bool:
+    """Whether a token stands for more text in one run than in another, so that their losses do not compare."""
+    pairs = [(LOSS.last(result, "val"), BITS_PER_BYTE.last(result, "val")) for result in results]
+    sizes = [loss / bits for loss, bits in pairs if loss > 0 and bits > 0]
+    return bool(sizes) and max(sizes) > 1.02 * min(sizes)
+
+
 def choose_metric(results: Sequence[Result], name: str = "", higher_is_better: bool | None = None) -> Metric:
     """The named one, or else the first of accuracy, next-token loss and bits per byte that compares these runs."""
     scored = [result for result in results if result.status == "finished" and not has_diverged(result)]
-    vocabularies = {(result.config.get("tokenizer"), result.config.get("vocab_size")) for result in scored}
-    usual = ["accuracy", "loss"] if len(vocabularies) < 2 else ["accuracy", "bits_per_byte", "loss"]
+    usual = ["accuracy", "bits_per_byte", "loss"] if has_unlike_tokens(scored) else ["accuracy", "loss"]
     for choice in [re.sub("^(val|test)_", "", name)] if name else usual:
         metric = Metric(choice, False)
         if not (lacking := [result for result in scored if not metric.column(result, "val")]):

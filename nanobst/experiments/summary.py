@@ -15,11 +15,11 @@ from nanobst.experiments.intervals import (
     scipy_stats,
     solved_interval,
 )
-from nanobst.experiments.metric import Metric, has_diverged
+from nanobst.experiments.metric import ACCURACY, LOSS, Metric, has_diverged, has_unlike_tokens
 from nanobst.experiments.results import SOLVED_AT, Result
+from nanobst.run_record import DATA, TEST_DATA
 
 ENOUGH_SEEDS = 6
-ACCURACY = Metric("accuracy", higher_is_better=True)
 
 
 @dataclass
@@ -186,10 +186,15 @@ def _cautions(summary: Summary, runs: Sequence[Result]) -> Iterator[str]:
     rivals = [row for row in summary.rows if row.verdict]
     if any(1 < len(row.scores) < ENOUGH_SEEDS for row in rivals):
         yield f"With fewer than {ENOUGH_SEEDS} seeds, an interval is too narrow if seeds either solve the task or fail."
+    digests = [run.launches[0].digests for run in runs if run.launches]
+    if rivals and len({(own.get(DATA), own.get(TEST_DATA)) for own in digests}) > 1:
+        yield "The arms do not have the same data, or it is tokenized in other ways."
     for budget in dict.fromkeys(row.budget for row in rivals):
         spent = [row.costs["flops"] for row in summary.rows if row.budget == budget and "flops" in row.costs]
         if spent and max(spent) > 1.1 * min(spent):
             yield f"The arms did not get equal compute: they spent from {min(spent):.3g} to {max(spent):.3g} FLOPs."
+    if summary.metric == LOSS and has_unlike_tokens(runs):
+        yield "The arms' tokens differ, so their losses do not compare; metric=bits_per_byte does."
     if rivals and summary.split == "val":
         rows_read = {
             max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nanobst.errors import UserError
-from nanobst.experiments.metric import Metric
+from nanobst.experiments.metric import LOSS, Metric
 from nanobst.experiments.results import Result
 
 FIRST_TUNING_SEED = 1_000_000  # far from the reported ones, so that adding seeds needs no new tuning
 MAX_COMBINATIONS = 10_000
-LOSS = Metric("loss", higher_is_better=False)
 
 
 def tuning_seed(seeds: Sequence[int]) -> int:

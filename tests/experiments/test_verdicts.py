@@ -132,19 +132,19 @@ def test_a_bound_is_never_called_worse():
 
 
 def test_the_metric_is_one_that_compares_all_arms():
-    def arm(name, vocabulary, **scores):
-        return [
-            run(name, 0, config={"vocab_size": vocabulary}, val_loss=2.0, val_bits_per_byte=1.0, **scores)
-        ]
+    def arm(name, bytes_a_token, **scores):
+        return [run(name, 0, val_loss=0.7 * bytes_a_token, val_bits_per_byte=1.0, **scores)]
 
-    assert choose_metric(arm("A", 65, val_accuracy=1) + arm("B", 65, val_accuracy=1)) == ("accuracy", True)
-    assert choose_metric(arm("A", 65, val_accuracy=1) + arm("B", 65)) == ("loss", False)
-    assert choose_metric(arm("A", 65) + arm("B", 999)) == ("bits_per_byte", False)
-    assert choose_metric(arm("A", 65, val_reward=1), "test_reward", True) == ("reward", True)
-    pairs_only = arm("B", 65, val_loss_next_token=3.0)
+    assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1, val_accuracy=1)) == ("accuracy", True)
+    assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1)) == ("loss", False)
+    assert choose_metric(arm("A", 1) + arm("B", 3)) == ("bits_per_byte", False)
+    assert choose_metric(arm("A", 1, val_reward=1), "test_reward", True) == ("reward", True)
+    unlike = arm("A", 1) + arm("B", 3)
+    assert "losses do not compare" in " ".join(summarise(unlike, choose_metric(unlike, "loss")).notes)
+    pairs_only = arm("B", 1, val_loss_next_token=3.0)
     pairs_only[0].info["meaningless_metrics"] = ["val_loss_next_token"]
-    assert "B0 has no next-token loss" in refusal(choose_metric, arm("A", 65) + pairs_only)
-    assert "no arm 'C'" in refusal(lambda results: summary_of(results, baseline="C"), arm("A", 65))
+    assert "B0 has no next-token loss" in refusal(choose_metric, arm("A", 1) + pairs_only)
+    assert "no arm 'C'" in refusal(lambda results: summary_of(results, baseline="C"), arm("A", 1))
 
 
 def test_each_budget_is_judged_on_the_test_split():
