@@ -63,7 +63,7 @@ def arm_of(result: Result) -> str:
 def summarise(
     results: Sequence[Result], metric: Metric, baseline: str = "", solved_at: float = SOLVED_AT
 ) -> Summary:
-    """`baseline` names an arm, by default the first. Each other arm is compared with it at the same budget."""
+    """`baseline` names an arm, by default the first. Each other arm is compared with it."""
     scipy_stats()  # which says how to install it
     arms = list(dict.fromkeys(map(arm_of, results)))
     if (baseline := baseline or arms[0]) not in arms:
@@ -82,12 +82,18 @@ def summarise(
         for budget, arm in sorted(groups)
     ]
     for row in rows:
-        peers = {peer.arm: peer for peer in rows if peer.budget == row.budget}
+        peers = {peer.arm: peer for peer in _peers(row, rows)}
         if row.arm != baseline:
             _judge(row, peers.get(baseline), len(peers) - 1, metric.higher_is_better)
     summary = Summary(metric, split, baseline, rows, [])
-    summary.notes += [*_method(summary, whole, worst, solved_at), *_cautions(summary, whole)]
+    summary.notes += [*_method(summary, whole, worst, solved_at), *dict.fromkeys(_cautions(summary, whole))]
     return summary
+
+
+def _peers(row: Row, rows: list[Row]) -> list[Row]:
+    """The rows of its budget; or all, if each arm has only one budget."""
+    has_one_each = len({peer.arm for peer in rows}) == len(rows)
+    return [peer for peer in rows if has_one_each or peer.budget == row.budget]
 
 
 def _worst_score(results: Sequence[Result], metric: Metric) -> float:
@@ -189,8 +195,8 @@ def _cautions(summary: Summary, runs: Sequence[Result]) -> Iterator[str]:
     digests = [run.launches[0].digests for run in runs if run.launches]
     if rivals and len({(own.get(DATA), own.get(TEST_DATA)) for own in digests}) > 1:
         yield "The arms do not have the same data, or it is tokenized in other ways."
-    for budget in dict.fromkeys(row.budget for row in rivals):
-        spent = [row.costs["flops"] for row in summary.rows if row.budget == budget and "flops" in row.costs]
+    for row in rivals:
+        spent = [peer.costs["flops"] for peer in _peers(row, summary.rows) if "flops" in peer.costs]
         if spent and max(spent) > 1.1 * min(spent):
             yield f"The arms did not get equal compute: they spent from {min(spent):.3g} to {max(spent):.3g} FLOPs."
     if summary.metric == LOSS and has_unlike_tokens(runs):

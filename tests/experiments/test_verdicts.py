@@ -174,8 +174,12 @@ def test_each_budget_is_judged_on_the_test_split():
 
 
 def test_unequal_compute_is_pointed_out():
-    results = [run(arm, s, flops=x, val_loss=2.0) for arm, x in (("A", 1e9), ("B", 3e9)) for s in range(6)]
-    assert "did not get equal compute" in " ".join(summary_of(results).notes)
+    results = [
+        run(arm, s, budget=x, val_loss=1e9 / x) for arm, x in (("A", 1e9), ("B", 3e9)) for s in range(6)
+    ]
+    assert verdicts(results) == ["better"] and "did not get equal compute" in " ".join(
+        summary_of(results).notes
+    )
     assert "equal compute" not in " ".join(summary_of(runs_of(A=[0.1], B=[0.2])).notes)
 
 
