@@ -17,6 +17,7 @@ ANSWER_FIELDS = ("completion", "answer", "answers", "response", "output", "targe
 CONTEXT_FIELDS = ("context", "passage")
 SYSTEM_FIELDS = ("system", "system_prompt")
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
+PUZZLE_FIELDS = ("puzzle", "puzzles", "quiz", "quizzes"), ("solution", "solutions")  # if no other rule fits
 USUAL_FIELDS = (*TEXT_FIELDS, *PROMPT_FIELDS, *ANSWER_FIELDS, *CONTEXT_FIELDS, *SYSTEM_FIELDS, *CHAT_FIELDS)
 # A prompt or an answer would be incomplete without one of these, so they are never left out unasked.
 _ESSENTIAL = (
@@ -91,6 +92,8 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
         choice = Choice("chats", tuple(asked)) if _holds_chats(columns.get(asked[0], [])) else named(asked)
     elif guess := _guessed(filled or columns, columns):
         choice = guess
+    elif [len(_among(filled, usual)) for usual in PUZZLE_FIELDS] == [1, 1] and not _among(filled, PROMPT_FIELDS):
+        choice = named([_among(filled, usual)[0] for usual in PUZZLE_FIELDS])
     else:
         empty = [name for name in columns if name not in filled]
         among = listed(columns) + (f" (empty in the first rows: {listed(empty)})" if empty else "")

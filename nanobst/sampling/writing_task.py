@@ -119,7 +119,7 @@ class WritingTask:
 
     def _answer_length(self) -> int | None:
         """How many tokens follow the prompt, if the data says."""
-        if self.tokenizer.rows_fill_context:
+        if self.tokenizer.rows_fill_context and not self.model.config.stargraph_min_path_length:
             return self.model.config.block_size - 1 - len(self.prompt)
         return self.model.config.answer_length or None
 

@@ -67,7 +67,8 @@ class StarGraphTask(Task):
     def settings(self, splits: Mapping[str, Split]) -> Settings:
         block_size = max(split.width for split in splits.values())
         equals = min(split.first_answer for split in splits.values()) - 1
-        return Settings({"block_size": block_size, "context_length": equals}, dict(STAR_GRAPH_DEFAULTS))
+        must_stop = {"bst_pair_minimum_gap": 1} if self.config.stargraph_min_path_length else {}
+        return Settings({"block_size": block_size, "context_length": equals}, STAR_GRAPH_DEFAULTS | must_stop)
 
     def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
         graphs = StarGraphs(self.config, "val")
@@ -83,13 +84,18 @@ class StarGraphs(Split):
         self.name, self.size, self.endless = name, fixed or FIXED_GRAPHS, name == "train" and not fixed
         self.degree, self.length = config.stargraph_degree, config.stargraph_path_length
         self.labels, self.curriculum = config.stargraph_max_nodes, config.stargraph_curriculum
-        self.path_curriculum = config.stargraph_path_curriculum
+        self.path_curriculum, self.shortest = config.stargraph_path_curriculum, config.stargraph_min_path_length
+        self.blank, self.eos = self.labels + 3, self.labels + 4  # `$` stands for a node that is left out
         self.edges = self.degree * (self.length - 1)
         self.context_length = 3 * self.edges + 2  # where the `=` is
         self.first_answer, self.width = self.context_length + 1, self.context_length + self.length + 2
         if fixed and (self.curriculum or self.path_curriculum):
             name = "stargraph_curriculum" if self.curriculum else "stargraph_path_curriculum"
             raise UserError(f"{name} changes the graphs that stargraph_fixed_graphs fixes; drop one")
+        if self.shortest and not 2 <= self.shortest <= self.length:
+            raise UserError(
+                f"stargraph_min_path_length={self.shortest} is not valid; use 2 to stargraph_path_length={self.length}"
+            )
         if self.labels <= self.edges:
             raise UserError(
                 f"a star graph G({self.degree},{self.length}) has {self.edges + 1} nodes, more than "
@@ -109,6 +115,8 @@ class StarGraphs(Split):
         self.fingerprint = digest("stargraph", self.degree, self.length, self.labels, self.held_out, name)
         if fixed:
             self.fingerprint = digest(self.fingerprint, fixed)
+        if self.shortest:
+            self.fingerprint = digest(self.fingerprint, "shortest", self.shortest)
 
     def rows(self, indices: np.ndarray) -> Batch:
         seeds = row_seeds(derive_seed(self.name), np.asarray(indices))
@@ -129,10 +137,10 @@ class StarGraphs(Split):
     def _with_nearer_goals(self, batch: Batch, numbers: np.ndarray, seeds: np.ndarray) -> Batch:
         """Each graph stays whole, and its path ends early. Two neighbouring lengths are mixed at any time."""
         grown = numbers / self.path_curriculum * (self.length - 3) + uniform(mix(~seeds), 1)[:, 0]
-        goal_at = self.first_answer + np.minimum(2 + grown, self.length - 1).astype(int)
+        goal_at = self.first_answer + np.minimum(2 + grown, batch.scored.numpy().sum(axis=1) - 2).astype(int)
         tokens, beyond = batch.tokens.numpy(), np.arange(self.width) - goal_at[:, None]
         tokens[:, self.context_length - 1] = tokens[np.arange(len(tokens)), goal_at]
-        tokens[beyond > 0] = self.labels + 4  # EOS
+        tokens[beyond > 0] = self.eos
         scored = batch.scored.numpy() & (beyond[:, :-1] <= 0)
         return as_batch(tokens, scored, scored & (beyond[:, :-1] < 0))
 
@@ -152,11 +160,14 @@ class StarGraphs(Split):
         )
 
     def _any_nodes(self, seeds: np.ndarray, labels: np.ndarray | int) -> np.ndarray:
-        """(B, E + 1) different labels. Each is drawn as a rank among those that are left."""
+        """(B, E + 1) different labels. Each is drawn as a rank among those that are left. Short arms end in blanks."""
         left = np.maximum(labels - np.arange(self.edges + 1), 1)
         nodes = np.ascontiguousarray((uniform(seeds, self.edges + 1) * left).T, dtype=np.int32)
         for n in reversed(range(self.edges)):
             nodes[n + 1 :] += nodes[n + 1 :] >= nodes[n]
+        if self.shortest:
+            lengths = self.shortest + (uniform(~seeds, self.degree) * (self.length + 1 - self.shortest)).astype(int)
+            nodes.T[:, 1:][(np.arange(1, self.length) >= lengths[:, :, None]).reshape(len(seeds), -1)] = self.blank
         return nodes.T.astype(np.int64)
 
     def _classes(self, nodes: np.ndarray, salt: int) -> np.ndarray:
@@ -188,16 +199,17 @@ class StarGraphs(Split):
         E, equals = self.edges, self.context_length
         row, order = np.arange(len(nodes))[:, None], uniform(seeds, E).argsort(axis=1)
         tokens = np.full((len(nodes), self.width), self.labels)  # `|` wherever nothing else goes
-        blank = self.labels + 3  # `$`
-        tokens[:, 0 : 3 * E : 3] = np.where(order < shown, nodes[row, self.inner[order]], blank)
-        tokens[:, 1 : 3 * E : 3] = np.where(order < shown, nodes[row, order + 1], blank)
+        is_shown = (order < shown) & (nodes[row, order + 1] != self.blank)
+        tokens[:, 0 : 3 * E : 3] = np.where(is_shown, nodes[row, self.inner[order]], self.blank)
+        tokens[:, 1 : 3 * E : 3] = np.where(is_shown, nodes[row, order + 1], self.blank)
+        on_path = nodes[:, : self.length] != self.blank
+        length = on_path.sum(axis=1, keepdims=True)
         tokens[:, equals - 3] = self.labels + 2  # `/`
-        tokens[:, equals - 2 : equals] = nodes[:, [0, self.length - 1]]
+        tokens[:, equals - 2 : equals] = nodes[row, (length - 1) * [0, 1]]
         tokens[:, equals] = self.labels + 1
-        tokens[:, equals + 1 : -1] = nodes[:, : self.length]
-        tokens[:, -1] = self.labels + 4  # EOS
-        scored = np.zeros((len(nodes), self.width - 1), bool)
-        scored[:, equals:] = True
-        graded = scored.copy()
-        graded[:, -1] = False
-        return as_batch(tokens, scored, graded)
+        tokens[:, equals + 1 : -1] = np.where(on_path, nodes[:, : self.length], self.eos)
+        tokens[:, -1] = self.eos
+        step = np.arange(self.width - 1) - equals
+        scored = (step >= 0) & (step <= length)
+        # Where arms differ, the model is not told the length, and has to stop by itself.
+        return as_batch(tokens, scored, scored.copy() if self.shortest else scored & (step < length))

@@ -1,5 +1,6 @@
 """Prompt/answer rows, star graphs and fill in the middle."""
 
+import itertools
 import re
 
 import numpy as np
@@ -120,6 +121,34 @@ def test_a_path_curriculum_moves_the_goal_out_along_its_arm():
     assert early.graded.sum(dim=1).tolist() == lengths == (early.scored.sum(dim=1) - 1).tolist()
     assert [set(lengths[n : n + 100]) for n in (0, 100, 200, 300)] == [{3, 4}, {4, 5}, {5, 6}, {6}]
     assert "drop one" in refusal("stargraph", stargraph_path_curriculum=9, stargraph_fixed_graphs=9)
+
+
+@pytest.mark.parametrize("curriculum", [0, 200])
+def test_unequal_arms_are_stars_whose_answers_must_stop_by_themselves(curriculum):
+    keys = dict(stargraph_degree=3, stargraph_path_length=6, stargraph_min_path_length=3)
+    data, arms = load("stargraph", stargraph_path_curriculum=curriculum, **keys), []
+    batch = data.train.training_rows(0, np.arange(400))
+    for line, scored in zip(lines(data, batch), batch.scored, strict=True):
+        start, goal, *path = re.split("[,=]", line.partition("/")[2].replace(EOS, ""))
+        shown = [edge.split(",") for edge in edges(line) - {"$$"}]
+        walks = [[a, b] for a, b in shown if a == start]
+        for walk in walks:
+            while onward := [b for a, b in shown if a == walk[-1]]:
+                walk += onward
+        assert len({start, *(b for _, b in shown)}) == len(shown) + 1 == sum(map(len, walks)) - 2
+        assert path in [walk[: len(path) if curriculum else None] for walk in walks]
+        assert path[-1] == goal and scored.sum() == len(path) + 1
+        arms.append(tuple(sorted(map(len, walks))))
+    assert set(arms) == set(itertools.combinations_with_replacement(range(3, 7), 3))
+    held_out = data.val.rows(np.arange(50))
+    assert torch.equal(held_out.graded, held_out.scored) and data.defaults["bst_pair_minimum_gap"] == 1
+    assert "use 2 to" in refusal("stargraph", stargraph_min_path_length=6)
+
+
+def test_no_validation_graph_with_unequal_arms_is_trained_on():
+    data = load("stargraph", stargraph_path_length=3, stargraph_min_path_length=2, stargraph_max_nodes=6)
+    batches = data.train.training_rows(9, np.arange(4000)), data.val.rows(np.arange(500))
+    assert not set.intersection(*(set(map(edges, lines(data, batch))) for batch in batches))
 
 
 def test_the_file_generator_matches_microsofts(tmp_path):

@@ -14,6 +14,7 @@ import sample
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
 from nanobst.evaluation import probes
+from nanobst.tasks.task import example_prompt
 
 COPY = """
 HELD_OUT_ROWS = 48
@@ -91,6 +92,16 @@ def test_the_canvas_fits_the_longest_answer_of_a_file(tmp_path):
         keys = dict(model="diffusion", max_iters=0, block_size=160, file_keys={"diffusion_canvas": asked})
         fit(tmp_path / str(asked), data, **keys)
         assert newest_checkpoint(tmp_path / str(asked)).config.diffusion_canvas == canvas
+
+
+@pytest.mark.parametrize("shortest, least", [(0, 4), (2, 0)])
+def test_a_path_has_a_known_length_only_among_equal_arms(tmp_path, shortest, least):
+    keys = dict(stargraph_path_length=4, stargraph_min_path_length=shortest, max_iters=0)
+    fit(tmp_path, "stargraph", model="diffusion", **keys)
+    model, asked = nanobst.load(tmp_path), []
+    model.network.generate_batch = lambda requests: asked.extend(requests) or [[]]
+    model.generate(example_prompt(model.config, model.tokenizer, 0))
+    assert (asked[0].min_new_tokens, model.network.lay_out(asked[0])[1]) == (least, 4)
 
 
 @pytest.mark.slow
