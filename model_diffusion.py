@@ -32,9 +32,7 @@ warn_once = functools.cache(warn)
 class Keys:
     diffusion_order: Literal["margin", "confidence", "random"] = key("margin", "which slots to reveal first")
     diffusion_passes: int = key(0, "passes in which to reveal all slots; 0 = one for each", least=0)
-    diffusion_canvas: int = key(
-        0, "slots for an answer and its EOS; raised to fit the data's longest", least=0
-    )
+    diffusion_canvas: int = key(0, "slots for an answer and its EOS; raised to fit the longest", least=0)
     diffusion_val_masks: int = key(4, "masks for each row over which validation averages the bound", least=1)
 
 
@@ -108,11 +106,10 @@ class Diffusion(GPT):
         turn = (scored & ~F.pad(scored, (1, -1))).cumsum(dim=1)
         chosen = 1 + (torch.from_numpy(draws) * turn[:, -1:]).long()
         start = (turn < chosen).sum(dim=1, keepdim=True)
-        end = (start + (self.keys.diffusion_canvas or size)).clamp(max=max(size, T))
+        end = (start + (self.keys.diffusion_canvas or size)).clamp(max=size)
         width = max(T, int(end[has_answer].max()))
-        if (
-            width > T and B > 1 and self.config.compile
-        ):  # few shapes; FLOPs are counted on lone, unpadded rows
+        # The compiler wants few shapes, but FLOPs are counted on lone rows, which must stay unpadded.
+        if width > T and B > 1 and self.config.compile:
             width = min(size, 1 << (width - 1).bit_length())
         place, more = torch.arange(width), (0, width - T)
         real = F.pad(scored & ((turn == chosen) | ~has_answer), more)
@@ -138,9 +135,8 @@ class Diffusion(GPT):
         masks, sums = self.keys.diffusion_val_masks, []
         for number in range(masks):  # their k are spread evenly over 1..n
             x, targets, weights = self.terms(inputs, (number + inputs.share) / masks)
-            sums.append(
-                (score_predictions(self.predict, x, targets, self.config.vocab_size)[0] * weights).sum()
-            )
+            losses, _ = score_predictions(self.predict, x, targets, self.config.vocab_size)
+            sums.append((losses * weights).sum())
         return {"loss": F.pad(torch.stack(sums).mean()[None], (0, 1), value=inputs.count)}
 
     # ---- Writing
@@ -171,13 +167,9 @@ class Diffusion(GPT):
 
     def lay_out(self, request: Request) -> tuple[list[int], int, list[int]]:
         """The tokens before the slots, the number of slots, and the tokens after them."""
-        size, eos, least, most = (
-            self.config.block_size,
-            self.config.eos_id,
-            request.min_new_tokens,
-            request.max_new_tokens,
-        )
-        before, canvas = request.opening + request.prompt or [max(eos, 0)], self.keys.diffusion_canvas
+        size, eos, canvas = self.config.block_size, self.config.eos_id, self.keys.diffusion_canvas
+        least, most = request.min_new_tokens, request.max_new_tokens
+        before = request.opening + request.prompt or [max(eos, 0)]
         room = size - len(before) if size > len(before) else size // 2
         room = min(room, canvas - 1) if canvas else room  # a canvas's last slot is an EOS, and is never read
         if request.goal and least < most:  # the goal has to stand somewhere
@@ -190,6 +182,7 @@ class Diffusion(GPT):
         return before, slots, request.goal + [eos] * (room - slots - len(request.goal))
 
     def window(self, before: list[int], slots: int, after: list[int], written: list[int]) -> list[int]:
+        """What the next passes read. Where not all fits, the text so far keeps half of the context."""
         size, left = self.config.block_size, slots - len(written)
         before = (before + written)[-max(1, size // 2, size - left - len(after)) :]
         if after and len(before) + left + len(after) > size and left > max(1, size // 4):

@@ -92,7 +92,9 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
         choice = Choice("chats", tuple(asked)) if _holds_chats(columns.get(asked[0], [])) else named(asked)
     elif guess := _guessed(filled or columns, columns):
         choice = guess
-    elif [len(_among(filled, usual)) for usual in PUZZLE_FIELDS] == [1, 1] and not _among(filled, PROMPT_FIELDS):
+    elif [len(_among(filled, usual)) for usual in PUZZLE_FIELDS] == [1, 1] and not _among(
+        filled, PROMPT_FIELDS
+    ):
         choice = named([_among(filled, usual)[0] for usual in PUZZLE_FIELDS])
     else:
         empty = [name for name in columns if name not in filled]

@@ -84,7 +84,10 @@ class StarGraphs(Split):
         self.name, self.size, self.endless = name, fixed or FIXED_GRAPHS, name == "train" and not fixed
         self.degree, self.length = config.stargraph_degree, config.stargraph_path_length
         self.labels, self.curriculum = config.stargraph_max_nodes, config.stargraph_curriculum
-        self.path_curriculum, self.shortest = config.stargraph_path_curriculum, config.stargraph_min_path_length
+        self.path_curriculum, self.shortest = (
+            config.stargraph_path_curriculum,
+            config.stargraph_min_path_length,
+        )
         self.blank, self.eos = self.labels + 3, self.labels + 4  # `$` stands for a node that is left out
         self.edges = self.degree * (self.length - 1)
         self.context_length = 3 * self.edges + 2  # where the `=` is
@@ -166,8 +169,12 @@ class StarGraphs(Split):
         for n in reversed(range(self.edges)):
             nodes[n + 1 :] += nodes[n + 1 :] >= nodes[n]
         if self.shortest:
-            lengths = self.shortest + (uniform(~seeds, self.degree) * (self.length + 1 - self.shortest)).astype(int)
-            nodes.T[:, 1:][(np.arange(1, self.length) >= lengths[:, :, None]).reshape(len(seeds), -1)] = self.blank
+            lengths = self.shortest + (
+                uniform(~seeds, self.degree) * (self.length + 1 - self.shortest)
+            ).astype(int)
+            nodes.T[:, 1:][(np.arange(1, self.length) >= lengths[:, :, None]).reshape(len(seeds), -1)] = (
+                self.blank
+            )
         return nodes.T.astype(np.int64)
 
     def _classes(self, nodes: np.ndarray, salt: int) -> np.ndarray:
