@@ -14,7 +14,7 @@ qk_norm = True
 init_std = 0.05
 
 optimizer = "muon"
-learning_rate = 2e-2  # a GPT does about as well from 1e-2 to 4e-2, where diffusion fails
+learning_rate = 1e-2  # a GPT does about as well up to 8e-2, but diffusion is unreliable from 2e-2 on
 min_lr = 1e-4
 batch_size = 32
 gradient_accumulation_steps = 1
