@@ -196,6 +196,9 @@ class Diffusion(GPT):
         lengths = torch.tensor([[len(window)] for window in windows], device=device)
         slots, is_text = tokens == self.mask_id, torch.tensor(not self.keys.diffusion_canvas, device=device)
         passes = self.keys.diffusion_passes or width
+        # Prompts share their seeds, so the text goes in too. Or one order would decide a whole evaluation.
+        seeds = [[r.generator.initial_seed(), *window] for r, window in zip(requests, windows, strict=True)]
+        shufflers = list(map(np.random.default_rng, seeds))
         while len(busy := (tokens == self.mask_id).any(dim=1).nonzero()[:, 0]):
             for n, states in zip(busy.tolist(), self.read(tokens[busy], lengths[busy], is_text), strict=True):
                 request, hidden = requests[n], (tokens[n] == self.mask_id).nonzero()[:, 0]
@@ -208,7 +211,7 @@ class Diffusion(GPT):
                 elif order == "confidence":
                     merit = log_probs.gather(1, drawn[:, None])[:, 0]
                 else:
-                    merit = torch.rand(len(hidden), generator=request.generator).to(device)
+                    merit = torch.from_numpy(shufflers[n].permutation(len(hidden))).to(device)
                 first = merit.argsort(descending=True, stable=True)[: -(-len(hidden) // passes)]
                 tokens[n, hidden[first]] = drawn[first]
             passes -= 1

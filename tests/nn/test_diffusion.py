@@ -210,6 +210,11 @@ def test_the_surest_slot_is_revealed_first(order, expected):
     assert sorted(range(3), key=lambda slot: sum(row[2 + slot] == MASK for row in seen)) == expected
 
 
+def test_each_prompt_has_a_random_order_of_its_own():
+    passes = [windows_read(tiny(order="random"), start, length=8, temperature=0)[1] for start in "abc"]
+    assert len({str((torch.tensor(seen) == MASK).tolist()) for seen in passes}) == 3
+
+
 @pytest.mark.parametrize("order", ["margin", "confidence", "random"])
 @pytest.mark.parametrize("canvas", [0, 6])
 def test_a_prompt_gets_the_same_text_in_any_batch(order, canvas):
