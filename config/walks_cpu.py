@@ -22,8 +22,8 @@ qk_norm = True
 token_shift = True
 
 optimizer = "muon"
-learning_rate = 2e-2
-muon_learning_rate = 8e-3
+learning_rate = 4e-2  # these two are the BST's best; docs/results.md has the other models'
+muon_learning_rate = 1.6e-2
 muon_momentum = 0.9
 weight_decay = 0.05
 min_lr = 2e-4
