@@ -1,7 +1,7 @@
 """Random walks on one fixed graph, in which each node is a letter with two ways out. See config/walks_cpu.py.
 
 Training shows only whole walks, so no model is ever prompted with a goal. The test hides some steps of an
-unseen walk, and any legal way from the start to the goal is right:   kXb___Qe  ->  tAm
+unseen walk, and any legal way from the start to the goal is right:   AjNpv___ufM  ->  GKC
 """
 
 import functools
