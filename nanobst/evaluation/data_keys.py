@@ -21,7 +21,6 @@ class DataKeys:
     rules_version: int | None = key(None, "how files are read and split", least=1)
     stargraph_degree: int | None = key(None, "arms of a star graph", least=1)
     stargraph_path_length: int | None = key(None, "nodes from its centre to a tip", least=2)
-    stargraph_min_path_length: int | None = key(None, "the fewest, if its arms are to differ", least=0)
     block_size: int | None = key(None, "tokens in a window of text, and the most in a row", least=1)
     batch_size: int | None = key(None, "sequences in one forward pass", least=1)
     file_keys: dict[str, Any] | None = key(None, "holds the keys that a task declares; set each by its name")
@@ -31,3 +30,4 @@ class DataKeys:
         None, "a task's keys for the val split, as in maze_size=7,maze_walls=0.3"
     )
     test_keys: dict[str, Any] | None = key(None, "the same for the test split")
+    stargraph_min_path_length: int | None = key(None, "shortest arm of a star graph; 0 = equal arms", least=0)
