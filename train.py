@@ -18,7 +18,6 @@ if __name__ == "__main__":
 import gc
 import math
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -187,13 +186,13 @@ def train(run: Run, wants_to_stop: Callable[[], bool]) -> bool:
 
     stopping = close_step(run, wants_to_stop)  # step 0, or what a kill left undone of a resumed one
     while not stopping and not is_finished(config, run.dataset, progress):
-        started = time.perf_counter()
+        started = hardware.training_clock()
         reseed(world.device, config.seed, progress.step, world.rank)
         sequences, batches = next(steps)  # this rank's share of them, each with the model's plan for it
         run.batch = batches[-1][0]
 
         totals = train_step(run, [inputs for _, inputs in batches], wants_to_stop)
-        record_step(run, totals, sequences, time.perf_counter() - started)
+        record_step(run, totals, sequences, hardware.training_clock() - started)
         notify(run, "on_train_batch_end")  # callbacks still see the gradients
         run.model.zero_grad()
         run.after_step()
@@ -422,7 +421,8 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
         fill(parameter, model.initial_weight(name, parameter.shape))
     if parallel != "ddp":
         return model, model
-    may_skip_layers = bool(config.model)  # looking for them takes time, and the GPT and the BST skip none
+    torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into several graphs
+    may_skip_layers = not models.is_shipped(config)  # looking for them takes time, and ours skip none
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=may_skip_layers)
     return model, ddp
 

@@ -98,6 +98,11 @@ def tune_allocator(for_speed: bool) -> None:
             libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)
 
 
+def training_clock() -> float:
+    """Seconds on a clock that stands still while torch compiles, which would otherwise count as training."""
+    return time.perf_counter() - torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
+
+
 def can_compile(device: torch.device) -> bool:
     """Try torch.compile on a trifle, and warn once if this machine lacks what it needs."""
     try:

@@ -16,18 +16,18 @@ from nanobst.errors import UserError
 from nanobst.world import World, local, whole
 
 
-def gather(tensors: dict[str, Tensor], world: World) -> Weights:
+def gather(tensors: dict[str, Tensor], world: World, copy: bool = False) -> Weights:
     """Whole CPU tensors on rank 0, nothing elsewhere. All ranks call it. Tied weights stay one tensor."""
     gathered: dict[int, Tensor] = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         tensor = whole(tensor.detach())
         if world.rank == 0:
-            gathered[key] = tensor.cpu()
+            gathered[key] = tensor.to("cpu", copy=copy)
     return {name: gathered[id(tensor)] for name, tensor in tensors.items()} if world.rank == 0 else {}
 
 
 class Saver:
-    """At most one save is under way at a time, and `then` runs on rank 0 only once it is safely on disk."""
+    """Writes a copy of the run in the background, one at a time. `then` runs on rank 0 once that is safely on disk."""
 
     def __init__(self, checkpoint_format: str, world: World) -> None:
         self.format, self.world = checkpoint_format, world
@@ -54,11 +54,15 @@ class Saver:
             wait_for_shards = sharded.start_saving(partial_path(path), tensors, self.world.saving_group)
             self.pending = self.background.submit(self._finish_sharded, wait_for_shards, path, header, then)
             return
-        weights = gather(model.state_dict(keep_vars=True), self.world)
-        optimizer = {name: gather(state, self.world) for name, state in optimizer.items()}
+        weights = gather(model.state_dict(keep_vars=True), self.world, copy=True)
+        optimizer = {name: gather(state, self.world, copy=True) for name, state in optimizer.items()}
         if self.world.rank == 0:
-            write_file(path, header | {"model": weights, "optimizer": optimizer})
-            then()
+            contents = header | {"model": weights, "optimizer": optimizer}
+            self.pending = self.background.submit(self._write_single, path, contents, then)
+
+    def _write_single(self, path: Path, contents: dict[str, Any], then: Callable[[], None]) -> None:
+        write_file(path, contents)
+        then()
 
     def _finish_sharded(
         self,
@@ -86,8 +90,8 @@ class Saver:
             self.wait()
 
     def close(self) -> None:
-        """If the run is failing, a lone process still finishes its save. Ranks cannot count on each other to."""
-        self.background.shutdown(wait=self.world.size == 1)
+        """If the run is failing, its save is still finished, unless that would count on other ranks."""
+        self.background.shutdown(wait=self.world.size == 1 or self.format == "single")
 
     def wait(self) -> None:
         pending, self.pending = self.pending, None

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -101,7 +102,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
         return _attend_by_matmul(q, k, v, mask, dropout)
     if mask is not None:
         return attend_to_any(q, k, v, mask, dropout)
-    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
+    # Without gradients, as in sampling and scoring, lengths vary, and cuDNN would plan anew for each.
+    with sdpa_kernel(_NOT_CUDNN) if q.is_cuda and not torch.is_grad_enabled() else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
 
 
 def attend_to_any(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:

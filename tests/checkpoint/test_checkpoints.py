@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import shutil
+import threading
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from runs import ROOT, At, assert_same_run, column, fit, names
 
 import train
 from model_bst import model_from_weights
+from nanobst.checkpoint import saving
 from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.run_folder import POINTERS, newest_checkpoint, read_pointer, step_in_name
 from nanobst.errors import UserError
@@ -284,6 +286,25 @@ def test_each_file_operation_of_a_save_can_fail(tmp_path, stories, monkeypatch, 
         assert_same_run(folder, tmp_path / "straight")
         assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "straight"))
     assert failing > 15
+
+
+def test_steps_go_on_while_a_slow_disk_takes_a_save(tmp_path, stories, monkeypatch):
+    keys = dict(optimizer="muon", keep_checkpoint_steps=[5])
+    fit(tmp_path / "short", stories, max_iters=5, **keys)
+    is_free, write_file, pointers = threading.Event(), saving.write_file, []
+    monkeypatch.setattr(saving, "write_file", lambda *what: is_free.wait(60) and write_file(*what))
+
+    def free_the_disk(**_):
+        pointers.append(read_pointer(tmp_path / "slow", "latest_ckpt"))
+        is_free.set()
+
+    fit(tmp_path / "slow", stories, callbacks=[At([8], free_the_disk)], **keys)
+    assert pointers == [None] and newest_checkpoint(tmp_path / "slow").step == 10
+    [path] = (tmp_path / "slow").glob("ckpt_iter_5_*")
+    written, expected = read_checkpoint(path), newest_checkpoint(tmp_path / "short")
+    torch.testing.assert_close(
+        [written.model, written.optimizer], [expected.model, expected.optimizer], rtol=0, atol=0
+    )
 
 
 @both_formats

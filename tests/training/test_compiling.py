@@ -1,6 +1,7 @@
 """How many graphs a step takes. They are traced as for a GPU, and then run as they are."""
 
 import functools
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,8 +10,10 @@ from fake_ranks import LAYOUTS, MODELS, fake_world, prepared_step
 from runs import column, fit
 from small_models import LEAN, SMALL
 
+import train
 from nanobst.fast import token_loss
 from nanobst.fast.activations import gelu
+from nanobst.memory.tracing import sample_inputs
 
 
 @pytest.fixture
@@ -64,6 +67,25 @@ def test_cuda_graphs_make_an_encoder_one_call_and_change_no_loss(calls, tmp_path
     )
     encoders = 2 if keys.get("use_bst") else 1
     assert sum(calls[1:]) == 3 * 2 * encoders  # the first is the check for a compiler
+
+
+def test_under_ddp_a_wide_block_is_one_graph(calls):
+    config = replace(
+        SMALL, n_layer=2, n_embd=768, mlp_width=4096, parallel="ddp", compile=True, use_fused_kernels=False
+    )
+    with fake_world(2) as world:
+        model, wrapped = train.build(config, world, torch.float32)
+        wrapped(sample_inputs(model, 1, config.block_size))
+    assert calls == [2] and not wrapped.find_unused_parameters
+
+
+def test_compiling_is_not_training_time(tmp_path, stories, monkeypatch, calls):
+    """Each graph sets the clocks forward by an hour."""
+    for name, hour in ("perf_counter", 3600), ("time_ns", 3600 * 10**9):
+        clock = getattr(time, name)
+        monkeypatch.setattr(time, name, lambda clock=clock, hour=hour: clock() + hour * len(calls))
+    final = fit(tmp_path, stories, compile=True, max_iters=3, max_seconds=1000)
+    assert len(calls) > 1 and final["step"] == 3 and 0 < final["seconds"] < 1000
 
 
 def test_cuda_graphs_say_when_they_are_ignored(tmp_path, stories, capsys):
