@@ -21,6 +21,7 @@ from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments.results import RECORD, read_json_object
 from nanobst.file_keys import shipped_schemas
+from nanobst.key_help import groups_of
 from nanobst.keys import keys_of
 from nanobst.overrides import IGNORE, Given, declared_keys, read_overrides
 from nanobst.run_record import DATA, Facts, differences, in_words
@@ -30,6 +31,9 @@ from nanobst.training.startup import foreseen_data
 MAX_RUNS = 10_000
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
 _OPENED = (DATA, run_record.TEST_DATA, run_record.BASE)  # facts that only opening the files can tell
+_NOT_OF_THE_DATA = {
+    spec.name for name in ("Optimizer and schedule", "Stopping") for spec in groups_of(Config)[name]
+}
 LIMITS = ("max_iters", "max_epochs", *BUDGETS)
 
 
@@ -191,9 +195,10 @@ def _deciding_keys(arguments: list[str]) -> Facts:
 
 def _add_data(runs: Sequence[Run]) -> None:
     """Open each arm's data and base model as train.py will. If that fails, train.py will say why."""
-    found: dict[tuple[str, ...], Facts] = {}
+    found: dict[str, Facts] = {}
     for run in runs:
-        if not run.failure and (arm := tuple(run.shared)) not in found:
+        arm = repr({name: value for name, value in run.keys.items() if name not in _NOT_OF_THE_DATA})
+        if not run.failure and arm not in found:
             found[arm] = {}
             # Only the first arm shows how its data is prepared.
             with (
@@ -201,7 +206,7 @@ def _add_data(runs: Sequence[Run]) -> None:
                 contextlib.redirect_stderr(sys.stderr if len(found) == 1 else io.StringIO()),
             ):
                 found[arm] = foreseen_data(_given(run.arguments))
-        run.keys = run.keys | found.get(tuple(run.shared), {})
+        run.keys = run.keys | found.get(arm, {})
 
 
 def change_since_planned(run: Run) -> str:
