@@ -70,6 +70,7 @@ def test_off_the_cpu_a_mask_meets_neither_grouped_heads_nor_cudnn(monkeypatch):
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.slow
 def test_a_large_odd_vocabulary_gives_the_plain_loss_and_gradients(compile):
     torch.manual_seed(0)
     x, weight = torch.randn(5, 8, requires_grad=True), torch.randn(8193, 8, requires_grad=True)

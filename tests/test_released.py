@@ -143,6 +143,7 @@ def test_its_prepare_scripts_make_data(path, tmp_path, stories, monkeypatch):
     "name, dataset",
     [("gpt_on_text", "text.txt"), ("bst_on_rows", "rows.jsonl"), ("gpt_on_prepared", "prepared")],
 )
+@pytest.mark.mostly_slow(3)
 def test_the_first_releases_runs_resume_on_their_own_curve(tmp_path, name, dataset):
     """curves.json has the rate and loss of steps 4 to 8 as that release went on. The text has repeats."""
     runs = shutil.copytree(FIRST / "runs", tmp_path / "runs")
@@ -168,6 +169,7 @@ def second_curves(name):
 
 
 @pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp"])
+@pytest.mark.mostly_slow(3)
 def test_each_objective_has_the_second_releases_losses(tmp_path, monkeypatch, model):
     monkeypatch.setattr(
         "nanobst.training.optimizers.has_fast_bfloat16", lambda _: False
@@ -192,6 +194,7 @@ def test_each_objective_has_the_second_releases_losses(tmp_path, monkeypatch, mo
         ("nextlat_on_chats", "prepared_chats"),
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_the_second_releases_runs_resume_on_their_own_curve_and_keep_their_count(tmp_path, name, dataset):
     runs = shutil.copytree(SECOND / "runs", tmp_path / "runs")
     own = [f"--model={runs / 'twice.py'}"] if name.startswith("twice") else []
@@ -247,6 +250,7 @@ def test_its_evaluate_script_scores_its_run_on_its_task(monkeypatch, capsys, tmp
 
 
 @pytest.mark.parametrize("script", [SECOND / "compare.py", ROOT / "compare.py"], ids=["its own", "ours"])
+@pytest.mark.mostly_slow(2)
 def test_its_comparison_is_kept_and_not_trained_again(tmp_path, monkeypatch, capsys, script):
     monkeypatch.chdir(runs := shutil.copytree(SECOND / "runs", tmp_path / "runs"))
     keys = json.loads((runs / "grid/model=gpt,seed=0/compare.json").read_text())["keys"]

@@ -182,7 +182,7 @@ def markdown_table(results: Sequence[Result], solved_at: float) -> str:
         verdicts = [solved for result, _ in own if (solved := result.solved(solved_at)) is not None]
         row = [markdown_text(label), str(len(own))]
         row += [f"{sum(verdicts)} of {len(verdicts)}" if verdicts else ""] * has_accuracy
-        row += [_mean_and_spread(values[name], as_percent="accuracy" in name) for name in scores]
+        row += [_mean_and_spread(values[name], name) for name in scores]
         row += [_COSTS[name](statistics.fmean(values[name])) if values[name] else "" for name in costs]
         rows.append(row)
 
@@ -212,10 +212,10 @@ _COSTS: dict[str, Callable[[float], str]] = {
 }
 
 
-def _mean_and_spread(values: list[float], as_percent: bool) -> str:
+def _mean_and_spread(values: list[float], name: str) -> str:
     if not values:
         return ""
-    form = "{:.1%}" if as_percent else "{:.4f}"
+    form = "{:.1%}" if "accuracy" in name else "{:.3g}" if name.endswith("_per_answer") else "{:.4f}"
     mean = statistics.fmean(values)
     if len(values) == 1 or not math.isfinite(mean):
         return form.format(mean)

@@ -90,6 +90,7 @@ def test_resuming_a_finished_run_does_nothing_and_an_empty_folder_starts(tmp_pat
 @pytest.mark.parametrize(
     "key", [{"n_layer": 3}, {"use_bst": True}, {"tokenizer": "byte"}, {"optimizer": "muon"}]
 )
+@pytest.mark.mostly_slow(4)
 def test_a_conflicting_key_is_refused_by_name(tmp_path, stories, key):
     fit(tmp_path, stories, max_iters=1)
     with pytest.raises(UserError, match=f"{next(iter(key))}=.* conflicts"):
@@ -116,6 +117,7 @@ def test_other_data_is_refused(tmp_path, stories):
         ({"save_recovery_checkpoint": 3, "checkpoint_format": "sharded"}, [4, 6, 8]),
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_rotation(tmp_path, stories, keys, kept):
     ruin = At([5], lambda model, **_: model.lm_head.weight.data.mul_(-9))  # so that step 4 stays the best
     fit(tmp_path, stories, max_iters=8, eval_interval=2, callbacks=[ruin], **keys)
@@ -152,6 +154,7 @@ def flip(path):
 
 @both_formats
 @pytest.mark.parametrize("damage", [cut, flip])
+@pytest.mark.mostly_slow(4)
 def test_a_damaged_checkpoint_falls_back_and_all_damaged_stops(tmp_path, stories, capsys, kind, damage):
     keys = dict(checkpoint_format=kind, save_recovery_checkpoint=4, max_iters=12)
     fit(tmp_path / "straight", stories, **keys)

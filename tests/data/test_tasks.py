@@ -209,6 +209,7 @@ def test_a_task_trains_by_its_check_and_resumes_on_its_curve(task, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["reverse", "maze", "countdown"])
+@pytest.mark.mostly_slow(3)
 def test_the_shipped_configs_train(name, tmp_path):
     flags = ["--max_iters=1", "--n_layer=1", "--n_embd=16", "--batch_size=4", "--eval_iters=1", "--model=bst"]
     metrics = train.main([f"config/{name}_cpu.py", f"--out_dir={tmp_path}/run", *flags])

@@ -222,6 +222,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(fails_at, tmp_pat
     assert text_of(load("out"), "train").startswith("new")
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_the_old_data_and_frees_the_lock(tmp_path):
     prepare([write(tmp_path / "old.txt", "old " * 99), "--out=out"])
     argv = [write(tmp_path / "new.txt", "new " * 99), "--out=out"]

@@ -113,6 +113,7 @@ def test_a_task_takes_its_keys_and_is_run_only_if_named(here):
     assert [len(each["expected"]) for each in predictions()] == [5] * 4
 
 
+@pytest.mark.slow
 def test_star_graphs_of_another_shape(here):
     keys = dict(use_bst=True, max_iters=1, stargraph_path_length=4, stargraph_max_nodes=12)
     fit(here / "run", "stargraph", **keys)

@@ -64,6 +64,7 @@ def test_each_kind_of_request_gets_the_answer_of_the_harnesss_own_model(tasks, t
     assert ours["write"] == theirs["write"] and len(set(ours["write"])) > 2
 
 
+@pytest.mark.slow
 def test_the_command_scores_a_bst(tasks, tmp_path, capsys):
     (paths, rows), flag = tasks, saved(tmp_path / "bst.pt", *toy(CHARS, use_bst=True, block_size=64))
     harness.main([flag, f"--tasks={paths[0]}", "--json", "--device=cpu"])

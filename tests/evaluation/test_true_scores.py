@@ -95,6 +95,7 @@ def test_a_key_that_cannot_hold_is_refused(keys, message):
         started("short.py", **keys)
 
 
+@pytest.mark.slow
 def test_resuming_and_scoring_keep_each_splits_keys_and_say_them(tmp_path, capsys):
     keys = dict(max_iters=1, eval_iters=0, val_keys="letters=4", file_keys={"alphabet": "abcde"})
     fit("run", "short.py", test_dataset="long.py", **keys)
@@ -154,6 +155,7 @@ def test_the_prompts_of_a_held_out_file_or_task_are_not_trained_on(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_released_run_goes_on_with_the_rows_that_it_had(tmp_path, monkeypatch, capsys):
     keys = dict(val_dataset=held_out_file(tmp_path / "val.jsonl", 100), max_iters=4)
     fit("new", "short.py", **keys)
@@ -239,6 +241,7 @@ def test_unchanged_data_is_scored_as_the_run_split_it(tmp_path, stories):
     assert score(f"--dataset={stories}", "--split=val")["loss"] == pytest.approx(loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_changed_task_is_scored_with_a_warning(tmp_path, capsys):
     fit("run", "short.py", max_iters=0)
     for argv in [], ["--letters=4"]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -53,7 +54,7 @@ def launches(tmp_path, monkeypatch, stories):
         return SimpleNamespace(poll=lambda: status, returncode=status, communicate=lambda: None)
 
     monkeypatch.setattr(launching, "subprocess", SimpleNamespace(Popen=popen, PIPE=None))
-    monkeypatch.setattr(launching, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(launching, "time", SimpleNamespace(sleep=lambda _: None, monotonic=time.monotonic))
     monkeypatch.setattr(compare, "can_draw", lambda: False)
     monkeypatch.chdir(tmp_path)
     shutil.copy(stories, "text.txt")
@@ -94,6 +95,7 @@ def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches)
     "model, edited",
     [("bst", "model_gpt.py"), ("mine.py", "model_gpt.py"), ("gpt", "nanobst/nn/attention.py")],
 )
+@pytest.mark.mostly_slow(3)
 def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch, model, edited):
     def edit(file):
         read = type(ROOT).read_bytes
@@ -183,6 +185,7 @@ def test_a_run_that_diverges_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("way", [["--mine_dropout=2"], ["config.py"], ["--vary", "mine_dropout=2,3"]])
+@pytest.mark.mostly_slow(3)
 def test_an_arm_ignores_the_keys_of_another_arms_model(tmp_path, launches, way):
     (tmp_path / "config.py").write_text("mine_dropout = 2\n")
     compare.main(command("--vary", "model=gpt,mine.py", *way))

@@ -130,6 +130,7 @@ def test_without_a_backward_encoder_the_head_sees_no_suffix(monkeypatch):
 
 
 @pytest.mark.parametrize("key", ["bst_previous_token_loss", "bst_backward_encoder"])
+@pytest.mark.mostly_slow(2)
 def test_an_ablation_trains_writes_rightward_and_refuses_to_write_leftward(tmp_path, stories, key):
     fit(tmp_path, stories, use_bst=True, print_samples=True, **{key: False})
     has_backward = any(name.startswith("backward") for name in newest_checkpoint(tmp_path).model)

@@ -73,6 +73,7 @@ def test_a_heads_cached_draft_is_what_it_was_trained_to_give(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["nextlat", "linear"])
+@pytest.mark.slow
 def test_a_model_that_knows_its_text_writes_several_tokens_a_pass(tmp_path, name):
     (tmp_path / "a.txt").write_text("abcdefg" * 300)
     fit(

@@ -123,6 +123,7 @@ def test_lora_starts_as_its_gpt_trains_only_adapters_and_is_exported_merged(tmp_
 
 
 @pytest.mark.parametrize("has_check", [False, True])
+@pytest.mark.mostly_slow(2)
 def test_teacherless_has_one_accuracy_in_validation_evaluation_and_sampling(tmp_path, capsys, has_check):
     task, own = tmp_path / "task.py", f"--model={EXAMPLES['teacherless']['model']}"
     task.write_text(

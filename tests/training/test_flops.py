@@ -181,7 +181,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=[] if n < 6 or n == 11 else pytest.mark.slow) for n in range(36)]
+    "number", [pytest.param(n, marks=[] if n in (0, 1, 4, 11) else pytest.mark.slow) for n in range(36)]
 )
 @pytest.mark.parametrize("on_rows", [False, True])
 def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(

@@ -62,6 +62,7 @@ def test_files_that_are_not_ours_are_never_replaced(tmp_path, stories, name, tex
 
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.mostly_slow(3)
 def test_a_signal_cuts_a_validation_short_and_saves(tmp_path, stories, number):
     batches = []
 

@@ -163,6 +163,7 @@ def test_a_copy_of_a_shipped_file_keeps_the_fused_loss(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["doubled_states", "sees_ahead", "denoiser"])
+@pytest.mark.mostly_slow(3)
 def test_a_model_that_cannot_be_decoded_trains_and_is_refused_whatever_needs_decoding(tmp_path, capsys, name):
     path, rows, run = model_file(tmp_path, name), rows_file(tmp_path, longest=7), tmp_path / "run"
     (tmp_path / "checker.py").write_text("def check(prompt, answer): return answer == prompt[-2::-1]")

@@ -103,6 +103,7 @@ HEAD_EDITS = {
 
 
 @pytest.mark.parametrize("edit", HEAD_EDITS)
+@pytest.mark.mostly_slow(3)
 def test_an_edit_to_the_pair_head_is_what_trains(edit, monkeypatch, capsys):
     config = dict(SMALL, use_bst=True, bst_pairs_per_token=0, pair_batch_size=7)
     before = loss_and_gradients(build_model(Config(**config)))
@@ -272,6 +273,7 @@ def test_own_keys_are_typed_listed_checked_and_saved(tmp_path, stories, order_ru
         ("bst", "gpt", ["dropped: backward_encoder.*, head.up.weight"], "forward_encoder.norm.weight"),
     ],
 )
+@pytest.mark.mostly_slow(4)
 def test_another_kind_may_add_and_drop_tensors_and_lists_them(
     tmp_path, stories, capsys, source, wanted, listed, kept
 ):
@@ -292,6 +294,7 @@ def test_another_kind_may_add_and_drop_tensors_and_lists_them(
         (lambda saved: saved["config"].update(lora_rank=8), "config key lora_rank"),
     ],
 )
+@pytest.mark.mostly_slow(4)
 def test_a_checkpoint_that_is_not_the_models_is_refused_by_name(tmp_path, stories, spoil, message):
     fit(tmp_path / "a", stories, always_save_checkpoint=True, save_best_checkpoint=False)
     path = read_pointer(tmp_path / "a", "latest_ckpt")

@@ -85,6 +85,7 @@ def test_a_schedule_that_ended_with_its_run_is_extended_with_it(tmp_path, storie
         ({"muon_learning_rate": 0.1}, "muon_learning_rate is ignored"),
     ],
 )
+@pytest.mark.mostly_slow(3)
 def test_what_the_user_set_is_kept_and_warned_of(tmp_path, stories, capsys, keys, message):
     fit(tmp_path, stories, **keys)
     assert (

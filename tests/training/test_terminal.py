@@ -36,6 +36,7 @@ def test_ctrl_c_during_the_imports_gives_one_line(tmp_path):
     assert finish(process, ok=False) == ("", "interrupted\n") and process.returncode == 130
 
 
+@pytest.mark.slow
 def test_at_80_columns_the_bar_keeps_loss_and_time_and_no_number_wraps(tmp_path, stories):
     ours, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))

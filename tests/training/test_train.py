@@ -62,6 +62,7 @@ def test_a_run_learns_and_leaves_its_folder(tmp_path, stories, use_bst, dtype):
 
 
 @pytest.mark.parametrize("use_bst", [False, True])
+@pytest.mark.mostly_slow(2)
 def test_accumulation_equals_one_large_batch(tmp_path, stories, use_bst):
     fit(tmp_path / "a", stories, use_bst=use_bst, batch_size=6, eval_iters=0)
     fit(tmp_path / "b", stories, use_bst=use_bst, batch_size=2, gradient_accumulation_steps=3, eval_iters=0)
@@ -139,6 +140,7 @@ def test_a_folder_with_a_run_is_refused_unless_overwritten(tmp_path, stories):
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
+@pytest.mark.mostly_slow(2)
 def test_init_from_a_checkpoint_takes_weights_and_shape_and_crops(tmp_path, stories, kind):
     fit(tmp_path / "a", stories, arch="gpt2", checkpoint_format=kind)
     source = read_pointer(tmp_path / "a", "best_ckpt")
