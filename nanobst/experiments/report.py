@@ -30,6 +30,7 @@ from nanobst.experiments.results import (
     read_json_object,
 )
 from nanobst.experiments.summary import Summary, summarise
+from nanobst.keys import checked, keys_of
 from nanobst.overrides import key, read_command
 
 FAINT = {"alpha": 0.35, "linewidth": 1}
@@ -149,11 +150,11 @@ def check_threshold(solved_at: float) -> None:
 
 def _as_in_its_experiment(folder: Path, paths: list[Path], options: Options) -> tuple[list[Path], Options]:
     """An experiment's folder says which of its runs count and how they were judged. Flags come first."""
-    facts = read_json_object(folder / EXPERIMENT)
-    if not facts:
+    facts, by_name = read_json_object(folder / EXPERIMENT), {path.parent.name: path for path in paths}
+    listed = facts["runs"] if isinstance(facts.get("runs"), list) else []
+    counted = [by_name.pop(name) for name in map(str, listed) if name in by_name]
+    if not counted:
         return paths, options
-    by_name = {path.parent.name: path for path in paths}
-    counted = [by_name.pop(name) for name in map(str, facts.get("runs", ())) if name in by_name]
     if by_name:
         say(
             f"leaving out {len(by_name)} runs that are not in this experiment's results, such as {min(by_name)}"
@@ -164,7 +165,7 @@ def _as_in_its_experiment(folder: Path, paths: list[Path], options: Options) -> 
         + ["metric", "higher_is_better"] * (not options.metric)
     )
     own = {
-        name: facts[name]
+        name: checked(keys_of(Options)[name], facts[name])
         for name in names
         if name in facts and getattr(options, name) == getattr(Options, name)
     }
