@@ -49,6 +49,17 @@ def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -
     return tokenizer.encode_located(_text(tokenizer, datetime.now(), messages, tools, asks=True))[0]
 
 
+def prompt_text(tokenizer: Tokenizer, messages: Messages, begun: bool = False) -> str:
+    """The text of `chat_prompt`. If the last message is an answer that has `begun`, the text ends with that."""
+    if not begun:
+        return _text(tokenizer, datetime.now(), messages, None, asks=True)
+    marked = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_MARK} "}]
+    text, mark, rest = _text(tokenizer, datetime.now(), marked, None).rpartition(_MARK)
+    if not mark:
+        raise UserError("the model's chat template has no place for a begun answer; ask without --chat")
+    return text if rest.startswith(" ") else text.rstrip()  # as the template trims a message
+
+
 def encode_chat(
     tokenizer: Tokenizer, messages: Messages, tools: Tools = None
 ) -> tuple[list[int], list[bool]]:

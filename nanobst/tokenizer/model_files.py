@@ -10,11 +10,12 @@ from nanobst.errors import UserError, first_line, require
 MAX_JSON_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Repository:
     """The files of one model: a local folder, or a name on the hub."""
 
     name: str
+    commit: str | None = None  # that of the first file found on the hub, so that all are of one upload
 
     @property
     def folder(self) -> Path | None:
@@ -26,7 +27,7 @@ class Repository:
             return self.folder / file if (self.folder / file).is_file() else None
         hub = require("huggingface_hub", "hub")
         try:
-            return Path(hub.hf_hub_download(self.name, file))
+            path = Path(hub.hf_hub_download(self.name, file, revision=self.commit))
         except hub.errors.EntryNotFoundError:  # not there, or not cached while the hub is out of reach
             return None
         except Exception as error:  # its HTTP client's errors share no base class with its own
@@ -34,6 +35,8 @@ class Repository:
                 f"{self.name} is no folder and cannot be downloaded ({first_line(error)}); check the name "
                 "and the network, and log in with `hf auth login` if the model is gated"
             ) from None
+        self.commit = path.parts[-1 - len(Path(file).parts)]  # the hub's cache has snapshots/COMMIT/FILE
+        return path
 
     def need(self, file: str) -> Path:
         path = self.find(file)

@@ -81,9 +81,9 @@ def json_definition(name: str) -> tuple[str, str | None]:
     repository = name.removeprefix("hf:")
 
     def download() -> list[str | None]:
-        text = read_text(_hub_file(repository, "tokenizer.json"))
+        text = read_text(first := _hub_file(repository, "tokenizer.json"))  # at snapshots/COMMIT/FILE
         try:
-            return [text, _named_eos(_hub_file(repository, "tokenizer_config.json"))]
+            return [text, _named_eos(_hub_file(repository, "tokenizer_config.json", first.parent.name))]
         except UserError:
             return [text, None]
 
@@ -99,14 +99,14 @@ def _named_eos(path: Path) -> str | None:
         return None
 
 
-def _hub_file(repository: str, name: str) -> Path:
+def _hub_file(repository: str, name: str, commit: str | None = None) -> Path:
     hub = require("huggingface_hub", "hub")
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))  # fails at once; a download would retry
-        return Path(hub.hf_hub_download(repository, name))
+        return Path(hub.hf_hub_download(repository, name, revision=commit))
     except Exception as error:  # its HTTP client's errors share no base class with its own
         with suppress(OSError, ValueError):
-            return Path(hub.hf_hub_download(repository, name, local_files_only=True))
+            return Path(hub.hf_hub_download(repository, name, revision=commit, local_files_only=True))
         raise UserError(
             f"cannot get {name} of {repository} from the hub ({first_line(error)}); "
             "check the name, or pass --tokenizer=PATH/tokenizer.json"
