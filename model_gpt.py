@@ -98,10 +98,14 @@ class Attention(nn.Module):
         if config.qk_norm_gain:
             self.q_norm, self.k_norm = nn.RMSNorm(D, config.norm_eps), nn.RMSNorm(D, config.norm_eps)
 
-    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, layout: Layout, cache: LayerCache | None, values: Tensor | None = None
+    ) -> Tensor:
         B, T, _ = x.shape
         heads, kv_heads, D = self.config.n_head, self.config.kv_heads, self.config.head_size
         qk, v = self.qkv(x).view(B, T, -1, D).split([heads + kv_heads, kv_heads], dim=2)
+        if values is not None:  # (B, T, kv_heads * D), from an architecture's value embedding
+            v = v + values.view_as(v).to(v.dtype)
         if self.config.qk_norm_gain:
             q, k = qk.to(self.q_norm.weight.dtype).split([heads, kv_heads], dim=2)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=2).to(v.dtype)
