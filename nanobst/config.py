@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # this file imports no torch, so that --help comes at once
 FileKeys = TypeVar("FileKeys")
 RULES_VERSION = 2
 BUILT_IN_ARCHS = ("llama", "gpt2")
+OWN_RATES = ("muon_learning_rate", "embedding_learning_rate", "output_learning_rate")
 SamplingMode = Literal["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -149,6 +150,8 @@ class Config(StarGraphKeys, BSTKeys):
         6e-4, "peak rate; Muon's update is scaled to AdamW's size", least=0, traits="common"
     )
     muon_learning_rate: float | None = key(None, "Muon's peak rate; None = learning_rate", least=0)
+    embedding_learning_rate: float | None = key(None, "the same for all embeddings", least=0)
+    output_learning_rate: float | None = key(None, "the same for an output layer that is not tied", least=0)
     freeze: tuple[str, ...] = key(
         (), "weights not to train, by name or pattern, as in 'encoder.blocks.0,*norm*'", traits="fixed"
     )
@@ -350,8 +353,8 @@ class Config(StarGraphKeys, BSTKeys):
                 "gpt_mode='fim' is for GPTs, and a BST fills in without it; drop it or use_bst",
             ),
             (
-                self.muon_learning_rate is not None and self.learning_rate == 0,
-                "Muon's rate follows the schedule of learning_rate, so that cannot be 0; use freeze instead",
+                self.learning_rate == 0 and any(getattr(self, name) is not None for name in OWN_RATES),
+                "the other rates follow the schedule of learning_rate, so that cannot be 0; use freeze instead",
             ),
             (
                 bool(self.dry_run_ranks or self.dry_run_gpu) and not self.dry_run,

@@ -106,17 +106,28 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise UserError(f"freeze={','.join(patterns)} leaves no weight to train; freeze fewer")
 
 
+def _tables(model: nn.Module) -> dict[Tensor, str]:
+    """Each embedding and output layer, with the key of its rate. A matrix that is both counts as an embedding."""
+    embeddings = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    tables: dict[Tensor, str] = {}
+    for name, p in model.named_parameters():
+        if p in embeddings or name.endswith("embedding.weight"):
+            tables[p] = "embedding_learning_rate"
+        elif name.endswith("lm_head.weight"):
+            tables[p] = "output_learning_rate"
+    return tables
+
+
 def sort_parameters(model: nn.Module, config: Config) -> tuple[list[nn.Parameter], ...]:
     """Those that train: Muon's, AdamW's with weight decay, and AdamW's without."""
-    tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    tables = _tables(model)
     hidden, decayed, undecayed = [], [], []
-    for name, p in model.named_parameters():
+    for p in model.parameters():
         if not p.requires_grad:
             continue
-        is_table = id(p) in tables or name.endswith(("embedding.weight", "lm_head.weight"))
         if p.dim() < 2:
             undecayed.append(p)
-        elif config.optimizer == "muon" and p.dim() == 2 and not is_table:
+        elif config.optimizer == "muon" and p.dim() == 2 and p not in tables:
             hidden.append(p)
         else:
             decayed.append(p)
@@ -128,8 +139,14 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
     if config.muon_learning_rate is not None and config.optimizer != "muon":
         warn(f"muon_learning_rate is ignored with optimizer={config.optimizer}")
     hidden, decayed, undecayed = sort_parameters(model, config)
-    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     rate, decay = config.learning_rate, config.weight_decay
+    apart = _groups_with_own_rates(model, config, decayed)
+    taken = {p for group in apart for p in group["params"]}
+    groups = [
+        {"params": [p for p in decayed if p not in taken]},
+        {"params": undecayed, "weight_decay": 0.0},
+        *apart,
+    ]
     adamw = torch.optim.AdamW(groups, rate, (config.beta1, config.beta2), weight_decay=decay, fused=True)
     for p in decayed + undecayed:
         step = torch.zeros((), device=p.device)
@@ -147,6 +164,20 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
     for p in hidden:
         muon.state[p] = {"momentum_buffer": torch.zeros_like(p)}
     return [adamw, muon]
+
+
+def _groups_with_own_rates(
+    model: nn.Module, config: Config, params: list[nn.Parameter]
+) -> list[dict[str, Any]]:
+    tables, groups = _tables(model), []
+    for name in ("embedding_learning_rate", "output_learning_rate"):
+        if (rate := getattr(config, name)) is None:
+            continue
+        if own := [p for p in params if tables.get(p) == name]:
+            groups.append({"params": own, "lr": rate, "rate_factor": rate / config.learning_rate})
+        else:
+            warn(f"{name} is ignored, since its weights are frozen or tied to others")
+    return groups
 
 
 def parameter_groups(optimizers: list[Optimizer]) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 from nanobst import models, user_files
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, read_checkpoint
-from nanobst.config import BUILT_IN_ARCHS, CODE_KEYS, SHAPE_KEYS, Config
+from nanobst.config import BUILT_IN_ARCHS, CODE_KEYS, OWN_RATES, SHAPE_KEYS, Config
 from nanobst.data import split_keys
 from nanobst.data.apart import Without
 from nanobst.data.datasets import Dataset
@@ -83,9 +83,7 @@ def report_changes(
         name for name in checkpoint.loop.get("code_keys", []) if name in CODE_KEYS and name not in given
     ]:
         say(f"the run had {' and '.join(missing)}, which only its config file can bring back")
-    if any(
-        getattr(config, name) != saved[name] for name in ("learning_rate", "muon_learning_rate", "decay_lr")
-    ):
+    if any(getattr(config, name) != saved[name] for name in ("learning_rate", *OWN_RATES, "decay_lr")):
         progress.learning_rates = []  # the saved rates give way to the new keys
 
 

@@ -171,3 +171,33 @@ def test_max_seconds_ends_the_run_and_says_that_it_depends_on_the_machine(tmp_pa
     fit(tmp_path, stories, max_seconds=0.2, max_iters=10**6, eval_interval=0)
     seconds = list(column(tmp_path, "seconds").values())
     assert seconds[-2] < 0.2 <= seconds[-1] and "depend on the machine" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_and_the_output_layer_have_their_own_rates(tmp_path, stories, capsys, tied):
+    seen = {}
+
+    def note(model, optimizers, **_):
+        rates = {
+            p: group["lr"] for each in optimizers for group in each.param_groups for p in group["params"]
+        }
+        seen.update({name: rates[p] for name, p in model.named_parameters(remove_duplicate=False)})
+
+    keys = dict(arch="gpt2", tie_embeddings=tied, output_learning_rate=3e-3, callbacks=[At([1, 2], note)])
+    fit(tmp_path, stories, **keys, embedding_learning_rate=0.3, max_iters=1)  # a third of the way up
+    assert {name: rate for name, rate in seen.items() if rate != 1e-2 / 3} == pytest.approx(
+        {"token_embedding.weight": 0.1, "encoder.position_embedding.weight": 0.1}
+        | {"lm_head.weight": 0.1 if tied else 1e-3}
+    )
+    assert ("output_learning_rate is ignored" in capsys.readouterr().err) == tied
+
+    fit(
+        tmp_path,
+        stories,
+        **keys,
+        init_from="resume",
+        max_iters=2,
+        decay_lr=False,
+        embedding_learning_rate=0.5,
+    )
+    assert (seen["token_embedding.weight"], seen["encoder.norm.weight"]) == (0.5, 1e-2)
