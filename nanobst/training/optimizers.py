@@ -142,7 +142,7 @@ def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
     rate, decay = config.learning_rate, config.weight_decay
     apart = _groups_with_own_rates(model, config, decayed)
     taken = {p for group in apart for p in group["params"]}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in decayed if p not in taken]},
         {"params": undecayed, "weight_decay": 0.0},
         *apart,
