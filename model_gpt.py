@@ -23,6 +23,8 @@ from nanobst.batch import Batch, Inputs, Loss, token_sums
 from nanobst.config import Config
 from nanobst.fast import check
 from nanobst.fast.activations import gelu
+from nanobst.fast.rms_norm import rms_norm
+from nanobst.fast.scored_states import scored_states
 from nanobst.fast.token_loss import linear_cross_entropy
 from nanobst.hardware import compute_dtype
 from nanobst.language_model import LanguageModel as LanguageModel
@@ -110,7 +112,7 @@ class Attention(nn.Module):
             q, k = qk.to(self.q_norm.weight.dtype).split([heads, kv_heads], dim=2)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=2).to(v.dtype)
         elif self.config.qk_norm:
-            qk = F.rms_norm(qk, (D,), eps=self.config.norm_eps).to(v.dtype)
+            qk = rms_norm(qk, (D,), None, self.config.norm_eps).to(v.dtype)
         if layout.rotary is not None:
             qk = rotate(qk, *layout.rotary)
         q, k, v = (t.transpose(1, 2) for t in (*qk.split([heads, kv_heads], dim=2), v))  # (B, heads, T, D)
@@ -126,7 +128,7 @@ class Attention(nn.Module):
             y = torch.cat([y.transpose(1, 2), lone.transpose(1, 2)], dim=1)
         else:
             y = attention.attend(q, k, v, layout.mask, dropout).transpose(1, 2)
-        return self.out(y.reshape(B, T, heads * D))
+        return self.out(y.flatten(2))
 
 
 class MLP(nn.Module):
@@ -155,7 +157,8 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x), layout, cache))
+        y = self.attn(self.attn_norm(x), layout, cache)  # shorter than x under a LastQueries mask
+        x = x[:, x.size(1) - y.size(1) :] + self.dropout(y)
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -252,7 +255,7 @@ class GPT(LanguageModel):
         return Inputs(batch.tokens, scored, batch.graded, count=int(scored.sum()), masked=(masked,))
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
-        return self.next_token_loss(self.states(inputs), inputs, scale)
+        return self.next_token_loss(scored_states(self, inputs), inputs, scale)
 
     def states(self, inputs: Inputs) -> Tensor:
         """`encode` for a batch: (B, T, C). State t has read the tokens up to and including t."""
@@ -285,7 +288,7 @@ class GPT(LanguageModel):
 
     def measure(self, inputs: Inputs) -> dict[str, Tensor]:
         first = self.config.context_length
-        x, targets = (t[:, first:].flatten(0, 1) for t in (self.states(inputs), inputs.tokens[:, 1:]))
+        x, targets = (t[:, first:].flatten(0, 1) for t in (scored_states(self, inputs), inputs.tokens[:, 1:]))
         return token_sums(
             "loss", inputs, *score_predictions(self.predict, x, targets, self.config.vocab_size)
         )

@@ -229,7 +229,14 @@ class Config(StarGraphKeys, BSTKeys):
     )
     activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
     use_fused_kernels: bool = key(
-        True, "the chunked losses that never hold all logits; False = plain autograd"
+        True, "never hold all logits, and skip what no loss reads; False = plain autograd"
+    )
+    data_workers: int | None = key(
+        None,
+        "on Linux, processes that make a rank's rows; None = some for a task that is slow",
+        least=0,
+        most=64,
+        traits="launch output",
     )
     garbage_collect: int = key(
         -1, "collect garbage every N steps and never between; <= 0 leaves it to Python"

@@ -1,6 +1,7 @@
 """How the scripts talk on stderr, and how they fail: one line that names the cause and the fix."""
 
 import contextlib
+import gc
 import hashlib
 import importlib
 import os
@@ -51,6 +52,8 @@ def require(module: str, extra: str) -> ModuleType:
 
 def run_script(main: Callable[[], object], memory_keys: str = "") -> None:
     """Run a script's `main`. Failures that are not our bugs end in one line, after any frames of the user's."""
+    gc.freeze()  # what has been imported stays, so no collection need look at it
+    gc.set_threshold(2000)
     try:
         main()
     except KeyboardInterrupt:

@@ -64,12 +64,13 @@ def moves(grid: str, place: int) -> dict[str, int]:
 
 def distances_to_goal(grid: str) -> dict[int, int]:
     """The fewest moves from each place that has a way there, by breadth-first search."""
+    row, is_open = grid.index("/") + 1, {place for place, cell in enumerate(grid) if cell not in "#/"}
     distances = {grid.index("G"): 0}
     queue = deque(distances)
     while queue:
         place = queue.popleft()
-        for to in moves(grid, place).values():
-            if to not in distances:
+        for to in place - row, place + row, place - 1, place + 1:
+            if to in is_open and to not in distances:
                 distances[to] = distances[place] + 1
                 queue.append(to)
     return distances

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from collections import Counter
@@ -17,6 +18,10 @@ def pytest_collection_modifyitems(items):
             if cases[item.function] % mark.args[0]:
                 item.add_marker(pytest.mark.slow)
             cases[item.function] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no collection need look at it
 
 
 @pytest.fixture(scope="session", autouse=True)

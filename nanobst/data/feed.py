@@ -10,6 +10,7 @@ import torch
 from nanobst.batch import Batch, Inputs, unpadded_lengths
 from nanobst.config import Config
 from nanobst.data.splits import Split
+from nanobst.data.workers import made_ahead
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.world import World
 
@@ -30,6 +31,12 @@ def passes_and_rows(sequences: int, batch_size: int, ranks: int) -> tuple[int, i
     return passes, -(-per_rank // passes)
 
 
+def own_places(sequences: int, batch_size: int, world: World) -> np.ndarray:
+    """(passes, rows): which of so many sequences this rank takes. Places past the last one are spare."""
+    passes, rows = passes_and_rows(sequences, batch_size, world.size)
+    return (np.arange(passes * rows) * world.size + world.rank).reshape(passes, rows)
+
+
 def batches(
     numbers: np.ndarray, read: Callable[[np.ndarray], Batch], model: Planner, seed: int, world: World
 ) -> Iterator[Planned]:
@@ -38,9 +45,7 @@ def batches(
     Collectives need every rank to run the same number of passes, and the compiler wants few shapes, so
     spare places hold a repeated row that is not scored.
     """
-    passes, rows = passes_and_rows(len(numbers), model.config.batch_size, world.size)
-    places = np.arange(passes * rows) * world.size + world.rank
-    for place in places.reshape(passes, -1):
+    for place in own_places(len(numbers), model.config.batch_size, world):
         chosen, is_real = numbers[place % len(numbers)], place < len(numbers)
         batch, real = read(chosen), torch.from_numpy(is_real)[:, None]
         batch = Batch(
@@ -64,6 +69,7 @@ def plan_batch(
     inputs = model.plan(batch, np.resize(seeds, B))
     lengths = lengths if inputs.unpadded_lengths is None else inputs.unpadded_lengths
     inputs.unpadded_lengths = lengths * torch.from_numpy(np.resize(is_real, B))
+    inputs.may_skip_unread = trim and config.use_fused_kernels
     return batch, inputs
 
 
@@ -74,11 +80,19 @@ def training_steps(
     config = model.config
     limit = config.max_epochs * split.size or 2**62
 
+    def numbers_from(first: int) -> np.ndarray:
+        return np.arange(first, min(first + config.sequences_per_step, limit))
+
+    upcoming = (
+        numbers[place % len(numbers)]
+        for numbers in map(numbers_from, range(start, limit, config.sequences_per_step))
+        for place in own_places(len(numbers), config.batch_size, world)
+    )
+    rows, seed = made_ahead(split, upcoming, config), derive_seed(config.seed, "pairs")
+
     def load(first: int) -> tuple[int, list[Planned]]:
-        numbers = np.arange(first, min(first + config.sequences_per_step, limit))
-        seed = derive_seed(config.seed, "pairs")
-        passes = batches(numbers, lambda chosen: split.training_rows(config.seed, chosen), model, seed, world)
-        return len(numbers), list(passes)
+        numbers = numbers_from(first)
+        return len(numbers), list(batches(numbers, lambda _: next(rows), model, seed, world))
 
     with ThreadPoolExecutor(1) as background:
         ahead = None

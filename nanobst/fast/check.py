@@ -67,8 +67,8 @@ def token_loss(model: Any, fused: Loss, plain: Loss, x: Tensor, targets: Tensor)
         return answer
     some = _spread(len(x), x.device)
     rest = targets[some], torch.ones(len(some), device=x.device)
-    is_unchanged = _is_unchanged([model.predict, model.lm_head], home=plain.__module__)
-    return _decide(model, FUSED, is_unchanged, fused, plain, [x[some]], rest)
+    unchanged = is_unchanged([model.predict, model.lm_head], home=plain.__module__)
+    return _decide(model, FUSED, unchanged, fused, plain, [x[some]], rest)
 
 
 def pair_loss(
@@ -78,9 +78,9 @@ def pair_loss(
     if (answer := answers(model).get((name, model.training, torch.is_grad_enabled()))) is not None:
         return answer
     skipped = [model.tell_gap, model.lm_head, *model.head.modules()] if name == FUSED else []
-    is_unchanged = _is_unchanged([model.predict, *skipped], home)
+    unchanged = is_unchanged([model.predict, *skipped], home)
     if isinstance(f, FakeTensor):
-        return is_unchanged
+        return unchanged
     if pairs.prefix.size(1) > 1:
         pairs = tiles.singly(pairs, pairs.weights.any(dim=-1))
     some = _spread(len(pairs.prefix), f.device)
@@ -88,14 +88,14 @@ def pair_loss(
     few = PlannedPairs(index, index, pairs.targets[some], (pairs.weights[some] > 0).float())
     few.gaps = None if (gaps := getattr(pairs, "gaps", None)) is None else gaps[some]
     states = [f[pairs.prefix[some, 0]], b[pairs.suffix[some, 0]]]
-    return _decide(model, name, is_unchanged, fast, plain, states, (few, 1.0))
+    return _decide(model, name, unchanged, fast, plain, states, (few, 1.0))
 
 
 def _spread(count: int, device: torch.device) -> Tensor:
     return torch.arange(0, count, max(1, count // CHECKED_ROWS), device=device)
 
 
-def _is_unchanged(parts: Sequence[Any], home: str) -> bool:
+def is_unchanged(parts: Sequence[Any], home: str) -> bool:
     """An override or a hook from another file than the loss may differ only later on, so it is never skipped."""
     layers = [part for part in parts if isinstance(part, nn.Module)]
     functions = [part.forward if isinstance(part, nn.Module) else part for part in parts]
@@ -105,11 +105,11 @@ def _is_unchanged(parts: Sequence[Any], home: str) -> bool:
 
 
 def _decide(
-    model: Any, name: str, is_unchanged: bool, fast: Loss, plain: Loss, states: list[Tensor], rest: Any
+    model: Any, name: str, unchanged: bool, fast: Loss, plain: Loss, states: list[Tensor], rest: Any
 ) -> bool:
     if isinstance(states[0], FakeTensor) or not len(states[0]):  # there are no numbers to compare
-        return is_unchanged
-    answer = is_unchanged and _same_loss(model, fast, plain, states, rest)
+        return unchanged
+    answer = unchanged and _same_loss(model, fast, plain, states, rest)
     answers(model)[name, model.training, torch.is_grad_enabled()] = answer
     if not answer and name == FUSED and model.training and torch.is_grad_enabled():
         say("this model's last layers differ from the fused loss, so they run in chunks under autograd")
@@ -137,7 +137,7 @@ def _same_loss(model: Any, fast: Loss, plain: Loss, states: list[Tensor], rest: 
     with (
         rehearsal(model),
         _disable_current_modes(),
-        _exact_products(output.device),
+        exact_products(output.device),
         _random_last_layers(model),
     ):
         try:
@@ -150,7 +150,7 @@ def _same_loss(model: Any, fast: Loss, plain: Loss, states: list[Tensor], rest: 
 
 
 @contextmanager
-def _exact_products(device: torch.device) -> Iterator[None]:
+def exact_products(device: torch.device) -> Iterator[None]:
     usual = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,15 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 FLEX_FROM_LENGTH = 1024  # below this a dense mask is small
 MATMUL_UP_TO_LENGTH = 256
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-Mask = Tensor | BlockMask | None  # None is plain causal attention
+
+
+class LastQueries(NamedTuple):
+    """A mask under which only the last N of the T positions ask, and get an answer."""
+
+    rows: Tensor  # (..., N, T)
+
+
+Mask = Tensor | BlockMask | LastQueries | None  # None is plain causal attention
 MaskFunction = Callable[
     [Tensor, Tensor, Tensor, Tensor], Tensor
 ]  # (batch, head, query, key) -> may it attend?
@@ -98,6 +106,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
     grouped = q.size(1) != k.size(1)
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
+    if isinstance(mask, LastQueries):
+        q, mask = q[:, :, -mask.rows.size(-2) :], mask.rows
     if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MATMUL_UP_TO_LENGTH and not grouped:
         return _attend_by_matmul(q, k, v, mask, dropout)
     if mask is not None:
@@ -123,9 +133,9 @@ def attend_to_any(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout:
 def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     """On short rows, SDPA's bfloat16 CPU kernel takes three to six times as long as this."""
     B, heads, T, D = q.shape
-    q, k, v = (t.reshape(B * heads, T, D) for t in (q, k, v))
+    q, k, v = (t.reshape(B * heads, -1, D) for t in (q, k, v))
     if mask is None:
         scores = torch.baddbmm(q.new_full((T, T), -torch.inf).triu(1), q, k.mT, alpha=D**-0.5)
     else:
-        scores = ((q * D**-0.5) @ k.mT).view(B, heads, T, T).add(mask).flatten(0, 1)
+        scores = ((q * D**-0.5) @ k.mT).view(B, heads, T, -1).add(mask).flatten(0, 1)
     return (F.dropout(scores.softmax(dim=-1), dropout) @ v).view(B, heads, T, D)

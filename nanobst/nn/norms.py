@@ -3,10 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nanobst.fast.rms_norm import rms_norm
+
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, _like(self.weight, x), self.eps)
+        return rms_norm(x, self.normalized_shape, _like(self.weight, x), self.eps)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -20,6 +20,7 @@ class WordTokenizer(Tokenizer):
         self.words, self.spaced, self.spells_text = list(words), spaced, not spaced
         self._ids = {word: token for token, word in enumerate([*words, EOS])}
         self._lengths = sorted({len(word) for word in self._ids}, reverse=True)
+        self._word_bytes = {token: self._bytes(token) for token in range(len(words))}
 
     @property
     def pattern(self) -> re.Pattern[str]:
@@ -52,4 +53,5 @@ class WordTokenizer(Tokenizer):
         return (" " * self.spaced + self.words[token]).encode(errors="replace")
 
     def decode(self, ids: Iterable[int]) -> str:
-        return super().decode(ids).removeprefix(" " * self.spaced)
+        parts = [self._word_bytes.get(token) or self.token_bytes(int(token)) for token in ids]
+        return b"".join(parts).decode(errors="replace").removeprefix(" " * self.spaced)
