@@ -28,10 +28,8 @@ def scored_states(model: Any, inputs: Inputs) -> Tensor:
     if needs_all or not (inputs.may_skip_unread and inputs.scored.is_cpu):
         return model.states(inputs)
     columns = inputs.scored.any(dim=0).nonzero()[:, 0].tolist()
-    readers = [model, model.measure, model.next_token_loss, model.states, model.encode]
-    if len(columns) in (0, inputs.scored.size(1)) or not check.is_unchanged(
-        [*readers, *model.encoder.modules()], home="model_gpt"
-    ):
+    parts = [type(model), model.states, model.next_token_loss, *model.modules()]
+    if len(columns) in (0, inputs.scored.size(1)) or not check.is_unchanged(parts, home="model_gpt"):
         return model.states(inputs)
 
     first, end = columns[0], columns[-1] + 1
