@@ -37,6 +37,7 @@ class Request(Decoding):
     json: bool = key(False, "print one JSON object per sample")
     chat: bool = key(False, "a prompt is a question, put to the model through its chat template")
     system: str = key("", "the chat's system prompt, or FILE:path")
+    tools: str = key("", "the tools that the chat may call, as a JSON list of schemas, or FILE:path")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ def _decoding_keys(request: Request) -> dict[str, Any]:
 
 def _stream(model: Model, request: Request, start: Any, goal: Any, count: int) -> Iterator[str | Sample]:
     keys = _decoding_keys(request)
-    keys |= {"chat": request.chat, "system": read_text_argument(request.system, request.encoding)}
+    system, tools = (read_text_argument(text, request.encoding) for text in (request.system, request.tools))
+    keys |= {"chat": request.chat, "system": system, "tools": tools}
     return model.stream(start, goal, request.num_samples or count, progress=True, **keys)
 
 
@@ -185,6 +187,8 @@ def _check_together(settings: Settings) -> None:
         raise UserError("prompt_template is for the rows of a file; name one with --prompts")
     if settings.system and not settings.chat:
         raise UserError("a system prompt belongs to a chat; add --chat")
+    if settings.tools and not settings.chat:
+        raise UserError("tools belong to a chat; add --chat")
 
 
 def main(argv: list[str]) -> None:

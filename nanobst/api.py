@@ -43,8 +43,9 @@ from nanobst.sampling.writing_task import (
     takes_length,
 )
 from nanobst.tokenizer.base import shared_start
-from nanobst.tokenizer.chat import chat_prompt, for_chats
+from nanobst.tokenizer.chat import chat_prompt, for_chats, lost_from_prompt
 from nanobst.tokenizer.kinds import Tokenizer, load_tokenizer
+from nanobst.tokenizer.tool_calls import as_tools
 from nanobst.user_files import name_of
 
 Source = str | os.PathLike[str] | Checkpoint
@@ -73,7 +74,7 @@ class Model:
         """Write between `start` and `goal`: `num_samples` samples for each prompt in turn.
 
         `keys` are sample.py's: temperature, sampling_mode, chat and so on. With chat=True, a prompt is a
-        question or a list of messages.
+        question, a list of messages, or a dict of `messages` and its own `tools`.
         """
         return [event for event in self.stream(start, goal, num_samples, **keys) if isinstance(event, Sample)]
 
@@ -86,19 +87,25 @@ class Model:
         *,
         chat: bool = False,
         system: str = "",
+        tools: Any = None,
         **keys: Any,
     ) -> Iterator[str | Sample]:
         """As `generate`, but each Sample comes after the pieces of its text, as they are written."""
         if (own := self._with_own_keys(keys)) is not self:
-            yield from own.stream(start, goal, num_samples, progress, chat=chat, system=system, **keys)
+            yield from own.stream(
+                start, goal, num_samples, progress, chat=chat, system=system, tools=tools, **keys
+            )
             return
         check_count(num_samples)
-        if system and not chat:
-            raise UserError("a system prompt belongs to a chat; set chat too")
-        if chat and isinstance(start, list | tuple) and start and isinstance(start[0], Mapping):
+        if (system or tools) and not chat:
+            raise UserError(
+                f"{'a system prompt' if system else 'a list of tools'} belongs to a chat; set chat too"
+            )
+        first = start[0] if isinstance(start, list | tuple) and start else None
+        if chat and isinstance(first, Mapping) and "messages" not in first:
             start = [start]  # one conversation, not many prompts
         decoding = as_decoding(keys)
-        ask = functools.partial(self._chat_task, system=system) if chat else self._text_task
+        ask = functools.partial(self._chat_task, system=system, tools=tools) if chat else self._text_task
         asked = for_each(functools.partial(ask, decoding=decoding), start=start, goal=goal)
         if any(task.too_long for task, _, _ in asked):
             self._warn_of_window(asked[0][0])
@@ -213,11 +220,19 @@ class Model:
         task.spaces_given = len(start) - len(kept)
         return task, start, goal
 
-    def _chat_task(self, start: Any, goal: Any, decoding: Decoding, system: str) -> "_Asked":
-        messages = as_messages(start)
+    def _chat_task(self, start: Any, goal: Any, decoding: Decoding, system: str, tools: Any) -> "_Asked":
+        if isinstance(start, Mapping) and "messages" in start:
+            start, tools = start["messages"], start.get("tools") or tools
+        messages, tokenizer = as_messages(start), self._chat_tokenizer
         if as_text("system", system) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        task = self._task(self._chat_tokenizer, chat_prompt(self._chat_tokenizer, messages), goal, decoding)
+        tools = as_tools(tools or []) or None
+        if tools or any(message["role"] == "tool" for message in messages):
+            for lost in sorted(lost_from_prompt(tokenizer, messages, tools)):
+                self._warn_once(
+                    lost, f"this model's chat template has no place for {lost}, which the model does not see"
+                )
+        task = self._task(tokenizer, chat_prompt(tokenizer, messages, tools), goal, decoding)
         return task, messages[-1]["content"], goal
 
     @functools.cached_property

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # this file imports no torch, so that --help comes at once
     from nanobst.batch import Batch
 
 FileKeys = TypeVar("FileKeys")
-RULES_VERSION = 2
+RULES_VERSION = 3
 BUILT_IN_ARCHS = ("llama", "gpt2")
 OWN_RATES = ("muon_learning_rate", "embedding_learning_rate", "output_learning_rate")
 SamplingMode = Literal["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]

@@ -30,6 +30,27 @@ INSTRUCTIONS = """\
     {%- elif m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}
     {%- else %}{{ raise_exception('Only users and assistants speak') }}{% endif %}
 {%- endfor %}"""
+# It writes a call's arguments with tojson whatever their type, and the reasoning of the last exchange alone.
+AGENT = """\
+{%- macro answer(m, thinks) %}
+    {%- if thinks and m.reasoning_content %}{{ '<think>' ~ m.reasoning_content ~ '</think>' }}{% endif %}
+    {{- m.content | trim }}
+    {%- for c in m.tool_calls %}{{ '<call>' ~ c.function.name ~ c.function.arguments | tojson ~ '</call>' }}{% endfor %}
+    {{- '<|im_end|>' }}
+{%- endmacro %}
+{%- if tools %}{{ '<|im_start|>tools\\n' ~ tools | tojson ~ '<|im_end|>\\n' }}{% endif %}
+{%- set last = namespace(question=0) %}
+{%- for m in messages if m.role == 'user' %}{% set last.question = m %}{% endfor %}
+{%- set now = namespace(begun=false) %}
+{%- for m in messages %}
+    {%- set now.begun = now.begun or m is sameas last.question %}
+    {{- '<|im_start|>' ~ m.role ~ '\\n' }}
+    {%- if m.role != 'assistant' %}{{ m.content ~ (' #' ~ m.tool_call_id if m.tool_call_id else '') ~ '<|im_end|>' }}
+    {%- elif m.weight == 0 %}{{ answer(m, now.begun) }}
+    {%- else %}{% generation %}{{ answer(m, now.begun) }}{% endgeneration %}
+    {%- endif %}{{ '\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 LLAMA3_ROPE = dict(
     rope_type="llama3", rope_theta=500.0, factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0,
     original_max_position_embeddings=64,

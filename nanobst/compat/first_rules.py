@@ -34,6 +34,7 @@ def _example(record: Record, choice: Choice) -> Example:
 
 class FirstRulesFile(RawFile):
     rules_version = 1
+    restores_parquet = False
     decode = staticmethod(json.JSONDecoder(strict=False).decode)
     example = staticmethod(_example)
 

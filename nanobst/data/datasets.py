@@ -97,6 +97,8 @@ def load_whole(config: Config, tokenizer: Tokenizer) -> Split:
     for corpus in corpora:
         for line in corpus.readings():
             say(f"data: {line}")
+    for line in dict.fromkeys(line for _, part in sources for line in describing.omissions(part.meta)):
+        say(f"data: {line}")
     assembler = Assembler(config, tokenizer, grade_eos=not config.answer_length)
     return assembler.splits({WHOLE: rows_that_fit(WHOLE, sources, config.block_size)})[WHOLE]
 

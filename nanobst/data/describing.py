@@ -14,8 +14,12 @@ MAX_SPAN_CHARS = 240
 MAX_SPANS = 8
 
 
+def omissions(meta: Mapping[str, Any]) -> list[str]:
+    return [f"warning: {line}" for line in meta.get("omitted", [])]
+
+
 def what_preparing_found(meta: Mapping[str, Any]) -> list[str]:
-    lines, noun = [], "documents" if meta.get("layout") == "text" else "prompts"
+    lines, noun = omissions(meta), "documents" if meta.get("layout") == "text" else "prompts"
     if count := meta.get("several_answers"):
         lines.append(f"{count:,} rows list several answers: the first is trained on, and any counts as right")
     for split, count in meta.get("also_in_train", {}).items():

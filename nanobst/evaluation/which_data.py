@@ -36,7 +36,7 @@ def data_to_score(trained: Config, keys: DataKeys) -> tuple[Config, str]:
         trained = replace(trained, val_dataset="", test_dataset="", val_keys=None, test_keys=None)
         if (keys.rules_version or trained.rules_version) < RULES_VERSION and not is_task(named):
             say(
-                f"files are read by this run's older rules; --rules_version={RULES_VERSION} reads chats and tables"
+                f"files are read by this run's older rules; --rules_version={RULES_VERSION} reads them by today's"
             )
     if is_whole_task and name == "val" and name not in roles and trained.val_dataset:
         trained = replace(trained, val_dataset="", val_keys=None)

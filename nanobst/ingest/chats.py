@@ -7,11 +7,16 @@ from contextlib import suppress
 from typing import Any
 
 from nanobst.errors import UserError
+from nanobst.tokenizer.marks import REASONING_KEYS
+from nanobst.tokenizer.tool_calls import as_calls, as_tools, calls_in_words
 
 Message = dict[str, Any]
 SPEAKER_KEYS = ("role", "from", "speaker")
 WORDS_KEYS = ("content", "value", "text", "message", "parts")
-TOOL_KEYS = ("name", "tool_calls", "tool_call_id")  # passed on to the chat template
+CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+WEIGHT_KEYS = ("weight", "train", "training", "loss", "masked")  # each says whether a turn is to be learnt
+TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_PARTS = ("thinking", "reasoning")
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -31,7 +36,14 @@ def with_numbers(value: Any) -> Any:
         return {key: with_numbers(part) for key, part in value.items()}
     if isinstance(value, list):
         return [with_numbers(part) for part in value]
-    return json.loads(value) if isinstance(value, Numeral) else value
+    if isinstance(value, Numeral):
+        return json.loads(value)
+    return value if isinstance(value, str | int | float | None) else str(value)  # such as Parquet's dates
+
+
+def truth(value: Any) -> bool | None:
+    """True or false as JSON, Python or a spreadsheet spells it, or else None."""
+    return {"true": True, "false": False}.get(str(value).strip().lower())
 
 
 def unpacked(value: Any) -> Any:
@@ -43,41 +55,109 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def _as_turns(value: Any) -> list[dict[str, Any]] | None:
+def as_turns(value: Any) -> list[dict[str, Any]] | None:
     """The turns of a chat with their keys in lower case, or None if the value is no chat."""
     value = unpacked(value)
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         value = [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
     if not (value and isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
         return None
-    turns = [{str(key).lower(): part for key, part in turn.items() if part is not None} for turn in value]
-    return turns if turns[0].keys() & SPEAKER_KEYS else None
+    turns = [{str(key).lower(): part for key, part in turn.items()} for turn in value]
+    return turns if _first(turns[0], SPEAKER_KEYS) else None
 
 
 def is_chat(value: Any) -> bool:
-    return any(_speaker(turn).strip().lower() in _ROLE_OF for turn in _as_turns(value) or ())
+    return any(_speaker(turn) in _ROLE_OF for turn in as_turns(value) or ())
+
+
+def _first(turn: dict[str, Any], keys: tuple[str, ...]) -> str:
+    return next((key for key in keys if turn.get(key) is not None), "")
 
 
 def _speaker(turn: dict[str, Any]) -> str:
-    return next((str(turn[key]) for key in SPEAKER_KEYS if key in turn), "")
+    return str(turn.get(_first(turn, SPEAKER_KEYS), "")).strip().lower()
+
+
+def role_of(turn: dict[str, Any], number: int) -> str:
+    if (speaker := _speaker(turn)) not in _ROLE_OF:
+        raise UserError(f"turn {number} has the role {speaker!r:.30}, which is none of {', '.join(ROLES)}")
+    return _ROLE_OF[speaker]
+
+
+def turns_in(value: Any, field: str) -> list[dict[str, Any]]:
+    turns = as_turns(value)
+    if turns is None:
+        raise UserError(f'{field!r} is not a list of turns such as {{"role": "user", "content": "..."}}')
+    return turns
 
 
 def messages_in(value: Any, field: str) -> list[Message]:
-    turns = _as_turns(value)
-    if turns is None:
-        raise UserError(f'{field!r} is not a list of turns such as {{"role": "user", "content": "..."}}')
-    return [_message(turn, number) for number, turn in enumerate(turns, 1)]
+    """Keys that mean nothing here are kept for the template. A turn that is not to be learnt has weight 0."""
+    turns = turns_in(value, field)
+    padded = _is_padded(turns)
+    return [_message(turn, number, padded) for number, turn in enumerate(turns, 1)]
 
 
-def _message(turn: dict[str, Any], number: int) -> Message:
-    speaker = _speaker(turn)
-    role = _ROLE_OF.get(speaker.strip().lower())
-    if role is None:
-        raise UserError(f"turn {number} has the role {speaker!r:.30}, which is none of {', '.join(ROLES)}")
-    words = next((turn[key] for key in WORDS_KEYS if key in turn), "" if turn.get("tool_calls") else None)
+def tools_in(value: Any, chat: Any = None) -> list[Any] | None:
+    """`chat` is the list of turns beside them, as it was saved."""
+    return as_tools(with_numbers(unpacked(value)), _is_padded(as_turns(chat) or [])) or None
+
+
+def _is_padded(turns: list[dict[str, Any]]) -> bool:
+    """Only a table, as of `datasets` or pandas, gives a question null tool calls."""
+    return any(turn.get("tool_calls", "") is None and _speaker(turn) in ROLES["user"] for turn in turns)
+
+
+def _message(turn: dict[str, Any], number: int, padded: bool) -> Message:
+    role, words = role_of(turn, number), turn.get(_first(turn, WORDS_KEYS))
+    calls: Any = next((turn[key] for key in CALL_KEYS if turn.get(key)), [])
+    known = (*SPEAKER_KEYS, _first(turn, WORDS_KEYS), *CALL_KEYS, *WEIGHT_KEYS)
+    rest = {key: with_numbers(part) for key, part in turn.items() if key not in known and part is not None}
+    if _speaker(turn) == "function_call" and not calls:
+        words, calls = calls_in_words(words) if isinstance(words, str) else ("", words)
+    if role == "tool" and isinstance(words, dict | list) and not _are_parts(words):
+        words = json.dumps(with_numbers(words), ensure_ascii=False)
+    has_more = calls or _first(turn, REASONING_KEYS)
+    content, reasoning = _texts("" if words is None and has_more else words, number)
+    message = {"role": role, "content": content, **rest}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if not all(isinstance(message.get(key, ""), str) for key in REASONING_KEYS):
+        raise UserError(f"the reasoning of turn {number} is not text")
+    if calls := calls and as_calls(with_numbers(calls), padded):
+        message["tool_calls"] = calls
+    if role == "assistant" and not _is_wanted(turn, number):
+        message["weight"] = 0
+    return message
+
+
+def _are_parts(words: Any) -> bool:
+    """Whether a tool's result is a list of text parts, and not the tool's own JSON."""
     parts = words if isinstance(words, list) else [words]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError(f"the content of turn {number} is missing or is not text")
-    tools = {key: with_numbers(turn[key]) for key in TOOL_KEYS if turn.get(key)}
-    return {"role": role, "content": "".join(map(str, texts)), **tools}
+    return bool(parts) and all(
+        isinstance(part, dict) and (part.get("type") in TEXT_PARTS or list(part) == ["text"])
+        for part in parts
+    )
+
+
+def _texts(words: Any, number: int) -> tuple[str, str]:
+    """The content and the reasoning in a text or a list of parts."""
+    texts: dict[bool, list[str]] = {False: [], True: []}
+    for part in words if isinstance(words, list) else [words]:
+        part = part if isinstance(part, dict) else {"text": part}
+        kind, text = part.get("type") or "text", part.get(_first(part, (*WORDS_KEYS, *REASONING_PARTS)))
+        if kind not in (*TEXT_PARTS, *REASONING_PARTS):
+            raise UserError(f"turn {number} has a part of the type {kind!r:.30}, and only text is read")
+        if not isinstance(text, str):
+            raise UserError(f"the content of turn {number} is missing or is not text")
+        texts[kind in REASONING_PARTS or part.get("thought") is True].append(text)
+    return "".join(texts[False]), "".join(texts[True])
+
+
+def _is_wanted(turn: dict[str, Any], number: int) -> bool:
+    if not (key := _first(turn, WEIGHT_KEYS)):
+        return True
+    spelt = str(turn[key]).strip().removesuffix(".0")
+    if (value := {"0": False, "1": True}.get(spelt, truth(spelt))) is None:
+        raise UserError(f"turn {number} has the {key} {spelt:.30}, and a turn is learnt (1) or not (0)")
+    return value != (key == "masked")

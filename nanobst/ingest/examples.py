@@ -9,7 +9,16 @@ import numpy as np
 
 from nanobst.errors import UserError
 from nanobst.ingest import chats
-from nanobst.ingest.fields import SYSTEM_FIELDS, Choice, Record, is_blank, listed, plain
+from nanobst.ingest.fields import (
+    LABEL_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
+    Choice,
+    Record,
+    is_blank,
+    listed,
+    plain,
+)
 from nanobst.ingest.prompt_template import fill
 from nanobst.tokenizer.base import EOS
 
@@ -20,6 +29,7 @@ class Example(NamedTuple):
     key: str  # examples with the same key stay in one split
     messages: list[chats.Message] | None = None
     tools: list[Any] | None = None
+    unwanted: str = ""  # why it is not to be learnt, in words that follow a count of rows
 
 
 def text_of(record: Record, choice: Choice) -> str:
@@ -29,7 +39,19 @@ def text_of(record: Record, choice: Choice) -> str:
 def example_of(record: Record, choice: Choice) -> Example:
     if choice.kind == "chats":
         turns = [turn for name in choice.main for turn in chats.messages_in(needed(record, name), name)]
-        return _chat(record, choice, turns)
+        example = chat_example(record, choice, turns)
+    else:
+        example = answered_prompt(record, choice)
+    for name, value in record.items():  # the rows that made the choice may have lacked these
+        if plain(name) in TOOL_FIELDS and choice.has_chats and not is_blank(value):
+            example = example._replace(tools=chats.tools_in(value, record[choice.main[0]]))
+        is_label = plain(name) in LABEL_FIELDS and name not in (*choice.prompt, *choice.left_out)
+        if is_label and choice.heeds_labels and chats.truth(value) is False:
+            example = example._replace(unwanted=f"their {name!r} is false, which marks a bad answer")
+    return example
+
+
+def answered_prompt(record: Record, choice: Choice) -> Example:
     if choice.template:
         prompt = fill(choice.template, [record.get(name) for name in choice.prompt], as_text)
     else:
@@ -40,7 +62,7 @@ def example_of(record: Record, choice: Choice) -> Example:
     answers = _answers(needed(record, choice.main[0]), choice.main[0])
     if choice.kind == "instructions":
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answers[0]}]
-        return _chat(record, choice, turns)._replace(answers=answers)
+        return chat_example(record, choice, turns)._replace(answers=answers)
     prompt = prompt.removeprefix(EOS)
     return Example(prompt, [answer.removesuffix(EOS) for answer in answers], prompt.rstrip(" "))
 
@@ -75,21 +97,20 @@ def _answers(value: Any, name: str) -> list[str]:
     return list(dict.fromkeys(as_text(answer, name) for answer in answers))
 
 
-def _chat(record: Record, choice: Choice, messages: list[chats.Message]) -> Example:
-    tools = None
+def chat_example(record: Record, choice: Choice, messages: list[chats.Message]) -> Example:
     for name in choice.optional:
-        if is_blank(value := record.get(name)):
-            continue
-        if plain(name) in SYSTEM_FIELDS and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": as_text(value, name)}, *messages]
-        elif plain(name) == "tools" and value != "[]":
-            tools = chats.with_numbers(chats.unpacked(value))
-            if not isinstance(tools, list):
-                raise UserError(f"{name!r} is not a list of JSON schemas")
+        if (
+            plain(name) in SYSTEM_FIELDS
+            and not is_blank(record.get(name))
+            and messages[0]["role"] != "system"
+        ):
+            messages = [{"role": "system", "content": as_text(record[name], name)}, *messages]
     answered = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     if not answered:
         raise UserError("this chat has no turn of the assistant's to learn")
-    texts, last = [message["content"] for message in messages], answered[-1]
+    wanted = [n for n in answered if messages[n].get("weight") != 0]
+    texts, last = [message["content"] for message in messages], (wanted or answered)[-1]
     # Chats that open alike, such as the beginnings of one long chat, stay in one split.
-    first = next((n for n in answered if n and messages[n - 1]["role"] == "user"), last)
-    return Example(texts[last - 1] if last else "", [texts[last]], "\n".join(texts[:first]), messages, tools)
+    first = next((n for n in answered if n and messages[n - 1]["role"] == "user"), answered[-1])
+    example = Example(texts[last - 1] if last else "", [texts[last]], "\n".join(texts[:first]), messages)
+    return example if wanted else example._replace(unwanted="each of their answers has the weight 0")

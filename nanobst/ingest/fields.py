@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nanobst.errors import UserError
-from nanobst.ingest.chats import is_chat
+from nanobst.ingest.chats import is_chat, truth
 from nanobst.ingest.prompt_template import fields_in
 
 Record = dict[str, Any]
@@ -16,6 +16,8 @@ PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "problem", "input
 ANSWER_FIELDS = ("completion", "answer", "answers", "response", "output", "target", "targets", "solution")
 CONTEXT_FIELDS = ("context", "passage")
 SYSTEM_FIELDS = ("system", "system_prompt")
+TOOL_FIELDS = ("tools", "functions")
+LABEL_FIELDS = ("label", "kto_tag")  # false marks a bad answer
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
 PUZZLE_FIELDS = ("puzzle", "puzzles", "quiz", "quizzes"), ("solution", "solutions")  # if no other rule fits
 USUAL_FIELDS = (*TEXT_FIELDS, *PROMPT_FIELDS, *ANSWER_FIELDS, *CONTEXT_FIELDS, *SYSTEM_FIELDS, *CHAT_FIELDS)
@@ -44,13 +46,23 @@ class Choice:
     main: tuple[str, ...]  # the text, or the answer, or the lists of turns
     prompt: tuple[str, ...] = ()  # joined by a blank line, unless there is a template
     template: str = ""
-    optional: tuple[str, ...] = ()  # a row may lack these: a context, an input, a system prompt, tools
+    optional: tuple[
+        str, ...
+    ] = ()  # a row may lack these: a context, an input, a system prompt, tools, a label
     left_out: tuple[str, ...] = ()
     weighed: tuple[str, ...] = ()  # the fields that a guess rests on
 
     @property
     def used(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*self.prompt, *self.main, *self.optional]))
+
+    @property
+    def has_chats(self) -> bool:
+        return self.kind in ("chats", "instructions")
+
+    @property
+    def heeds_labels(self) -> bool:
+        return self.kind == "chats" or (self.kind != "text" and plain(self.main[0]) in ANSWER_FIELDS)
 
     def __str__(self) -> str:
         main, prompt = listed(self.main, " + "), listed(self.prompt, " + ")
@@ -103,8 +115,14 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
             f"{where}: cannot tell what to train on among {among}; pass --text_field=NAME, or "
             "--text_field=PROMPT,ANSWER, or --prompt_template='{FIELD} {OTHER}' with --text_field=ANSWER"
         )
-    if choice.kind in ("chats", "instructions"):
-        choice = replace(choice, optional=(*choice.optional, *_among(columns, (*SYSTEM_FIELDS, "tools"))))
+    if choice.has_chats:
+        choice = replace(
+            choice, optional=(*choice.optional, *_among(columns, (*SYSTEM_FIELDS, *TOOL_FIELDS)))
+        )
+    if choice.heeds_labels:
+        labels = [name for name in _among(columns, LABEL_FIELDS) if name not in choice.used]
+        verdicts = [name for name in labels if None not in map(truth, columns[name])]  # and not classes
+        choice = replace(choice, optional=(*choice.optional, *verdicts))
     left_out = tuple(name for name in columns if name not in choice.used)
     return replace(choice, left_out=left_out, weighed=() if asked or template else (*filled, *choice.used))
 

@@ -138,7 +138,12 @@ class Rules:
 
     without_wrapping = staticmethod(without_wrapping)
     is_stray_error_page = staticmethod(_is_stray_error_page)
-    inspect = staticmethod(inspect)
+
+    @staticmethod
+    def inspect(
+        path: Path, text_field: str, encoding: str, prompt_template: str, sample_rows: int
+    ) -> RawFile | None:
+        return inspect(path, text_field, encoding, prompt_template, sample_rows)
 
     def grouped(self, files: list[File], role: str) -> dict[str, list[File]]:
         """`role` is the split whose key named these files, or "whole" to take no notice of splits."""
@@ -154,8 +159,9 @@ def rules_of(version: int) -> Rules:
     if version == RULES_VERSION:
         return Rules()
     from nanobst.compat.first_rules import FirstRules
+    from nanobst.compat.second_rules import SecondRules
 
-    return FirstRules()
+    return FirstRules() if version == 1 else SecondRules()
 
 
 def raw_files(

@@ -12,15 +12,16 @@ from typing import Any, ClassVar
 
 from nanobst.config import RULES_VERSION
 from nanobst.data.describing import on_one_line
-from nanobst.errors import UserError, first_line, require
-from nanobst.ingest import tables
+from nanobst.errors import UserError, say
+from nanobst.ingest import parquet, quoting, tables
 from nanobst.ingest.chats import Numeral, is_chat
 from nanobst.ingest.examples import example_of
-from nanobst.ingest.fields import USUAL_FIELDS, Choice, Record, choose, plain
+from nanobst.ingest.fields import Choice, Record, choose
 from nanobst.ingest.prompt_template import fields_in
 from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, numbered_lines, text_blocks
 from nanobst.tasks.line_format import LineFormat
 from nanobst.tasks.task import LINE_FORMATS, line_format_of
+from nanobst.tokenizer import chat
 
 Format = str  # plain, jsonl, array, parquet, table, or the layout of a task's LineFormat
 DataLayout = str  # text, rows, or the layout of a task's LineFormat
@@ -44,9 +45,15 @@ class RawFile:
     fields: tuple[str, ...] = ()  # those of a record that are read
     choice: Choice | None = None  # what they are; if None, the text, or a prompt and its answer
     dialect: tables.Dialect | None = None
+    # What the rules of earlier releases replace:
     rules_version: ClassVar[int] = RULES_VERSION
+    restores_parquet: ClassVar[bool] = True
     decode = staticmethod(_DECODER.decode)
     example = staticmethod(example_of)
+    chat_row = staticmethod(chat.chat_row)
+    chat_text = staticmethod(chat.default_chat_text)
+    with_quoting = staticmethod(quoting.with_quoting)
+    check_header = staticmethod(tables.check_header)
 
     @property
     def line_format(self) -> LineFormat | None:
@@ -59,7 +66,7 @@ class RawFile:
 
     @property
     def has_chats(self) -> bool:
-        return self.choice is not None and self.choice.kind in ("chats", "instructions")
+        return self.choice is not None and self.choice.has_chats
 
     def __str__(self) -> str:
         return f"one {self.line_format.noun} a line" if self.line_format else str(self.choice or "plain text")
@@ -86,32 +93,38 @@ def inspect(
     encoding: str = "",
     prompt_template: str = "",
     sample_rows: int = SAMPLE_ROWS,
+    kind: type[RawFile] = RawFile,
 ) -> RawFile | None:
     """How to read a file. None if it holds no text: it is binary, or JSON that is not a list of rows."""
     found = format_of(path, encoding)
     if found is None:
         return None
-    file = RawFile(path, found, encoding)
+    file = kind(path, found, encoding)
     if found == "plain" or file.line_format:
         return file
     if found == "table":
         asked = [*text_field.split(","), *(fields_in(prompt_template) if prompt_template else ())]
-        dialect = tables.find_dialect(path, encoding, list(filter(None, asked)), suffix(path) != ".csv")
-        file = replace(file, dialect=dialect)
+        file = with_dialect(file, list(filter(None, asked)))
     sample = first_records(file, sample_rows)
     if not sample:
         return file
     choice = choose(sample, text_field, prompt_template, str(path))
-    name = choice.main[0]
-    if found == "table" and not text_field and plain(name) not in USUAL_FIELDS and not _is_a_name(name):
-        raise UserError(
-            f"{path} starts with {name!r:.40}, which is no header; add a row that names the columns"
-        )
+    if (
+        found == "table"
+        and not text_field
+        and (choice.kind == "text" or not tables.is_a_name(choice.main[0]))
+    ):
+        file.check_header(path, choice.main[0], "add a row that names the columns, or pass --text_field")
     return replace(file, fields=choice.used, choice=choice)
 
 
-def _is_a_name(cell: str) -> bool:
-    return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
+def with_dialect(table: RawFile, asked: list[str]) -> RawFile:
+    """`asked` are names that the header is expected to have."""
+    path, encoding = table.path, table.encoding
+    dialect = tables.find_dialect(path, encoding, asked, suffix(path) != ".csv")
+    if dialect.header:
+        say(f"{path}: rows above the header are passed over ({dialect.header})")
+    return replace(table, dialect=table.with_quoting(path, encoding, dialect))
 
 
 def first_records(file: RawFile, count: int) -> list[Record]:
@@ -191,17 +204,9 @@ def _json_array(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_rows(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
-    parquet, number = require("pyarrow.parquet", "parquet"), 0
-    errors = (ValueError, OSError, OverflowError, require("pyarrow", "parquet").ArrowException)
-    try:
-        for batch in parquet.ParquetFile(file.path).iter_batches(1024, columns=list(file.fields) or None):
-            for record in batch.to_pylist():
-                number += 1
-                yield f"row {number}", record
-    except errors as error:
-        raise UserError(
-            f"{file.path} is not a whole Parquet file ({first_line(error)}); get it again"
-        ) from None
+    rows = parquet.rows(file.path, file.fields, file.decode if file.restores_parquet else None)
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", row
     progress(file.path.stat().st_size)
 
 

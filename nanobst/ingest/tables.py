@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanobst.errors import UserError
+from nanobst.errors import UserError, warn
 from nanobst.ingest.fields import ANSWER_FIELDS, PROMPT_FIELDS, USUAL_FIELDS, listed, plain
 from nanobst.ingest.text_files import MAX_LINE_CHARS, OnRead, all_lines
 
@@ -42,7 +42,7 @@ def find_dialect(path: Path, encoding: str, asked: Sequence[str], tabs_first: bo
     def judged(delimiter: str, quoted: bool) -> tuple[tuple[float, ...], Dialect]:
         rows, is_valid = [], True
         try:
-            for _, cells in _rows(lines, Dialect(delimiter, quoted)):
+            for _, cells in rows_in(lines, Dialect(delimiter, quoted)):
                 rows.append(cells)
         except csv.Error as error:
             is_valid = "end of data" in str(error) and len(lines) == SAMPLE_LINES  # the sample ends in a cell
@@ -66,10 +66,24 @@ def find_dialect(path: Path, encoding: str, asked: Sequence[str], tabs_first: bo
     return max(map(best_with, delimiters), key=lambda pair: pair[0])[1]
 
 
+def is_a_name(cell: str) -> bool:
+    return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
+
+
+def check_header(path: Path, name: str, fix: str) -> None:
+    """For a column that was not asked for by name: that name may be the first row."""
+    if plain(name) in USUAL_FIELDS:
+        return
+    words = plain(name).split()
+    if not is_a_name(name) or (words[1:] and not set(words) & set(USUAL_FIELDS)):
+        raise UserError(f"{path} starts with {name!r:.40}, which is no header that is known; {fix}")
+    warn(f"{path} starts with {name!r:.40}, which is taken for its header; if that is a row, {fix}")
+
+
 def table_rows(
     path: Path, encoding: str, dialect: Dialect, progress: OnRead
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    rows = itertools.islice(_rows(all_lines(path, encoding, progress), dialect), dialect.header, None)
+    rows = itertools.islice(rows_in(all_lines(path, encoding, progress), dialect), dialect.header, None)
     try:
         _, header = next(rows, (0, []))
         names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
@@ -89,7 +103,7 @@ def table_rows(
         raise UserError(f'{path}, {error}; quote whole cells, and write a " inside one as ""') from None
 
 
-def _rows(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+def rows_in(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, each with its first line's number."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     reader = csv.reader(

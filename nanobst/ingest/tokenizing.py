@@ -20,11 +20,12 @@ from nanobst.data.token_files import id_type
 from nanobst.disk_cache import cache_root, digest, locked, remembered
 from nanobst.errors import UserError
 from nanobst.ingest import holdout, records, writing
+from nanobst.ingest.omissions import Omissions
 from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
 from nanobst.ingest.records import Documents
 from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.chat import default_chat_text, for_chats
+from nanobst.tokenizer.chat import for_chats
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer, well_formed
 from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 
@@ -55,7 +56,7 @@ def _texts(files: Sequence[RawFile], progress: OnRead) -> Iterator[str]:
                 yield from chunk.split(EOS)
         else:
             for example in records.examples([file], progress):
-                yield default_chat_text(example.messages) if example.messages else example.prompt
+                yield file.chat_text(example.messages, example.tools) if example.messages else example.prompt
                 yield from example.answers
 
 
@@ -79,11 +80,13 @@ def prepare(files: RawSplits, folder: Path, tokenizer: Tokenizer, shares: Shares
     staging.mkdir(parents=True)
     try:
         tally: Counter[str] = Counter()
-        keys = {}
+        keys, omitted = {}, []
         with _progress(everything, "tokenizing") as bar:
             for split, own in files.items():
                 path, own_shares = staging / f"{split}.bin", shares if split == "train" else (0.0, 0.0)
-                keys[split] = _write_split(own, path, tokenizer, own_shares, bar.update, tally)
+                omissions = Omissions(tokenizer.conventions.chat_template)
+                keys[split] = _write_split(own, path, tokenizer, own_shares, bar.update, tally, omissions)
+                omitted += [f"{Path(writing.name_of(own)).name}: {line}" for line in omissions.lines()]
         paths = [staging / f"{split}.bin" for split in prepared.SPLITS]
         findings = _findings(files, tokenizer, tally, keys) if everything[0].rules_version > 1 else {}
         first = np.fromfile(paths[0], dtype, 1).tolist()
@@ -96,6 +99,7 @@ def prepare(files: RawSplits, folder: Path, tokenizer: Tokenizer, shares: Shares
             "splits": {path.stem: _seal(path, dtype) for path in paths if path.exists()},
             "input": stamp,
             **findings,
+            **({"omitted": omitted} if omitted else {}),
             "tokenizer": tokenizer.state() | {"fim": False, "prompt_prefix": prefix},
         }
         prepared.publish_prepared(staging, folder, meta)
@@ -113,13 +117,14 @@ def _write_split(
     shares: Shares,
     progress: OnRead,
     tally: Counter[str],
+    omissions: Omissions,
 ) -> np.ndarray | None:
     """Write `path`, and move `shares` of it to files of their own. Returns its prompts' or documents' hashes."""
     dtype, is_text, keys = id_type(tokenizer.plain_size), files[0].layout == "text", None
     if is_text:
         starts = writing.write_text(files, path, tokenizer, progress, tally)
     else:
-        rows, keys = writing.write_rows(files, path, tokenizer, progress, tally)
+        rows, keys = writing.write_rows(files, path, tokenizer, progress, tally, omissions)
     if path.stat().st_size <= dtype.itemsize:
         raise UserError(f"there is no text in {writing.name_of(files)}; check the path")
     if keys is not None:

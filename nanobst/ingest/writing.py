@@ -19,11 +19,13 @@ from nanobst.data.token_files import id_type
 from nanobst.errors import UserError
 from nanobst.ingest import records
 from nanobst.ingest.examples import Example
+from nanobst.ingest.omissions import Omissions
 from nanobst.ingest.raw_file import RawFile
 from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.chat import encode_chat
+from nanobst.tokenizer.chat import ChatRow
 from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.tokenizer.turns import EMPTIED
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -86,7 +88,12 @@ def _each_document_alone(tokenizer: Tokenizer, chunk: str, continued: bool) -> t
 
 
 def write_rows(
-    files: list[RawFile], path: Path, tokenizer: Tokenizer, progress: OnRead, tally: Counter[str]
+    files: list[RawFile],
+    path: Path,
+    tokenizer: Tokenizer,
+    progress: OnRead,
+    tally: Counter[str],
+    omissions: Omissions,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Write each row's ids, and beside them its texts and a chat's scored flags. Returns their index and keys."""
     dtype, eos = id_type(tokenizer.plain_size), tokenizer.eos_id
@@ -94,25 +101,27 @@ def write_rows(
     in_halves = bool(files[0].line_format) or files[0].rules_version == 1
     first = [] if files[0].line_format else [eos]
 
-    def row(example: Example) -> tuple[list[int], list[bool]]:
+    def row(example: Example) -> ChatRow:
+        if example.unwanted:
+            return ChatRow([], [], set())
         if example.messages:
-            ids, scored = encode_chat(tokenizer, example.messages, example.tools)
-            if not any(scored[1:]):
+            ids, scored, lost = files[0].chat_row(tokenizer, example.messages, example.tools)
+            if not (any(scored[1:]) or EMPTIED in lost):
                 raise UserError(
                     f"the chat template writes no answer to {example.prompt!r:.60}; check the roles"
                 )
-            return ids, [False, *scored[1:]]
+            return ChatRow(ids, [False, *scored[1:]], lost)
         if in_halves:
             asked = first + tokenizer.encode(example.prompt)
             answered = tokenizer.encode_array(example.answers[0], continued=bool(example.prompt)).tolist()
             ids, start = [*asked, *answered, eos], len(asked)
         else:
             ids, start = encode_row(tokenizer, example.prompt, example.answers[0])
-        return ids, [False] * start + [True] * (len(ids) - start)
+        return ChatRow(ids, [False] * start + [True] * (len(ids) - start), set())
 
-    def encode(batch: list[Example]) -> tuple[list[Example], list[tuple[list[int], list[bool]]]]:
+    def encode(batch: list[Example]) -> list[tuple[Example, ChatRow]]:
         with _blaming(files):
-            return batch, [row(example) for example in batch]
+            return [(example, row(example)) for example in batch]
 
     examples = records.examples(files, progress)
     batches = iter(lambda: list(itertools.islice(examples, ROWS_AT_ONCE)), [])
@@ -121,12 +130,13 @@ def write_rows(
         out = stack.enter_context(open(path, "wb"))
         flags = stack.enter_context(open(path.with_suffix(".scored"), "wb")) if has_chats else None
         texts = None if in_halves else stack.enter_context(open(path.with_suffix(".texts"), "wb"))
-        for batch, rows in _on_all_cores(encode, batches):
-            out.write(np.fromiter(itertools.chain.from_iterable(ids for ids, _ in rows), dtype).data)
+        for batch in _on_all_cores(encode, batches):
+            kept = [(example, one) for example, one in batch if omissions.admit(example, one.lost)]
+            out.write(np.fromiter(itertools.chain.from_iterable(one.ids for _, one in kept), dtype).data)
             indexes.append(
-                np.array([(0, scored.index(True), len(scored)) for _, scored in rows], prepared.ROW)
+                np.array([(0, one.scored.index(True), len(one.ids)) for _, one in kept], prepared.ROW)
             )
-            for example, (ids, scored) in zip(batch, rows, strict=True):
+            for example, (ids, scored, _) in kept:
                 keys += hashlib.blake2b(example.key.encode(errors="replace"), digest_size=8).digest()
                 if flags:
                     flags.write(bytes(scored))
@@ -134,6 +144,8 @@ def write_rows(
                     texts.write(json.dumps([example.prompt, *example.answers]).encode() + b"\n")
                     tally["several_answers"] += len(example.answers) > 1
                     tally["inner_eos"] += eos in ids[1:-1]
+    if not keys and (reasons := omissions.lines()):
+        raise UserError(f"{name_of(files)} has nothing left to learn: {reasons[0]}")
     return np.concatenate(indexes), np.frombuffer(keys, "<u8")
 
 

@@ -9,6 +9,7 @@ from nanobst.errors import UserError
 from nanobst.keys import keys_of
 from nanobst.overrides import nearest
 from nanobst.sampling.decoding import Decoding
+from nanobst.tokenizer.tool_calls import as_calls
 
 Result = TypeVar("Result")
 Texts = str | Iterable[str]
@@ -33,16 +34,23 @@ def as_messages(value: Any) -> list[dict[str, Any]]:
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     for message in value if isinstance(value, list | tuple) and value else [None]:
-        if not (isinstance(message, Mapping) and "role" in message and "content" in message):
+        if not (
+            isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}
+        ):
             raise UserError(
                 f"a chat is a question or a list of dicts with a role and a content, not {reprlib.repr(value)}"
             )
-        as_text("a message's content", message["content"] or "")
+        as_text("a message's content", message.get("content") or "")
     if value[-1]["role"] == "assistant":
         raise UserError(
             "this chat ends with the assistant's turn, so there is nothing to answer; drop that turn"
         )
-    return [dict(message) for message in value]
+    return [
+        {**turn, "content": turn.get("content") or "", "tool_calls": as_calls(turn["tool_calls"])}
+        if turn.get("tool_calls")
+        else dict(turn)
+        for turn in value
+    ]
 
 
 def is_list(value: Any) -> bool:

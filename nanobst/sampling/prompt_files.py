@@ -10,15 +10,16 @@ from nanobst.data.failed_downloads import refuse_failed_download
 from nanobst.errors import UserError, say
 from nanobst.ingest import chats, fields, prompt_template, tables
 from nanobst.ingest.examples import as_text
-from nanobst.ingest.raw_file import RawFile, format_of, records_in, suffix
+from nanobst.ingest.raw_file import RawFile, format_of, records_in, suffix, with_dialect
 from nanobst.ingest.text_files import all_lines, check_encoding
 
 MAX_PROMPTS, MAX_FILE_BYTES = 1_000_000, 1 << 28
 CONTEXT_FIELDS = (*fields.CONTEXT_FIELDS, "input")
+BESIDE_CHATS = (*fields.SYSTEM_FIELDS, *fields.TOOL_FIELDS)
 
 
 class Prompt(NamedTuple):
-    start: str | list[chats.Message]
+    start: str | list[chats.Message] | dict[str, Any]  # a chat with tools is {"messages": ..., "tools": ...}
     goal: str = ""
 
 
@@ -34,8 +35,10 @@ def read_prompts(path: Path, encoding: str, chat: bool, template: str, config: C
     if kind is None:
         raise UserError(f"{path} holds no prompts; save them as text, one a line, or as JSON Lines")
     if kind in ("jsonl", "array", "parquet") or (kind == "table" and suffix(path) in tables.SUFFIXES):
-        dialect = tables.find_dialect(path, encoding, [], suffix(path) != ".csv") if kind == "table" else None
-        rows = _limited(records_in(RawFile(path, kind, encoding, dialect=dialect), int), path)
+        file = RawFile(path, kind, encoding)
+        rows = _limited(records_in(with_dialect(file, []) if kind == "table" else file, int), path)
+        if kind == "table" and rows and len(names := list(rows[0][1])) == 1:
+            _check_header(path, names[0], template or config.prompt_template)
         prompts = _from_rows(path, rows, chat, template, config.prompt_template) if rows else []
     elif template:
         raise UserError(f"prompt_template needs rows with fields, and {path} has plain lines; drop it")
@@ -49,6 +52,11 @@ def read_prompts(path: Path, encoding: str, chat: bool, template: str, config: C
     if not prompts:
         raise UserError(f"{path} is empty; write a prompt on each line")
     return prompts
+
+
+def _check_header(path: Path, name: str, template: str) -> None:
+    if fields.plain(name) not in ("start", *(_fields_in(template) if template else ())):
+        tables.check_header(path, name, "add a first line `prompt`, or save the prompts as a .txt file")
 
 
 def _limited(items: Iterator[Any], path: Path) -> list[Any]:
@@ -65,7 +73,7 @@ def _from_rows(
     if not template and trained_template and set(_fields_in(trained_template)) <= set(names):
         template = trained_template
     used = _fields_in(template) if template else _prompt_fields(path, names, chat)
-    beside = [name for name in ("goal", *(fields.SYSTEM_FIELDS if chat else ())) if name in names]
+    beside = [name for name in ("goal", *(BESIDE_CHATS if chat else ())) if name in names]
     left_out = [name for name in names if name not in used + beside]
     source = repr(template) if template else fields.listed(used, " + ")
     say(
@@ -130,4 +138,9 @@ def _prompt(record: fields.Record, used: list[str], template: str, chat: bool) -
     for name in fields.SYSTEM_FIELDS:
         if messages and messages[0]["role"] != "system" and not fields.is_blank(record.get(name)):
             messages.insert(0, {"role": "system", "content": as_text(record[name], name)})
+    for name in fields.TOOL_FIELDS:
+        if not fields.is_blank(record.get(name)) and (
+            tools := chats.tools_in(record[name], record.get(used[0]))
+        ):
+            return Prompt({"messages": messages, "tools": tools}, goal)
     return Prompt(messages, goal)

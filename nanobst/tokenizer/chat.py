@@ -1,29 +1,42 @@
 """Chats to ids, through the model's own template or a plain one."""
 
 import functools
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nanobst.errors import UserError
-from nanobst.tokenizer.base import Tokenizer, shared_start, well_formed
+from nanobst.tokenizer.base import Tokenizer, well_formed
+from nanobst.tokenizer.marks import REASONING_KEYS
 from nanobst.tokenizer.templates import render
+from nanobst.tokenizer.turns import WrittenChat
 
 Messages = Sequence[Mapping[str, Any]]  # each has a "role" and a "content"
 Tools = list[Any] | None  # JSON schemas, for the templates that list them
 
 DEFAULT_TEMPLATE = (
     "{{ bos_token or eos_token }}"
+    "{% if tools %}{{ 'tools:\\n' + tools | tojson + '\\n' }}{% endif %}"
     "{% for message in messages %}"
-    "{{ message.role + ':\\n' + (message.content or '') }}"
+    "{{ message.role + ':\\n' }}"
+    "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ message.content or '' }}"
     "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
     "{{ eos_token if message.role == 'assistant' else '\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
 _MARK = "\ue000"  # a character for private use, to find where a template puts a message
+
+
+class ChatRow(NamedTuple):
+    ids: list[int]
+    scored: list[bool]
+    lost: set[str]  # what the template has no place for, in words for the user
 
 
 def for_chats(tokenizer: Tokenizer) -> Tokenizer:
@@ -33,28 +46,32 @@ def for_chats(tokenizer: Tokenizer) -> Tokenizer:
     tokenizer = tokenizer.with_conventions(
         chat_template=template, chat_date=tokenizer.conventions.chat_date or today
     )
-    added = [token for token in _turn_ends(tokenizer) if token not in tokenizer.end_ids]
+    added = [token for token in turn_ends(tokenizer) if token not in tokenizer.end_ids]
     return tokenizer.with_conventions(end_ids=tokenizer.end_ids + added) if added else tokenizer
 
 
-def default_chat_text(messages: Messages) -> str:
+def default_chat_text(messages: Messages, tools: Tools = None) -> str:
     """What the default template writes, less its special tokens: the text to make a vocabulary from."""
-    return render(
-        DEFAULT_TEMPLATE, datetime.now(), messages=messages, eos_token="", add_generation_prompt=True
-    )
+    chat = {"messages": list(map(_for_template, messages)), "tools": tools}
+    return render(DEFAULT_TEMPLATE, datetime.now(), **chat, eos_token="", add_generation_prompt=True)
 
 
 def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> list[int]:
     """The whole prompt for the assistant's next turn. It needs no prefix."""
-    return tokenizer.encode_located(_text(tokenizer, datetime.now(), messages, tools, asks=True))[0]
+    return tokenizer.encode_located(chat_text(tokenizer, datetime.now(), messages, tools, asks=True))[0]
+
+
+def lost_from_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> set[str]:
+    """What the template has no place for, in words for the user."""
+    return WrittenChat(functools.partial(chat_text, tokenizer, datetime.now()), messages, tools).losses([])
 
 
 def prompt_text(tokenizer: Tokenizer, messages: Messages, begun: bool = False) -> str:
     """The text of `chat_prompt`. If the last message is an answer that has `begun`, the text ends with that."""
     if not begun:
-        return _text(tokenizer, datetime.now(), messages, None, asks=True)
+        return chat_text(tokenizer, datetime.now(), messages, None, asks=True)
     marked = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_MARK} "}]
-    text, mark, rest = _text(tokenizer, datetime.now(), marked, None).rpartition(_MARK)
+    text, mark, rest = chat_text(tokenizer, datetime.now(), marked, None).rpartition(_MARK)
     if not mark:
         raise UserError("the model's chat template has no place for a begun answer; ask without --chat")
     return text if rest.startswith(" ") else text.rstrip()  # as the template trims a message
@@ -63,57 +80,70 @@ def prompt_text(tokenizer: Tokenizer, messages: Messages, begun: bool = False) -
 def encode_chat(
     tokenizer: Tokenizer, messages: Messages, tools: Tools = None
 ) -> tuple[list[int], list[bool]]:
-    """A chat's ids, and which of them are scored: each of the assistant's turns, with its end token."""
+    """A chat's ids, and which of them are scored."""
+    return chat_row(tokenizer, messages, tools)[:2]
+
+
+def chat_row(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> ChatRow:
+    """Each of the assistant's turns is scored with its end token, unless it has a `weight` of 0."""
     day = tokenizer.conventions.chat_date
-    text_of = functools.partial(_text, tokenizer, datetime.fromisoformat(day) if day else datetime.now())
-    whole = text_of(messages, tools)
-    ids, places = tokenizer.encode_located(whole)
-    turn_ends = _turn_ends(tokenizer)
-    all_ends = np.flatnonzero(np.isin(ids, turn_ends))
+    write = functools.partial(chat_text, tokenizer, datetime.fromisoformat(day) if day else datetime.now())
+    chat = WrittenChat(write, messages, tools)
+    ids, places = tokenizer.encode_located(chat.text)
+    starts, stops = np.ascontiguousarray(places.T)
+    ends = stops[np.isin(ids, turn_ends(tokenizer) + tokenizer.end_ids)].tolist()
+    wanted = [turn for turn in chat.answers if messages[turn].get("weight") != 0]
     scored = np.zeros(len(ids), bool)
-    for n, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        if n and whole.startswith(prompt := text_of(messages[:n], tools, asks=True)):
-            start = len(prompt)
-        else:  # some templates write a turn differently once others follow it
-            marked = [*messages[:n], {**message, "content": _MARK}, *messages[n + 1 :]]
-            start = shared_start(whole, text_of(marked, tools))
-        first = int(np.searchsorted(places[:, 1], start, side="right"))
-        ends = all_ends[all_ends >= first]
-        quoted = sum(str(message.get("content")).count(tokenizer.spell([token])) for token in turn_ends)
-        if len(ends) > quoted:
-            scored[first : ends[quoted] + 1] = True
-        else:
-            end = shared_start(whole, text_of(messages[: n + 1], tools))
-            scored[first : np.searchsorted(places[:, 0], end)] = True
-    return ids, scored.tolist()
+    for turn in wanted:
+        start, end = chat.span(turn, ends)
+        scored[np.searchsorted(stops, start, side="right") : np.searchsorted(starts, end)] = True
+    return ChatRow(ids, scored.tolist(), chat.losses(wanted))
 
 
-def _text(tokenizer: Tokenizer, now: datetime, messages: Messages, tools: Tools, asks: bool = False) -> str:
+def chat_text(
+    tokenizer: Tokenizer, now: datetime, messages: Messages, tools: Tools, asks: bool = False
+) -> str:
     if not tokenizer.spells_text:
         raise UserError(
             f"a chat is text, which the {tokenizer.name} tokenizer cannot read; use another model"
         )
     if tokenizer.eos_id < 0:
         raise UserError("a chat's turns end in an EOS, and this model has none; start from another")
-    text = render(
-        tokenizer.conventions.chat_template or DEFAULT_TEMPLATE,
-        now,
-        messages=[{key: value for key, value in one.items() if value is not None} for one in messages],
-        tools=tools,
-        documents=None,
-        add_generation_prompt=asks,
-        **tokenizer.special_tokens,
-    )
-    return well_formed(text)
+    template = tokenizer.conventions.chat_template or DEFAULT_TEMPLATE
+    keys = {"tools": tools, "documents": None, "add_generation_prompt": asks, **tokenizer.special_tokens}
+    turns = list(map(_for_template, messages))
+    try:
+        return well_formed(render(template, now, messages=turns, **keys))
+    except UserError:
+        if any(turn.get("tool_calls") for turn in turns):  # DeepSeek's templates take arguments only as text
+            with suppress(UserError, KeyError, TypeError):
+                return well_formed(
+                    render(template, now, messages=list(map(_arguments_as_text, turns)), **keys)
+                )
+        raise
+
+
+def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As transformers passes it: with no nulls, and with its reasoning under both names that templates read."""
+    turn = {key: value for key, value in message.items() if value is not None}
+    if reasoning := [turn[key] for key in REASONING_KEYS if key in turn]:
+        return {"thinking": reasoning[0], **turn, "reasoning_content": reasoning[0]}
+    return turn
+
+
+def _arguments_as_text(turn: dict[str, Any]) -> dict[str, Any]:
+    def with_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return turn | {"tool_calls": list(map(with_text, turn["tool_calls"]))} if "tool_calls" in turn else turn
 
 
 @functools.lru_cache(maxsize=4)
-def _turn_ends(tokenizer: Tokenizer) -> list[int]:
+def turn_ends(tokenizer: Tokenizer) -> list[int]:
     """The first special token after the assistant's words. Some templates have another for the last turn."""
     chat = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user", "assistant")]
     ends = []
-    for closing in _text(tokenizer, datetime.now(), chat, None).split(_MARK)[2::2]:
+    for closing in chat_text(tokenizer, datetime.now(), chat, None).split(_MARK)[2::2]:
         ends += list(filter(tokenizer.is_special, tokenizer.encode_located(closing)[0]))[:1]
     return list(dict.fromkeys(ends))

@@ -2,36 +2,59 @@
 
 import functools
 import json
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2  # comes with torch
 from jinja2 import nodes
 from jinja2.ext import Extension
+from jinja2.runtime import BlockReference, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nanobst.errors import UserError, first_line
 
 MAX_CHARS = 1 << 24  # of a rendered chat, and of any text made on the way
 MAX_LOOP_STEPS = 1 << 21
+STEPS_PER_CALL = 16  # a macro's call takes about as long as this many steps of a loop
+
+
+class _TooMuch(Exception):
+    """The template has passed one of the bounds."""
 
 
 def render(template: str, now: datetime, **variables: Any) -> str:
-    pieces, size = [], 0
     try:
-        for piece in _compiled(template).generate(strftime_now=now.strftime, _steps=[0], **variables):
-            pieces.append(piece)
-            _check_size(size := size + len(piece))
+        return _joined(_compiled(template).generate(strftime_now=now.strftime, _steps=[0], **variables))
+    except (_TooMuch, RecursionError) as error:
+        raise UserError(
+            f"the model's chat template does not come to an end ({first_line(error)}); mend it, or shorten the chat"
+        ) from None
     except Exception as error:  # a template is a program, and can raise anything
         raise UserError(
             f"the model's chat template failed ({first_line(error)}); check the roles and their order"
         ) from None
-    return "".join(pieces)
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        _check_size(size := size + len(piece))
+    return "".join(kept)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["*", "**"])
+    concat = staticmethod(_joined)  # it joins what a macro or a block has written
+
+    def call(self, context: Any, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        if isinstance(function, Macro | LoopContext | BlockReference):  # each of these can call itself
+            items = args[0] if isinstance(function, LoopContext) and args else ()  # of a recursive loop
+            _count(context, STEPS_PER_CALL + (len(items) if isinstance(items, Sized) else 0))
+            for value in *args, *keywords.values():
+                _bounded(value)
+        return super().call(context, function, *args, **keywords)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         for value, times in [(left, right), (right, left)] if operator == "*" else [(left, right)]:
@@ -71,11 +94,15 @@ def _compiled(template: str) -> jinja2.Template:
 
 @jinja2.pass_context
 def _counted(context: Any, items: Any) -> list[Any]:
-    items, steps = list(items), context["_steps"]
-    steps[0] += len(items) + 1
-    if steps[0] > MAX_LOOP_STEPS:
-        raise ValueError(f"it loops over {MAX_LOOP_STEPS:,} times")
+    items = list(items)
+    _count(context, len(items) + 1)
     return items
+
+
+def _count(context: Any, steps: int) -> None:
+    context["_steps"][0] += steps
+    if context["_steps"][0] > MAX_LOOP_STEPS:
+        raise _TooMuch(f"its loops and macros take over {MAX_LOOP_STEPS:,} steps")
 
 
 def _bounded(value: Any) -> Any:
@@ -86,7 +113,7 @@ def _bounded(value: Any) -> Any:
 
 def _check_size(size: int) -> None:
     if size > MAX_CHARS:
-        raise ValueError(f"it writes over {MAX_CHARS:,} characters")
+        raise _TooMuch(f"it writes over {MAX_CHARS:,} characters")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

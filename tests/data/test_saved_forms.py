@@ -146,6 +146,32 @@ def test_other_habits(name, content, rows, tmp_path):
     assert rows_in(write(tmp_path / name, content)) == rows
 
 
+@pytest.mark.parametrize("at", [0, 3, 196, 250])
+@pytest.mark.parametrize("stray", [('"Wait', 'he left"'), ('"Wait', "he left"), ('"So" she said', '5" long')])
+def test_stray_quotation_marks_merge_no_rows_wherever_they_stand(stray, at, tmp_path, capsys):
+    prompts = [f"p{n}" for n in range(260)]
+    prompts[at], prompts[at + 6] = stray
+    path = write(tmp_path / "a.tsv", "prompt\tanswer\n" + "".join(f"{p}\ta\n" for p in prompts))
+    assert rows_in(path) == [f"${p}[a$]" for p in prompts]
+    assert f"line {at + 2}: " in (said := capsys.readouterr().err) and "marks are read as text" in said
+
+
+def test_cells_that_were_quoted_on_purpose_stay_whole_and_doubt_is_said(tmp_path, capsys):
+    code = [{"prompt": "f", "answer": "def f():\n\tx = 1\n\treturn x"}]
+    assert rows_in(write(tmp_path / "a.tsv", as_table(code, "\t"))) == [f"$f[{code[0]['answer']}$]"]
+    assert "quot" not in capsys.readouterr().err
+    assert rows_in(write(tmp_path / "b.tsv", '"prompt"\t"answer"\n"a\tb\nc"\t"d"\n')) == ["$a\tb\nc[d$]"]
+    assert rows_in(write(tmp_path / "a.csv", 'prompt,answer\n"a,b\nc,d\ne",f\n')) == ["$a,b\nc,d\ne[f$]"]
+    assert "a.csv, line 2: a quoted cell holds lines that look like rows" in capsys.readouterr().err
+
+
+def test_a_large_table_is_judged_again_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr("nanobst.ingest.quoting.REMEMBERED_BYTES", 0)
+    for rows, expected in [('"a\tb\nc"\td', ['$"a[b$]', '$c"[d$]']), ('"a b\nc"\td', ["$a b\nc[d$]"])]:
+        path = write(tmp_path / "a.tsv", f"prompt\tanswer\n{rows}")
+        assert rows_in(path) == rows_in(path) == expected
+
+
 def test_one_column_of_text_may_hold_bare_commas(tmp_path):
     texts = [f"one, two, {n}" for n in range(40)]
     expected = load(write(tmp_path / "a.jsonl", json_lines(texts))).fingerprint
@@ -164,6 +190,7 @@ PAGE = "<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\
         ("a.csv", "prompt,answer,prompt\na,b,c\n", "two columns are named 'prompt'"),
         ("a.csv", "1+1=,2\n2+2=,4\n", "among '1+1=', '2'"),
         ("a.csv", "It was a dark night.\nIt rained.\n", "is no header"),
+        ("a.csv", "Ann sang\nBob slept\n", "is no header"),
         ("a.xlsx", as_zip({"xl/workbook.xml": ""}), "save the sheet as CSV"),
         ("a.zip", as_zip({"a.txt": "text"})[:-9], "no zip archive"),
         ("a.txt.zst", zstandard.compress(b"text " * 99)[:-3], "cut off"),

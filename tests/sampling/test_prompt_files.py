@@ -6,6 +6,7 @@ import string
 import sys
 
 import pytest
+from data_helpers import load
 from plain_sampling import saved, toy
 
 import nanobst
@@ -75,6 +76,48 @@ def test_fields_are_joined_as_training_joins_them(read, capsys):
 def test_files_that_hold_no_clear_prompts(read, text, message):
     with pytest.raises(UserError, match=message):
         read("p.jsonl", text)
+
+
+def test_a_table_without_a_header_loses_no_prompt_unsaid(read, capsys):
+    with pytest.raises(UserError, match="starts with 'Ann sang'.*add a first line `prompt`"):
+        read("p.csv", "Ann sang\nBob slept\n")
+    assert (
+        read("p.csv", "prompt\nAnn sang\n") == [Prompt("Ann sang")] and "warn" not in capsys.readouterr().err
+    )
+    assert read("p.csv", "cat\ndog\n") == [Prompt("dog")]
+    assert "'cat', which is taken for its header" in capsys.readouterr().err
+    assert read("p.csv", "Ann sang\nstory\nBob slept\n") == [Prompt("Bob slept")]
+    assert "rows above the header are passed over (1)" in capsys.readouterr().err
+
+
+def test_a_chat_is_asked_with_its_tools_as_training_writes_it(tmp_path, capsys, monkeypatch):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"n": 1}'}}]}
+    turns, tools = [CHAT[0], call, {"role": "tool", "content": "2"}], [{"name": "f"}]
+    row = {"messages": [*turns, CHAT[1]], "tools": tools}
+    (path := tmp_path / "p.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps({'messages': CHAT[:2]})}")
+    network, tokenizer = toy(string.printable, block_size=256, document_mask=False)
+    batch = load(str(path), tokenizer, val_dataset=str(path), block_size=256).train.rows([0, 1])
+    with_tools, without = (
+        ids[: graded.index(True) + 1]
+        for ids, graded in zip(batch.tokens.tolist(), batch.graded.tolist(), strict=True)
+    )
+    assert '"name": "f"}}]\nuser' in tokenizer.decode(with_tools)
+
+    asked, events = [], nanobst.api._events
+    monkeypatch.setattr(
+        nanobst.api, "_events", lambda *a: asked.extend(t.prompt for t, _, _ in a[0]) or events(*a)
+    )
+    flags = [saved(tmp_path / "m.pt", network, tokenizer), "--device=cpu", "--max_new_tokens=1", "--chat"]
+    sample.main([*flags, f"--prompts={path}"])
+    sample.main([*flags, "--start=a", f"--tools={json.dumps(tools)}"])
+    nanobst.Model(network, tokenizer).generate(turns, chat=True, tools=tools, max_new_tokens=1)
+    assert asked == [with_tools, without, with_tools[: len(asked[2])], with_tools] and len(asked[2]) > len(
+        without
+    )
+    assert "no place" not in capsys.readouterr().err
+    bare = tokenizer.with_conventions(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    nanobst.Model(network, bare).generate("a", chat=True, tools=tools, max_new_tokens=1)
+    assert "no place for the list of tools" in capsys.readouterr().err
 
 
 @pytest.fixture

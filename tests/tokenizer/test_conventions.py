@@ -149,9 +149,18 @@ def test_training_keeps_the_date_that_it_began_with(tmp_path_factory):
             "characters",
         ),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "loops"),
+        ("{% macro f(n) %}{% if n %}{{ f(n-1) }}{{ f(n-1) }}{% endif %}{% endmacro %}{{ f(40) }}", "macros"),
+        ("{% for n in [40] recursive %}{% if n %}{{ loop([n-1, n-1]) }}{% endif %}{% endfor %}", "macros"),
+        ("{% macro f(s) %}{{ f(s ~ s) }}{% endmacro %}{{ f('a') }}", "characters"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "does not come to an end"),
+        (
+            "{% set s %}{% for i in range(9999) %}{{ messages[0].content * 999 }}{% endfor %}{% endset %}",
+            "characters",
+        ),
     ],
 )
-def test_a_bad_template_gets_one_line(template, named):
+def test_a_bad_template_gets_one_line(template, named, monkeypatch):
+    monkeypatch.setattr("nanobst.tokenizer.templates.MAX_LOOP_STEPS", 150_000)
     assert named in refusal(
         chat_prompt, load_tokenizer("byte").with_conventions(chat_template=template), CHAT
     )
