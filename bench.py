@@ -8,6 +8,7 @@ With no name, every benchmark runs. docs/performance.md explains each figure. Th
     all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
     preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
     nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time  cuda_graphs
+    slow_rows  small_run
 """
 
 import json
@@ -29,6 +30,7 @@ class Options:
     text: str = key("", "a local copy of Tiny Shakespeare")
     device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
     seeds: int = key(1, "time_to_loss trains this many, at about three minutes each", least=1)
+    before: str = key("", "another checkout of nanoBST, for small_run to time this one against")
     json: bool = key(False, "end with one JSON object of all the ratios")
     check: bool = key(False, "fail if a figure misses its bar, or if a benchmark that was named is left out")
 
@@ -62,7 +64,9 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     data.preparing,
     data.first_batch,
     data.loading,
+    data.slow_rows,
     runs.time_to_loss,
+    runs.small_run,
     runs.gpu_configs,
     memory.loss_memory,
     memory.sharding_memory,
@@ -93,7 +97,7 @@ def main(argv: list[str]) -> None:
         started = time.perf_counter()
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                found = benchmark(Setup(world.device, text, Path(scratch), options.seeds))
+                found = benchmark(Setup(world.device, text, Path(scratch), options.seeds, options.before))
         except Skipped as reason:
             say(f"{name} is left out: {reason}")
             skipped[name] = str(reason)

@@ -16,6 +16,8 @@ BARS = {
     "host_time_train_gpt2": (0, 1.3),
     "host_time_tinystories_bst": (0, 1.3),
     "host_time_stargraph": (0, 1.3),
+    "speculative_speedup": (1.5, math.inf),
+    "rows_share_of_step": (0, 0.1),
     "prepare_vs_tiktoken": (0.8, math.inf),
     "gpt2_mfu": (0.4, math.inf),
     "stargraph_steps_per_sec": (10, math.inf),

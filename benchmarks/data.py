@@ -2,8 +2,12 @@
 
 import json
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pydoc_data.topics import topics
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -11,6 +15,7 @@ import train
 from benchmarks.timing import Figure, Setup, Skipped, median_of, run_python, seconds
 from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.config import Config
+from nanobst.data import feed
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import UserError
 from nanobst.ingest.writing import cores
@@ -98,6 +103,39 @@ def first_batch(setup: Setup) -> dict[str, Figure]:
     large, small = np.median(times, axis=0).tolist()
     ratios = [a / b for a, b in times]
     return {"first_batch_ratio": median_of(ratios, seconds_at_100_gb=large, seconds_at_10_mb=small)}
+
+
+def slow_rows(setup: Setup) -> dict[str, Figure]:
+    """What Countdown's rows take from the training process, as a share of a step of config/countdown_cpu.py.
+
+    That is the training thread's wait for them, and the time for which another thread of it holds Python's lock.
+    """
+    argv = ["config/countdown_cpu.py", f"--device={setup.device}", f"--out_dir={setup.scratch}", "--overwrite"]
+    argv += "--max_flops=0 --max_iters=60 --eval_interval=0 --eval_iters=1 --print_samples=False".split()
+    steps, make = train.training_steps, feed.batches
+
+    def share(*flags: str) -> float:
+        spent, clock = [0.0], []
+
+        def planned(*given: Any) -> list[feed.Planned]:
+            started, passes = time.thread_time(), list(make(*given))
+            spent[0] += time.thread_time() - started
+            return passes
+
+        def awaited(*given: Any) -> Iterator[Any]:
+            ahead = steps(*given)
+            while True:
+                started, step = time.perf_counter(), next(ahead)
+                spent[0] += time.perf_counter() - started
+                clock.append((time.perf_counter(), spent[0]))
+                yield step
+
+        with patch.object(train, "training_steps", awaited), patch.object(feed, "batches", planned), redirect_stdout(sys.stderr):
+            train.main([*argv, *flags])
+        whole, on_rows = np.subtract(clock[-1], clock[10])
+        return float(on_rows / whole)
+
+    return {"rows_share_of_step": Figure(share(), details={"with_no_workers": share("--data_workers=0")})}
 
 
 def loading(setup: Setup) -> dict[str, Figure]:

@@ -1,9 +1,12 @@
 """Whole runs of train.py: time to a loss, a model to draft with, the GPU configs, and the ways to use several ranks."""
 
 import json
+import os
 import statistics
+import subprocess
 import sys
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from nanobst.api import load
 from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.config import Config
 from nanobst.overrides import read_overrides
+from nanobst.paths import checkout_root
 from nanobst.world import World
 
 NANOGPT_CPU_RECIPE = """config/train_shakespeare_char.py --compile=False --eval_iters=20 --log_interval=1
@@ -59,6 +63,25 @@ def time_to_loss(setup: Setup) -> dict[str, Figure]:
     return {
         "time_to_loss_speedup": median_of([s["recipe_seconds"] / s["seconds"] for s in seeds], seeds=seeds)
     }
+
+
+def small_run(setup: Setup) -> dict[str, Figure]:
+    """config/maze_cpu.py as a whole command on one thread in float32: another checkout's time over this one's."""
+    if not setup.before:
+        raise Skipped("it needs a checkout to compare with; pass --before=PATH")
+    found = {}
+    for name, root in ("before", Path(setup.before).resolve()), ("now", checkout_root()):
+        folder, env = setup.scratch / name, os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)}
+        flags = ["--device=cpu", "--dtype=float32", f"--out_dir={folder}"]
+        command, cpu = [sys.executable, "train.py", "config/maze_cpu.py", *flags], sum(os.times()[2:4])
+        wall = seconds(partial(subprocess.run, command, cwd=root, env=env, capture_output=True, check=True))
+        rows = read_rows(folder / "metrics.csv")
+        found[name] = {key: float(rows[-1][key]) for key in ("step", "val_accuracy")} | {
+            "seconds": wall,
+            "cpu_seconds": sum(os.times()[2:4]) - cpu,
+            "mfu": statistics.median(float(row["mfu"]) for row in rows[1:]),
+        }
+    return {"small_run_speedup": Figure(found["before"]["seconds"] / found["now"]["seconds"], details=found)}
 
 
 def speculative(setup: Setup, draft_tokens: int = 6, length: int = 96) -> dict[str, Figure]:

@@ -26,6 +26,7 @@ class Setup:
     text: Path | None  # a local Tiny Shakespeare
     scratch: Path
     seeds: int = 1  # of the benchmarks that train to a loss
+    before: str = ""  # another checkout
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Choose the device, the precision and the compiler, and know how fast the device can be."""
 
 import ctypes
+import mmap
 import os
 import platform
 import re
@@ -54,6 +55,8 @@ def claim_device(name: str) -> torch.device:
         torch.set_float32_matmul_precision("high")
     if device.type == "cpu":
         tune_allocator(for_speed=alone)
+        if alone:
+            ask_for_huge_pages()
     return device
 
 
@@ -96,6 +99,19 @@ def tune_allocator(for_speed: bool) -> None:
         # glibc 2.34 and older refuse over 32 MiB, and a trim threshold with no mmap threshold is slower than neither.
         if any(libc.mallopt(mmap_threshold, size) for size in ((2**28, 2**25) if for_speed else (2**19,))):
             libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)
+
+
+def ask_for_huge_pages() -> None:
+    """Grow the heap, and have Linux back it with huge pages, with which a small model's step is a tenth faster.
+
+    They take no memory until they are used.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc, size = ctypes.CDLL(None), 2**28 - 2**20  # under the size that glibc would map apart from its heap
+        libc.malloc.restype = ctypes.c_void_p
+        if start := libc.malloc(size):
+            libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(start))
 
 
 def training_clock() -> float:

@@ -14,6 +14,7 @@ from torch import Tensor
 from nanobst.errors import warn
 from nanobst.fast import check, decodable
 from nanobst.nn import attention
+from nanobst.sampling.threads import threads_for
 from nanobst.sampling.windows import Network, Passage, Window, padded, passes, read_passages
 
 FIRST_SLOTS = 32
@@ -153,7 +154,8 @@ class CachedReader:
         if run > 1 or min(lengths) < used:
             mask = torch.arange(used, device=device) <= slots[:, None, :, None]
         cache = [_Layer(self, layer, rows, slots, used, mask) for layer in range(self.layers)]
-        return self.model.encode(tokens, self.reverse, slots, cache)
+        with threads_for(B * run, self.model.config):
+            return self.model.encode(tokens, self.reverse, slots, cache)
 
     def _fill(self, rows: list[int], run: int) -> Tensor:
         """Encode all that these rows should hold. Rows with the same text, as at a prompt, share the work."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from nanobst.nn.lookahead import Past
 from nanobst.randomness import derive_seed
 from nanobst.sampling.drafts import Draft, check_finite, odds
+from nanobst.sampling.threads import threads_for
 from nanobst.sampling.writing_task import WritingTask
 
 
@@ -33,8 +34,9 @@ def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
     while not task.ending(text.tokens):
         states, below = _read(model, reader, task.near + text.tokens + guesses, unread + len(guesses))
         lengths = [task.counted(text.tokens + guesses[:n]) for n in range(len(guesses) + 1)]
-        log_probs = task.allowed(check_finite(task.log_probs(states[0, -len(lengths) :])), lengths).cpu()
-        tokens = _checked(log_probs, guesses, guessed_from, task, draws)
+        with threads_for(len(lengths), model.config):
+            log_probs = task.allowed(check_finite(task.log_probs(states[0, -len(lengths) :])), lengths).cpu()
+            tokens = _checked(log_probs, guesses, guessed_from, task, draws)
         for token, log_prob in zip(tokens, log_probs[range(len(tokens)), tokens].tolist(), strict=True):
             if not task.ending(text.tokens):
                 text.add(token, log_prob)
@@ -48,17 +50,29 @@ def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
             past.tokens = task.near + text.tokens
             past.states = torch.cat([past.states, states[:, :kept]], dim=1)
             past.below_last_block = torch.cat([past.below_last_block, below[:, :kept]], dim=1)
-            for logits in islice(model.draft(past), min(room, task.decoding.draft_tokens)):
-                if task.decoding.temperature == 0:
-                    guesses.append(int(logits.argmax()))
-                else:
-                    allowed = task.allowed(logits[None].float(), [task.counted(text.tokens + guesses)])
-                    guessed_from.append(_distribution(allowed.cpu(), task)[0])
-                    guesses.append(_draw(guessed_from[-1], draws))
-                if guesses[-1] in task.end_ids:  # what follows it would be another document
-                    break
-                past.tokens.append(guesses[-1])
+            with threads_for(1, model.config):
+                guesses, guessed_from = _guess(task, past, text, min(room, task.decoding.draft_tokens), draws)
     text.ending = task.ending(text.tokens)
+
+
+def _guess(
+    task: WritingTask, past: Past, text: Draft, count: int, draws: np.random.Generator
+) -> tuple[list[int], list[Tensor]]:
+    """Up to `count` drafted tokens and, unless they are greedy, the distributions that they were drawn from."""
+    model: Any = task.model
+    guesses: list[int] = []
+    guessed_from = []
+    for logits in islice(model.draft(past), count):
+        if task.decoding.temperature == 0:
+            guesses.append(int(logits.argmax()))
+        else:
+            allowed = task.allowed(logits[None].float(), [task.counted(text.tokens + guesses)])
+            guessed_from.append(_distribution(allowed.cpu(), task)[0])
+            guesses.append(_draw(guessed_from[-1], draws))
+        if guesses[-1] in task.end_ids:  # what follows it would be another document
+            break
+        past.tokens.append(guesses[-1])
+    return guesses, guessed_from
 
 
 def _read(model: Any, reader: Any, tokens: list[int], count: int) -> tuple[Tensor, Tensor]:

@@ -94,3 +94,16 @@ def test_what_cannot_draft_is_refused():
         nanobst.load(random_checkpoint()).generate("The", draft_tokens=2)
     with pytest.raises(UserError, match="speeds up AR"):
         random_model("linear").generate("a", draft_tokens=2, sampling_mode="beam")
+
+
+@pytest.mark.parametrize("width, threads", [(16, 1), (512, 2)])
+def test_a_small_model_checks_its_drafts_on_one_thread_and_leaves_the_others_to_its_caller(width, threads):
+    model, seen = random_model("nextlat", n_embd=width, n_layer=1), []
+    model.network.encoder.register_forward_pre_hook(lambda *_: seen.append(torch.get_num_threads()))
+    torch.set_num_threads(2)
+    try:
+        pieces = model.stream("a", draft_tokens=2, min_new_tokens=6, max_new_tokens=6)
+        assert {torch.get_num_threads() for _ in pieces} == {2}
+    finally:
+        torch.set_num_threads(1)
+    assert seen[-1] == threads
