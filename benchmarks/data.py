@@ -110,8 +110,19 @@ def slow_rows(setup: Setup) -> dict[str, Figure]:
 
     That is the training thread's wait for them, and the time for which another thread of it holds Python's lock.
     """
-    argv = ["config/countdown_cpu.py", f"--device={setup.device}", f"--out_dir={setup.scratch}", "--overwrite"]
-    argv += "--max_flops=0 --max_iters=60 --eval_interval=0 --eval_iters=1 --print_samples=False".split()
+    argv = [
+        "config/countdown_cpu.py",
+        f"--device={setup.device}",
+        f"--out_dir={setup.scratch}",
+        "--overwrite",
+    ]
+    argv += [
+        "--max_flops=0",
+        "--max_iters=60",
+        "--eval_interval=0",
+        "--eval_iters=1",
+        "--print_samples=False",
+    ]
     steps, make = train.training_steps, feed.batches
 
     def share(*flags: str) -> float:
@@ -130,7 +141,11 @@ def slow_rows(setup: Setup) -> dict[str, Figure]:
                 clock.append((time.perf_counter(), spent[0]))
                 yield step
 
-        with patch.object(train, "training_steps", awaited), patch.object(feed, "batches", planned), redirect_stdout(sys.stderr):
+        with (
+            patch.object(train, "training_steps", awaited),
+            patch.object(feed, "batches", planned),
+            redirect_stdout(sys.stderr),
+        ):
             train.main([*argv, *flags])
         whole, on_rows = np.subtract(clock[-1], clock[10])
         return float(on_rows / whole)
