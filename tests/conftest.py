@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import random
@@ -7,7 +8,10 @@ import pytest
 import tiktoken
 import torch
 
+from nanobst import hardware
+
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
+hardware.matmul_peak = functools.cache(hardware.matmul_peak)  # each run would measure it again
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,6 +20,10 @@ class WordTokenizer(Tokenizer):
         self.words, self.spaced, self.spells_text = list(words), spaced, not spaced
         self._ids = {word: token for token, word in enumerate([*words, EOS])}
         self._lengths = sorted({len(word) for word in self._ids}, reverse=True)
+        # A text of only these can be read in one way, a character at a time, which is faster.
+        self._letters = {word for word in words if len(word) == 1} - {
+            word[0] for word in self._ids if word[1:]
+        }
         self._word_bytes = {token: self._bytes(token) for token in range(len(words))}
 
     @property
@@ -28,6 +32,8 @@ class WordTokenizer(Tokenizer):
         return re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))))
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
+        if self._letters.issuperset(text):
+            return np.array([self._ids[letter] for letter in text], np.int32)
         ids, place = [], 0
         while place < len(text):
             for length in self._lengths:
