@@ -135,7 +135,7 @@ class MTP(GPT):
             told = torch.tensor([past.tokens[start + k : end + k]], device=below.device)
             states, matrix, earlier = self.run_head(k, below, earlier, told, layout, past.caches[k])
             past.caches[k].length = end
-            yield matrix @ states[0, -1]
+            yield matrix @ states[0, -1].to(matrix.dtype)
 
     def flops(self, inputs: Inputs) -> int:
         config, (B, T) = self.config, inputs.scored.shape

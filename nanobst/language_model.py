@@ -18,6 +18,7 @@ from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.nn import attention
 from nanobst.nn.attention import LayerCache, MaskFunction
+from nanobst.nn.output_layer import OutputLayer
 from nanobst.randomness import derive_seed
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class LanguageModel(nn.Module):
             raise UserError("a model needs its vocabulary's size; set vocab_size")
         self.config = config
         self.token_embedding = nn.Embedding(config.vocab_size, config.n_embd)
-        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        self.lm_head: nn.Linear = OutputLayer(config.n_embd, config.vocab_size, bias=False)
         self.tie_weights()
 
     # ---- The definition

@@ -21,6 +21,7 @@ from nanobst.fast import check
 from nanobst.fast.pair_loss import pair_cross_entropy
 from nanobst.language_model import LanguageModel
 from nanobst.nn import norms
+from nanobst.nn.output_layer import OutputLayer
 
 ROWS, VOCABULARY = 8, 16
 SCALES = (0.1, 1, 100)  # of the inputs: a clamp or a soft cap shows only on large ones
@@ -41,7 +42,7 @@ def _has_hooks(layer: nn.Module) -> bool:
 
 
 def is_bare_matrix(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear and layer.bias is None and not _has_hooks(layer)
+    return type(layer) in (nn.Linear, OutputLayer) and layer.bias is None and not _has_hooks(layer)
 
 
 def predict_only_applies_lm_head(model: Any) -> bool:
