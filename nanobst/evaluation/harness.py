@@ -6,6 +6,7 @@ A task is one of the harness's names, or the path of your own task's .yaml file.
 """
 
 import json
+import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -54,7 +55,28 @@ def find_tasks(options: Options) -> tuple[list[str], Any]:
             raise UserError(
                 f"there is no task {name}; " + (f"did you mean {near}?" if near else "see lm-eval ls tasks")
             )
+        if _runs_code(name, manager.task_index):  # some of these fail as soon as they are loaded
+            raise _refusal_of_code(name)
     return [str(files.get(name, name)) for name in options.tasks], manager
+
+
+def _runs_code(task: Any, index: dict[str, Any]) -> bool:
+    """Of a task, a group or a tag, given by its name or its settings, or of a list of them."""
+    if isinstance(task, list):
+        return any(_runs_code(member, index) for member in task)
+    if isinstance(task, dict):
+        return bool(task.get("unsafe_code")) or _runs_code(task.get("task"), index)
+    if task not in index:
+        return False
+    settings = index[task].cfg or {"task": list(index[task].tags)}  # a tag has only members
+    return bool(settings.get("unsafe_code")) if settings.get("task") == task else _runs_code(settings, index)
+
+
+def _refusal_of_code(task: str) -> UserError:
+    return UserError(
+        f"{task} would run code that the model writes; drop it, or call the harness from Python in a sandbox, "
+        "with confirm_run_unsafe_code=True"
+    )
 
 
 def main(argv: list[str]) -> dict[str, Any]:
@@ -80,6 +102,10 @@ def main(argv: list[str]) -> dict[str, Any]:
         raise UserError(
             f"a task's data is out of reach ({first_line(error)}); check the network or its path"
         ) from None
+    except ValueError as error:
+        if unsafe := re.search(r"task: (.+) which is marked as unsafe", str(error)):
+            raise _refusal_of_code(unsafe[1]) from None
+        raise
     utils = require("lm_eval.utils", "harness")
     print(
         json.dumps(results["results"], default=utils.handle_non_serializable)
