@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,27 +13,33 @@ import pytest
 from data_helpers import documents, documents_of, ids_of, load, marked, own_cache, refusal, write  # noqa: F401
 
 from nanobst.errors import UserError
-from nanobst.ingest import downloads, recipes
+from nanobst.ingest import recipes
 from nanobst.ingest.downloads import Remote, download, hub_files
+from nanobst.tokenizer.model_files import Repository
 
 TEXT = b"To be, or not to be: that is the question.\n" * 99
+COMMIT = "1" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server, asked = self.server, self.headers.get("Range")
-        server.requests.append((self.path, asked))
-        server.tokens[self.path] = self.headers.get("Authorization")
-        if server.statuses and (status := server.statuses.pop(0)):
-            return self.send_error(status)
-        if self.path not in server.files:
-            return self.send_error(404)
-        start = int(asked[6:-1]) if asked and server.honours_ranges else 0
-        body = server.files[self.path][start:]
+    def do_HEAD(self):
+        path, asked = self.path.partition("?")[0], self.headers.get("Range")
+        self.server.tokens[path] = self.headers.get("Authorization")
+        if self.server.status or path not in self.server.files:
+            return self.send_error(self.server.status or 404)
+        start = int(asked[6:].partition("-")[0]) if asked else 0
+        body = self.server.files[path][start:]
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(self.server.files[path]).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
-        self.wfile.write(body[: server.drops.pop(0) if server.drops else None])
+        return body
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        if body := self.do_HEAD():
+            self.wfile.write(body[: self.server.drops.pop(0) if self.server.drops else None])
 
     def log_message(self, *arguments):
         pass
@@ -41,19 +48,21 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.requests, server.drops, server.honours_ranges = (
-            {"/input.txt": TEXT},
-            [],
-            [],
-            True,
-        )
-        server.tokens, server.statuses = {}, []
+        server.files, server.requests, server.drops = {"/input.txt": TEXT}, [], []
+        server.tokens, server.status = {}, 0
         monkeypatch.setenv("HF_TOKEN", "made-up")
         monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between retries
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.remote = Remote(f"{server.url}/input.txt", len(TEXT), hashlib.sha256(TEXT).hexdigest())
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        hub = pytest.importorskip("huggingface_hub.constants", reason="needs the hub extra")
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in importlib.import_module("huggingface_hub.file_download"), hub:  # 0.36 has it in both
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(hub, "ENDPOINT", server.url)  # HF_ENDPOINT is read on import
+        monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(hub, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hub, "HF_HUB_ETAG_TIMEOUT", 10)
         monkeypatch.setattr(recipes, "SHAKESPEARE", server.remote)
         monkeypatch.setattr(recipes, "checkout_root", lambda: tmp_path / "checkout")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -61,29 +70,28 @@ def server(monkeypatch, tmp_path):
         server.shutdown()
 
 
-def host(server, repository, files, folder=""):
-    listing = [{"path": "README.md", "size": 1}]
+def host(server, repository, files):
+    """Its files are served by their commit, and not as those of the main branch."""
+    listing = [{"rfilename": "README.md", "size": 1}]
     for name, content in files.items():
-        server.files[f"/datasets/{repository}/resolve/main/{name}"] = content
-        listing.append(
-            {"path": name, "size": len(content), "lfs": {"oid": hashlib.sha256(content).hexdigest()}}
-        )
-    server.files[f"/api/datasets/{repository}/tree/main{folder}"] = json.dumps(listing).encode()
+        server.files[f"/datasets/{repository}/resolve/{COMMIT}/{name}"] = content
+        lfs = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+        listing.append({"rfilename": name, "size": len(content), "lfs": lfs})
+    info = {"id": repository, "sha": COMMIT, "siblings": listing}
+    server.files[f"/api/datasets/{repository}"] = json.dumps(info).encode()
 
 
 def script(name):
     return importlib.import_module(f"data.{name}.prepare").main
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_download_resumes_within_a_run_and_after_it(server, honours_ranges, tmp_path):
-    server.drops, server.honours_ranges = [100, 200, 0], honours_ranges
-    with pytest.raises(UserError, match="closed early.*--input"):
-        download(server.remote, tmp_path)
-    assert not (tmp_path / "input.txt").exists()
-    assert download(server.remote, tmp_path).read_bytes() == TEXT
-    assert [asked for _, asked in server.requests][:2] == [None, "bytes=100-"]
-    assert not honours_ranges or server.requests[-1][1] == "bytes=300-"
+def test_a_download_that_is_cut_off_gets_no_name_and_succeeds_later(server, tmp_path):
+    server.drops = [100]
+    with pytest.raises(UserError, match="cut off.*--input"):
+        download(server.remote, tmp_path / "to")
+    assert not list((tmp_path / "to").iterdir())
+    assert download(server.remote, tmp_path / "to").read_bytes() == TEXT
+    assert [path.name for path in (tmp_path / "to").iterdir()] == ["input.txt"]
 
 
 def test_wrong_content_a_missing_file_and_no_server_fail_in_one_line(server):
@@ -135,7 +143,7 @@ def test_openwebtext_reads_parquet(server, tmp_path):
     pyarrow = pytest.importorskip("pyarrow", reason="needs the parquet extra")
     pytest.importorskip("pyarrow.parquet").write_table(pyarrow.table({"text": documents(50)}), "a")
     files = {"plain_text/train-00000-of-00001.parquet": (tmp_path / "a").read_bytes()}
-    host(server, "Skylion007/openwebtext", files, "/plain_text")
+    host(server, "Skylion007/openwebtext", files | {"other/train-1.parquet": b"no"})
     script("openwebtext")(["--tokenizer=byte"])
     data = load("openwebtext")
     assert sorted(documents_of(data, "train") + documents_of(data, "val")) == sorted(documents(50))
@@ -147,32 +155,43 @@ def test_fineweb_appears_only_when_all_its_shards_have(server):
 
     files = {f"fineweb_{'train' if n else 'val'}_{n:06}.bin": shard(n) for n in range(4)}
     host(server, "kjj0/fineweb10B-gpt2", files)
-    del server.files["/datasets/kjj0/fineweb10B-gpt2/resolve/main/fineweb_train_000003.bin"]
+    del server.files[f"/datasets/kjj0/fineweb10B-gpt2/resolve/{COMMIT}/fineweb_train_000003.bin"]
     with pytest.raises(UserError, match="404"):
         script("fineweb")([])
     assert "not prepared yet" in refusal("fineweb")
     script("fineweb")(["--shards=2"])
     data = load("fineweb", vocab_size=4)
     assert (ids_of(data.train), ids_of(data.val)) == ([1] * 20 + [2] * 20, [0] * 20)
-    assert sum("000001" in path for path, _ in server.requests) == 1
+    assert sum("000001" in path for path in server.requests) == 1
 
 
-def test_the_hub_alone_gets_the_token_and_a_busy_one_is_asked_again(server, tmp_path):
-    pytest.importorskip("huggingface_hub", reason="needs the hub extra")
+def test_the_hub_alone_gets_the_token_and_its_files_are_checked(server, tmp_path):
     host(server, "some/set", {"a.txt": TEXT})
-    server.statuses = [503, 0, 429, 502]
     [remote] = hub_files("some/set", "", "*.txt")
-    server.drops = [100]
-    assert download(remote, tmp_path).read_bytes() == TEXT and server.requests[-1][1] == "bytes=100-"
-    assert set(server.tokens.values()) == {"Bearer made-up"}
+    server.files[address := f"/datasets/some/set/resolve/{COMMIT}/a.txt"] = TEXT.upper()
+    with pytest.raises(UserError, match="SHA-256"):
+        download(remote, tmp_path)
+    server.files[address] = TEXT
+    assert download(remote, tmp_path).read_bytes() == TEXT
+    assert {server.tokens[address], server.tokens["/api/datasets/some/set"]} == {"Bearer made-up"}
     download(server.remote, tmp_path)
     assert server.tokens["/input.txt"] is None
-    server.statuses = [401]
+    server.status = 401
     with pytest.raises(UserError, match="401.*HF_TOKEN"):
         hub_files("some/set", "", "*.txt")
 
 
-def test_the_hub_serves_without_its_library_too(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(downloads, "_has_hub_library", lambda: False)
-    host(server, "some/set", {"a.txt": TEXT})
-    assert download(hub_files("some/set", "", "*.txt")[0], tmp_path).read_bytes() == TEXT
+def test_without_the_hubs_library_a_large_dataset_names_the_extra(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(UserError, match=r"\[hub\]"):
+        script("fineweb")([])
+    assert load("shakespeare_char").tokenizer.vocab_size > 10
+
+
+def test_a_models_files_are_of_one_commit_though_another_is_pushed(server):
+    server.files["/some/model/resolve/main/config.json"] = b"{}"
+    repository = Repository("some/model")
+    repository.need("config.json")
+    server.files["/some/model/resolve/main/weights"] = b"newer"
+    server.files[f"/some/model/resolve/{COMMIT}/weights"] = b"of that config"
+    assert repository.need("weights").read_bytes() == b"of that config"
