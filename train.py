@@ -138,7 +138,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
         world.from_rank_0(lambda: run_folder.clear(folder, checkpoints=not starts_in_place))
     wants_to_stop = cleanup.enter_context(signals.stop_requests())
     steps = range(progress.step, schedule.expected_last_step(config, dataset, progress))
-    log = cleanup.enter_context(closing(Log(config, world, dtype, progress.run_id, steps)))
+    log = cleanup.enter_context(closing(Log(config, world, dtype, progress.run_id, steps, progress.metrics)))
     world.from_rank_0(lambda: recording.write(given, config, dataset, progress, world))
     log.introduce(model, dataset)
     saver = cleanup.enter_context(closing(Saver(config.checkpoint_format, world)))
@@ -515,7 +515,7 @@ def rotate(config: Config, run_id: str, moves: dict[str, str], kept: set[str] | 
         if is_wanted or not run_folder.is_disposable(path, run_id):
             kept.add(path.name)
         else:
-            atomic.remove(path)
+            run_folder.remove_unless_open(path)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL = ".partial"  # suffix of anything half written or half deleted
+PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 2)  # seconds between the tries of a rename
 
 
 def partial_path(path: Path) -> Path:
@@ -40,8 +42,17 @@ def publish(finished: Path, path: Path) -> None:
     """Give a finished file or folder its real name, durably."""
     if path.exists() and (path.is_dir() or finished.is_dir()):  # a rename only replaces a file with a file
         remove(path)
-    os.replace(finished, path)
+    _rename(finished, path)
     sync_folder(path.parent)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either one open, which is mostly for a moment."""
+    for pause in PAUSES:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
 
 
 def remove(path: Path) -> None:

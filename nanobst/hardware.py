@@ -123,9 +123,14 @@ def training_clock() -> float:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Try torch.compile on a trifle, and warn once if this machine lacks what it needs."""
+    """Try torch.compile on a tiny layer, forward and backward, and warn if this machine lacks what it needs."""
+    if device.type == "mps":
+        warn("running without torch.compile, which is a prototype on Apple GPUs; --compile=False hides this")
+        return False
     try:
-        torch.compile(lambda x: x * x + 1, dynamic=False)(torch.ones(64, device=device))
+        with torch.inference_mode(False), torch.enable_grad():
+            weight = torch.ones(16, 16, device=device, requires_grad=True)
+            torch.compile(lambda w: (w @ w).log_softmax(dim=1), dynamic=False)(weight).sum().backward()
     except Exception as error:
         warn(f"running without torch.compile ({first_line(error)}); --compile=False skips this check")
         return False

@@ -95,6 +95,7 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
 
     Nodes count restarts differently, so each rank draws a ticket and rank 0 answers it with the prefix.
     """
+    store.delete_key("exception_dump")  # NCCL leaves this outside any prefix, and workers that see it abort
     if rank > 0:
         prefix = store.get(f"answer/{store.add('tickets', 1)}").decode()
         store.add(f"{prefix}/joined", 1)

@@ -1,14 +1,18 @@
 """The code that only a GPU would reach, as far as it can be run without one."""
 
+import re
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from small_models import LEAN, is_fused, make, random_batch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 from torch._subclasses import FakeTensorMode
 
-from nanobst import hardware
+from nanobst import hardware, world
 from nanobst.batch import named_losses
 from nanobst.fast import token_loss
 from nanobst.nn import attention
@@ -120,3 +124,27 @@ def test_a_pass_stays_on_its_device_and_never_waits_for_it(keys, monkeypatch):
     assert all(
         tensor.device == meta for tensor in [*measured.values(), *(p.grad for p in model.parameters())]
     )
+
+
+def test_restarted_workers_do_not_see_the_failure_that_nccl_noted():
+    store = torch.distributed.HashStore()
+    store.set("exception_dump", "0")
+    world.unused_part(store, rank=0, size=1)
+    assert not store.check(["exception_dump"])
+
+
+@pytest.mark.slow
+def test_nothing_is_compiled_on_a_mac_or_where_a_backward_pass_cannot_be(monkeypatch, capsys):
+    def refuse(graph, inputs):
+        raise RuntimeError("no kernel")
+
+    def compile_with(backward):
+        backend = aot_autograd(fw_compiler=nop, bw_compiler=backward)
+        monkeypatch.setattr(torch, "compile", partial(compile, backend=backend))
+        with torch.inference_mode():
+            return hardware.can_compile(torch.device("cpu"))
+
+    compile = torch.compile
+    assert compile_with(nop) and not hardware.can_compile(torch.device("mps"))
+    assert not compile_with(refuse)
+    assert re.search("Apple GPUs.*\\n.*no kernel", capsys.readouterr().err)

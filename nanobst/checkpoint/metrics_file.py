@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +17,18 @@ from nanobst.errors import UserError, warn
 FIRST_COLUMNS = ["step", "epoch", "lr", "train_loss", "grad_norm", "tokens_per_sec", "val_loss"]
 
 
+def stand_in(path: Path) -> Path:
+    """Where the log goes on while `path` cannot be changed, as when Excel has it open on Windows."""
+    return path.with_name(f"{path.stem}.newer.csv")
+
+
+def _newest(path: Path) -> Path:
+    return stand_in(path) if path.name == "metrics.csv" and stand_in(path).exists() else path
+
+
 def read_table(path: Path) -> dict[int, dict[str, str]]:
     """Line number -> that row's filled cells. A kill may have torn the file, or a spreadsheet saved it again."""
-    text = as_resaved(path.read_bytes()).replace("\0", "")
+    text = as_resaved(_newest(path).read_bytes()).replace("\0", "")
     for delimiter in ",;\t":
         try:
             lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -45,6 +54,7 @@ def read_table(path: Path) -> dict[int, dict[str, str]]:
 
 def read_rows(path: Path) -> list[dict[str, str]]:
     """The rows that have a step; none if the file is missing or empty."""
+    path = _newest(path)
     rows = read_table(path).values() if path.exists() and path.stat().st_size else []
     steps = [(row, re.fullmatch(r"(\d+)(\.0*)?", row.get("step", ""))) for row in rows]
     return [row | {"step": step[1]} for row, step in steps if step]
@@ -89,7 +99,7 @@ def _scan(path: Path, up_to_step: float) -> _Scan | None:
 
 def last_row(path: Path) -> dict[str, str]:
     """Empty if there is none, or the file cannot be read."""
-    if scan := _scan(path, float("inf")):
+    if scan := _scan(_newest(path), float("inf")):
         return scan.last
     try:
         return next(iter(read_rows(path)[-1:]), {})
@@ -100,10 +110,36 @@ def last_row(path: Path) -> dict[str, str]:
 class MetricsFile:
     def __init__(self, path: Path, step: int) -> None:
         """Rows after `step` came from work that a kill undid, so they go."""
-        self.path, self.columns, self.last_step, self.size = path, FIRST_COLUMNS, -1, 0
-        self._keep_up_to(step)
+        self.home, self.path = path, _newest(path)
+        self.columns, self.last_step, self.size = FIRST_COLUMNS, -1, 0
+        self._change(lambda: self._keep_up_to(step))
 
     def write(self, row: Mapping[str, Any]) -> None:
+        self._change(lambda: self._append(row))
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that the rows up to it survive a power cut if it does."""
+        with suppress(FileNotFoundError, PermissionError), open(self.path, "r+b") as file:
+            os.fsync(file.fileno())
+
+    def _change(self, change: Callable[[], None]) -> None:
+        """In a copy, for as long as another program holds the file."""
+        if self.path != self.home:
+            with suppress(PermissionError, FileNotFoundError):
+                self.path.replace(self.home)
+            self.path = _newest(self.home)
+        try:
+            change()
+        except PermissionError:
+            if self.path != self.home:
+                raise
+            self.path = stand_in(self.home)
+            with atomic_file(self.path) as copy:
+                copy.write(self.home.read_bytes())
+            warn(f"{self.home} is held by another program; until that lets go, the log is {self.path.name}")
+            change()
+
+    def _append(self, row: Mapping[str, Any]) -> None:
         was_touched = not self.path.exists() or self.path.stat().st_size != self.size  # deleted or edited
         if was_touched or row["step"] <= self.last_step:
             self._keep_up_to(row["step"] - 1)
@@ -112,11 +148,6 @@ class MetricsFile:
         with open(self.path, "a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
         self.last_step, self.size = row["step"], self.path.stat().st_size
-
-    def sync(self) -> None:
-        """Before a checkpoint, so that the rows up to it survive a power cut if it does."""
-        with suppress(FileNotFoundError), open(self.path, "r+b") as file:
-            os.fsync(file.fileno())
 
     def _keep_up_to(self, step: int) -> None:
         if scan := _scan(self.path, step):
@@ -136,7 +167,6 @@ class MetricsFile:
             return []
 
     def _add_columns(self, added: list[str]) -> None:
-        self.columns = [*self.columns, *added]
         with (
             atomic_file(self.path) as new,
             open(self.path, encoding="utf-8", errors="replace", newline="") as old,
@@ -144,9 +174,10 @@ class MetricsFile:
             text = io.TextIOWrapper(new, "utf-8", newline="")
             rows, writer = csv.reader(old), csv.writer(text, lineterminator="\n")
             next(rows)
-            writer.writerow(self.columns)
+            writer.writerow([*self.columns, *added])
             writer.writerows(row + [""] * len(added) for row in rows)
             text.detach()
+        self.columns = [*self.columns, *added]
 
     def _rewrite(self, rows: list[dict[str, str]]) -> None:
         self.columns = list(dict.fromkeys([*self.columns, *(name for row in rows for name in row)]))

@@ -1,5 +1,6 @@
 """Look into a run folder: its checkpoints, its pointer files and its lock."""
 
+import functools
 import json
 import os
 import re
@@ -13,8 +14,8 @@ import torch.distributed as dist
 from nanobst._text import as_resaved
 from nanobst.atomic import PARTIAL, remove, write_text
 from nanobst.checkpoint.format import Checkpoint, NewerFormat, read_checkpoint, read_header
-from nanobst.checkpoint.metrics_file import is_our_metrics_file
-from nanobst.errors import UserError, warn
+from nanobst.checkpoint.metrics_file import is_our_metrics_file, stand_in
+from nanobst.errors import UserError, say, warn
 from nanobst.run_record import FOLDER, LAUNCH, launch_folders, read_json
 
 LATEST, BEST, RECOVERY = POINTERS = ("latest_ckpt", "best_ckpt", "recovery_ckpt")
@@ -155,6 +156,19 @@ def is_disposable(path: Path, run_id: str) -> bool:
     return loop.get("run_id") == run_id and loop.get("file_name") == path.name and not loop.get("keep")
 
 
+def remove_unless_open(path: Path) -> None:
+    """Windows deletes no file that another program has open, such as a checkpoint that is being sampled."""
+    try:
+        remove(path)
+    except PermissionError:
+        _say_that_it_stays(path)
+
+
+@functools.cache
+def _say_that_it_stays(path: Path) -> None:
+    say(f"{path} is in use or protected, so it stays until a later save can delete it")
+
+
 def holds_a_run(folder: Path) -> bool:
     return bool(checkpoints_in(folder)) or (folder / NANOGPT_CHECKPOINT).exists()
 
@@ -167,7 +181,8 @@ def _remove_partial_files(folder: Path) -> None:
 def clear(folder: Path, checkpoints: bool = True) -> None:
     """Make way for a fresh run. Files that are not a run's stay."""
     _remove_partial_files(folder)
-    for path in [folder / INFO, folder / "metrics.csv", *folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")]:
+    metrics, events = folder / "metrics.csv", folder.glob(f"{TENSORBOARD}/events.out.tfevents.*")
+    for path in [metrics, stand_in(metrics), folder / INFO, *events]:
         remove(path)
     if recorded := [path for path in launch_folders(folder).values() if (path / LAUNCH).exists()]:
         for path in [folder / FOLDER / "repeat.sh", *recorded]:
@@ -258,6 +273,8 @@ def claimed(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if created and os.listdir(folder) == [".lock"]:  # refused before it began: leave no trace
-                os.remove(folder / ".lock")
-                folder.rmdir()
+            file.close()  # Windows deletes no open file
+            with suppress(OSError):  # which would hide why the run ended
+                if created and os.listdir(folder) == [".lock"]:  # refused before it began: leave no trace
+                    os.remove(folder / ".lock")
+                    folder.rmdir()

@@ -19,8 +19,16 @@ from nanobst.world import World, choose_parallelism
 
 
 class Log:
-    def __init__(self, config: Config, world: World, dtype: torch.dtype, run_id: str, steps: range) -> None:
-        """`steps` runs from the step that this launch starts at to the run's last."""
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        dtype: torch.dtype,
+        run_id: str,
+        steps: range,
+        resumed: Mapping[str, float] | None = None,
+    ) -> None:
+        """`steps` runs from this launch's first step, whose metrics are `resumed`, to the run's last."""
         self.config, self.steps, self.on = config, steps, world.rank == 0
         self.terminal = Terminal(steps)
         self.file: MetricsFile | None = None
@@ -42,7 +50,7 @@ class Log:
                 self.trackers["wandb"] = Wandb(config, resolved, run_id)
         if config.tensorboard_log:
             with never_fatal("TensorBoard", self.trackers):
-                self.trackers["TensorBoard"] = TensorBoard(config, steps.start)
+                self.trackers["TensorBoard"] = TensorBoard(config, steps.start, resumed)
 
     def introduce(self, model: Any, dataset: Dataset) -> None:
         """Say what trains on what, and write run_info.json."""
@@ -106,6 +114,7 @@ class Log:
     def sync(self) -> None:
         if self.file is not None:
             self.file.sync()
+        self._send(lambda tracker: tracker.sync())
 
     def close(self) -> None:
         self.terminal.close()

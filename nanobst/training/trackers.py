@@ -26,6 +26,9 @@ class Wandb:
     def row(self, metrics: Mapping[str, float]) -> None:
         self.run.log(dict(metrics))
 
+    def sync(self) -> None:
+        """wandb's own process has the rows already."""
+
     def samples(self, step: int, texts: list[str]) -> None:
         page = "".join(f"<pre>{html.escape(text)}</pre>" for text in texts)
         self.run.log({"step": step, "samples": self.library.Html(page)})
@@ -41,12 +44,14 @@ class Wandb:
 
 
 class TensorBoard:
-    def __init__(self, config: Config, first_step: int) -> None:
+    def __init__(self, config: Config, first_step: int, resumed: Mapping[str, float] | None = None) -> None:
+        """`resumed` is the metrics of the checkpoint that this launch starts from."""
         from torch.utils.tensorboard import SummaryWriter
 
-        # Readers drop what a killed launch logged beyond the checkpoint that this one starts from.
-        self.writer = SummaryWriter(str(config.run_dir / TENSORBOARD), purge_step=first_step + 1)
-        self.last: dict[str, float] = {}
+        # Readers drop what an earlier launch logged after that checkpoint. Only a validated step is logged before.
+        is_logged = resumed is None or "val_loss" in resumed
+        self.writer = SummaryWriter(str(config.run_dir / TENSORBOARD), purge_step=first_step + is_logged)
+        self.last = dict(resumed) if resumed and is_logged else {}
 
     def row(self, metrics: Mapping[str, float]) -> None:
         done = self.last if self.last.get("step") == metrics["step"] else {"step"}
@@ -54,6 +59,9 @@ class TensorBoard:
             if name not in done:
                 self.writer.add_scalar(name, value, int(metrics["step"]))
         self.last = dict(metrics)
+
+    def sync(self) -> None:
+        self.writer.flush()
 
     def samples(self, step: int, texts: list[str]) -> None:
         self.writer.add_text("samples", "".join(f"<pre>{html.escape(text)}</pre>" for text in texts), step)

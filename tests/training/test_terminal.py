@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import signal
 import termios
 
 import pytest
@@ -70,18 +71,27 @@ def test_metrics_that_mean_nothing_on_prompts_stay_off_the_terminal(tmp_path, ca
     assert "never learns to end an answer" in capsys.readouterr().err
 
 
-def test_tensorboards_own_reader_gets_our_values_back_across_a_kill(tmp_path, stories):
+@pytest.mark.parametrize("ending", ["killed", "stopped", "finished"])
+@pytest.mark.mostly_slow(2)
+def test_tensorboards_own_reader_gets_each_value_once_across_launches(tmp_path, stories, ending):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
     def crash(**_):
         raise KeyboardInterrupt
 
     keys = dict(tensorboard_log=True, test_fraction=0.1, print_samples=True, log_interval=2)
-    with pytest.raises(KeyboardInterrupt):
-        fit(tmp_path, stories, callbacks=[At([9], crash)], **keys)
+    if ending == "killed":
+        with pytest.raises(KeyboardInterrupt):
+            fit(tmp_path, stories, callbacks=[At([9], crash)], **keys)
+    elif ending == "stopped":  # at step 4, whose row follows its checkpoint
+        fit(tmp_path, stories, callbacks=[At([3], lambda **_: signal.raise_signal(signal.SIGTERM))], **keys)
+    else:
+        fit(tmp_path, stories, max_iters=6, **keys)
     fit(tmp_path, stories, init_from="resume", **keys)
     events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    for name in ("train_loss", "val_loss", "test_loss", "lr", "flops"):
+    assert [event.step for event in events.Scalars("test_loss")] == [6] * (ending == "finished") + [10]
+    assert 5 in [event.step for event in events.Tensors("samples/text_summary")]
+    for name in ("train_loss", "val_loss", "lr", "flops", *["test_loss"] * (ending != "finished")):
         expected = column(tmp_path, name)
         assert [event.step for event in events.Scalars(name)] == list(expected)
         assert [event.value for event in events.Scalars(name)] == pytest.approx(list(expected.values()))
