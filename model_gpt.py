@@ -10,7 +10,7 @@ row's first token. Shapes: B rows, T positions, C = n_embd, D = a head's size, V
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -86,6 +86,7 @@ class Layout(NamedTuple):
     rotary: tuple[Tensor, Tensor] | None
     mask: Mask
     lone_last: bool  # the last column is a lone EOS: how a BST encodes "nothing" in the same pass
+    extra: Any = None  # what else an architecture's blocks need to know
 
 
 class Attention(nn.Module):
@@ -220,12 +221,14 @@ class Encoder(nn.Module):
         )
         return Layout(rotary, mask, lone_last)
 
-    def run(self, block: nn.Module, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
+    def run(
+        self, block: nn.Module, x: Tensor, layout: Layout, cache: LayerCache | None = None, **more: Any
+    ) -> Tensor:
         if self.notes_last_block:
             self.last_block_inputs = x, layout
         if self.config.activation_checkpointing and self.training:
-            return checkpoint(block, x, layout, use_reentrant=False)
-        return block(x, layout, cache)
+            return checkpoint(block, x, layout, use_reentrant=False, **more)
+        return block(x, layout, cache, **more)
 
     def cache_size(self) -> int:
         """How many LayerCaches `forward` uses."""
