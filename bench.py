@@ -7,7 +7,7 @@ With no name, every benchmark runs. docs/performance.md explains each figure. Th
 
     all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
     preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
-    nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time  cuda_graphs
+    nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time  cuda_graphs  speedrun
     slow_rows  small_run
 """
 
@@ -41,7 +41,7 @@ if __name__ == "__main__":
 import torch
 
 import train
-from benchmarks import bars, data, memory, overheads, runs, sampling, steps
+from benchmarks import bars, data, memory, overheads, runs, sampling, speedrun, steps
 from benchmarks.timing import Figure, Setup, Skipped
 from nanobst.config import Config
 from nanobst.hardware import device_name
@@ -66,6 +66,7 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     data.loading,
     data.slow_rows,
     runs.time_to_loss,
+    speedrun.speedrun,
     runs.small_run,
     runs.gpu_configs,
     memory.loss_memory,

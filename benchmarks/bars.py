@@ -11,6 +11,7 @@ BARS = {
     "lean_bst_step_vs_gpt_large_vocab": (0, 2.5),
     "gpt_step_vs_transformers": (1.1, math.inf),
     "gpt_step_vs_compiled_transformers": (1.0, math.inf),
+    "speedrun_time_vs_text_cpu": (0, 0.65),
     "muon_step_speedup": (1.5, math.inf),
     "shared_cores_slowdown": (0, 2.5),
     "host_time_train_gpt2": (0, 1.3),

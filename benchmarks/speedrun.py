@@ -1,8 +1,8 @@
 """The time in which config/speedrun_cpu.py reaches nanochat's loss, as a share of config/text_cpu.py's run."""
 
 import statistics
-import time
 from collections.abc import Callable
+from time import process_time
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from nanobst.overrides import read_overrides
 from nanobst.training.optimizers import build_optimizers
 
 # The runs of docs/speedrun.md: each config's steps, and the vocabulary and mean length of its stories.
-STEPS = {"text_cpu": 290, "speedrun_cpu": 170}
+STEPS = {"text_cpu": 290, "speedrun_cpu": 160}
 VOCAB_SIZE, DOCUMENT_TOKENS = 1024, 290
 
 
@@ -31,12 +31,12 @@ def _step(name: str, keys: dict[str, Any]) -> Callable[[], float]:
     optimizers = build_optimizers(model, config)
 
     def run() -> float:
-        started = time.process_time()
+        started = process_time()
         backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip, foreach=True)
         for optimizer in optimizers:
             optimizer.step()
-        return time.process_time() - started
+        return process_time() - started
 
     return run
 
