@@ -84,7 +84,7 @@ class Config(StarGraphKeys, BSTKeys):
     )
     arch: str = key(
         "llama",
-        "llama (RMSNorm, RoPE, SwiGLU), gpt2 (LayerNorm, learned positions, GELU), or your own FILE.py",
+        "llama (RMSNorm, RoPE, SwiGLU), gpt2 (LayerNorm, learned positions, GELU), speedrun, or your own FILE.py",
         traits="common shape",
     )
     n_layer: int = key(12, "blocks in an encoder", least=1, below=2049, traits="common shape")
