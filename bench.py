@@ -8,7 +8,7 @@ With no name, every benchmark runs. docs/performance.md explains each figure. Th
     all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
     preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
     nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time  cuda_graphs  speedrun
-    slow_rows  small_run
+    joint_bst_step  slow_rows  small_run
 """
 
 import json
@@ -52,6 +52,7 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     steps.stargraph,
     steps.step_vs_gpt,
     steps.lean_bst_step,
+    steps.joint_bst_step,
     steps.nextlat_step,
     steps.step_vs_transformers,
     overheads.muon_step,

@@ -80,6 +80,8 @@ class BST(LanguageModel):
         return [encoder for encoder in (self.forward_encoder, self.backward_encoder) if encoder is not None]
 
     def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
+        if backward is None and self.config.bst_head_only_with_goal and not reverse:
+            return self.lm_head(forward)
         if not self.config.bst_backward_encoder:
             backward = torch.zeros_like(forward if backward is None else backward)
         elif backward is None:

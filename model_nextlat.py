@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from model_gpt import GPT, make_norm, matrix_size
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
+from nanobst.fast.token_loss import compiled, of_any_length
 from nanobst.keys import key
 from nanobst.nn.chunked import rows_per_chunk, sum_in_chunks
 from nanobst.nn.lookahead import Past, held_still, reaches, shifted
@@ -42,6 +43,20 @@ class Dynamics(nn.Module):
         return state + self.down(F.gelu(self.middle(F.gelu(self.up(x)))))
 
 
+def _guess(
+    dynamics: Dynamics, state: Tensor, embedded: Tensor, true: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The (B, T, C) states one token on, and the weighted sum of their distances from the true ones."""
+    guessed = dynamics(state, embedded)
+    distances = F.smooth_l1_loss(guessed.float(), true.float(), reduction="none").mean(dim=-1)
+    return guessed, (distances * weights).sum()
+
+
+def _kl(our_logits: Tensor, their_logits: Tensor, weights: Tensor) -> Tensor:
+    ours, theirs = our_logits.float().log_softmax(-1), their_logits.float().log_softmax(-1)
+    return ((theirs.exp() * (theirs - ours)).sum(dim=-1) * weights).sum()
+
+
 class NextLat(GPT):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -66,20 +81,21 @@ class NextLat(GPT):
     def divergence(self, guessed: Tensor, true: Tensor, weights: Tensor) -> Tensor:
         """It moves the guessed states only, and not the output layer that reads them."""
         with held_still(self.lm_head):
-            ours, theirs = (self.predict(x).float().log_softmax(-1) for x in (guessed, true))
-        return ((theirs.exp() * (theirs - ours)).sum(dim=-1) * weights).sum()
+            rows = [self.predict(guessed), self.predict(true), weights]
+        return compiled(_kl)(*of_any_length(rows)) if self.config.compile else _kl(*rows)
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> dict[str, Tensor]:
         h, embedded = self.states(inputs), self.embed(inputs.tokens[:, :-1])
         guessed, state, kl = h, torch.zeros((), device=h.device), torch.zeros((), device=h.device)
+        guess = compiled(_guess) if self.config.compile else _guess
         for i in self.offsets:
-            guessed, true = self.dynamics(guessed, shifted(embedded, i)), shifted(h.detach(), i)
+            true = shifted(h.detach(), i)
             state_weights, kl_weights = (
                 mask * inputs.scale_for(name, scale) / len(self.offsets)
                 for name, mask in self.counted(inputs, i).items()
             )
-            distances = F.smooth_l1_loss(guessed.float(), true.float(), reduction="none").mean(dim=-1)
-            state = state + (distances * state_weights).sum()
+            guessed, distance = guess(self.dynamics, guessed, shifted(embedded, i), true, state_weights)
+            state = state + distance
             first = max(self.config.context_length - i, 0)  # no earlier position reaches a scored one
             rows = [x[:, first:].flatten(0, 1) for x in (guessed, true, kl_weights)]
             kl = kl + sum_in_chunks(

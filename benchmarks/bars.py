@@ -9,6 +9,7 @@ BARS = {
     "bst_all_pairs_speedup_vs_compiled": (1.9, math.inf),
     "lean_bst_step_vs_gpt": (0, 2.0),
     "lean_bst_step_vs_gpt_large_vocab": (0, 2.5),
+    "joint_bst_step_vs_gpt": (0, 1.25),
     "gpt_step_vs_transformers": (1.1, math.inf),
     "gpt_step_vs_compiled_transformers": (1.0, math.inf),
     "speedrun_time_vs_text_cpu": (0, 0.65),

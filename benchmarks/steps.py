@@ -13,7 +13,7 @@ from benchmarks.reference import HeadLoss, head_loss, reference_step
 from benchmarks.timing import Figure, Setup, fastest, race, race_rivals
 from model_bst import BST
 from model_gpt import LanguageModel
-from nanobst import hardware
+from nanobst import hardware, models
 from nanobst.batch import Batch, named_losses
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
@@ -175,6 +175,18 @@ def lean_bst_step(setup: Setup) -> dict[str, Figure]:
         )
         figures[key] = race(bst, gpt, rounds=7, warmup=2)
     return figures
+
+
+def joint_bst_step(setup: Setup) -> dict[str, Figure]:
+    """With its own defaults for text, at the shape of `lean_bst_step`."""
+    torch.compiler.reset()
+    configs = [models.with_default_keys(TEXT_MODEL | {"model": name}) for name in ("joint_bst", "gpt")]
+    batch, dtype = (
+        random_documents(configs[0], 8 if setup.device.type == "cpu" else 256),
+        _fastest_dtype(setup),
+    )
+    joint, gpt = (whole_step(config, batch, setup, dtype) for config in configs)
+    return {"joint_bst_step_vs_gpt": race(joint, gpt, rounds=15, warmup=2)}
 
 
 def step_vs_transformers(setup: Setup) -> dict[str, Figure]:

@@ -267,9 +267,11 @@ class Model:
 
     def _warn_of_window(self, task: WritingTask) -> None:
         hint = "; a larger window_stride is faster" if task.window.stride == 1 else ""
+        rightward, leftward = self.network.encoder_context(), self.network.encoder_context(reverse=True)
+        span = f" ({leftward} for a goal or for writing leftward)" if leftward < rightward else ""
         self._warn_once(
             "window",
-            f"the text is longer than the context of {self.config.context_size} tokens, "
+            f"the text is longer than the context of {rightward} tokens{span}, "
             f"so the model sees only the nearest window{hint}",
         )
 

@@ -73,7 +73,7 @@ class Config(StarGraphKeys, BSTKeys):
 
     model: str = key(
         "",
-        "gpt (the default), bst, nextlat, mtp, diffusion, or your own FILE.py",
+        "gpt (the default), bst, joint_bst, nextlat, mtp, diffusion, or your own FILE.py",
         heading="Model",
         replaces="use_bst",
         traits="common",

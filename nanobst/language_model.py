@@ -4,7 +4,7 @@ A model is defined once, by `encode` and `predict`. docs/extending.md says what 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -94,6 +94,11 @@ class LanguageModel(nn.Module):
     # ---- Training
 
     @classmethod
+    def default_keys(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Its own defaults for keys of `Config`. Those `given` by the user, the data or a checkpoint hold."""
+        return {}
+
+    @classmethod
     def keys_for_data(cls, config: Config, splits: Sequence["Split"]) -> dict[str, Any]:
         """Values for its own keys that depend on the data. The first split is the one to train on, or to score."""
         return {}
@@ -140,6 +145,10 @@ class LanguageModel(nn.Module):
         return batch.scored & (torch.arange(batch.scored.size(1)) >= self.config.context_length)
 
     # ---- What the sampler and the logs ask
+
+    def encoder_context(self, reverse: bool = False) -> int:
+        """The most tokens that an encoder has learned to read at once."""
+        return self.config.context_size
 
     def learns_to_write_leftward(self) -> bool:
         return len(self.encoders()) == 2

@@ -92,6 +92,12 @@ def with_model(config: Config, name: str, arch: str = "", keys: Mapping[str, Any
     )
 
 
+def with_default_keys(keys: Mapping[str, Any]) -> Config:
+    """The config of these keys, and of the model's own defaults for the others."""
+    named = Config(model=keys.get("model", ""), use_bst=keys.get("use_bst", False))
+    return Config(**{**model_class(named).default_keys(keys), **keys})
+
+
 def with_keys_for_data(config: Config, splits: Sequence[Any]) -> Config:
     own = model_class(config).keys_for_data(config, splits)
     return replace(config, file_keys=(config.file_keys or {}) | own) if own else config

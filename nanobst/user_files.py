@@ -220,7 +220,7 @@ def name_of(value: Any) -> str:
         return os.fspath(value)
     if (
         shipped := value.__module__.removeprefix("model_")
-    ) in shipped_models() and value.__name__.lower() == shipped:
+    ) in shipped_models() and value.__name__.lower() == shipped.replace("_", ""):
         return shipped
     _classes[CLASS + value.__name__] = value
     return CLASS + value.__name__

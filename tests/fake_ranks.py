@@ -25,6 +25,7 @@ from nanobst.world import World
 MODELS = {
     "gpt": {},
     "bst": {"model": "bst"},
+    "joint_bst": {"model": "joint_bst", "bst_backward_layers": 1, "bst_told_gaps": 4},
     "nextlat": {"model": "nextlat"},
     "mtp": {"model": "mtp", "file_keys": {"mtp_heads": "parallel"}},
     "diffusion": {"model": "diffusion"},

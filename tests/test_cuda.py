@@ -45,7 +45,7 @@ def test_cuda_graphs_accumulate_and_follow_the_cpu(tmp_path, stories, use_bst):
     )
 
 
-@pytest.mark.parametrize("name", [*EXAMPLES, "nextlat", "mtp", "diffusion"])
+@pytest.mark.parametrize("name", [*EXAMPLES, "joint_bst", "nextlat", "mtp", "diffusion"])
 def test_other_models_follow_the_cpu_and_are_charged_alike(tmp_path, stories, monkeypatch, name):
     torch.compiler.reset()
     monkeypatch.setattr(attention, "FLEX_FROM_LENGTH", 128)

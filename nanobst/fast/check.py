@@ -18,6 +18,7 @@ from nanobst.errors import say
 from nanobst.fast import tiles
 
 FUSED, ONE_HEAD_PASS = "fused loss", "both tokens from one pass of the head"
+FUSED_BESIDE_PAIRS = "fused next-token loss"
 CHECKED_ROWS = 48
 Loss = Callable[..., Tensor]
 _ANSWERS: weakref.WeakKeyDictionary[Any, dict[Any, bool]] = weakref.WeakKeyDictionary()
@@ -63,12 +64,14 @@ def rehearsal(model: Any) -> Iterator[None]:
 
 def token_loss(model: Any, fused: Loss, plain: Loss, x: Tensor, targets: Tensor) -> bool:
     """Whether `fused(x, targets, weights)` may stand in for `plain`."""
-    if (answer := answers(model).get((FUSED, model.training, torch.is_grad_enabled()))) is not None:
+    is_joint = model.reads_both_ways and hasattr(model, "pair_loss")  # its `predict` is a BST's
+    name, home = (FUSED_BESIDE_PAIRS, "model_bst") if is_joint else (FUSED, plain.__module__)
+    if (answer := answers(model).get((name, model.training, torch.is_grad_enabled()))) is not None:
         return answer
     some = _spread(len(x), x.device)
     rest = targets[some], torch.ones(len(some), device=x.device)
-    unchanged = is_unchanged([model.predict, model.lm_head], home=plain.__module__)
-    return _decide(model, FUSED, unchanged, fused, plain, [x[some]], rest)
+    unchanged = is_unchanged([model.predict, model.lm_head], home)
+    return _decide(model, name, unchanged, fused, plain, [x[some]], rest)
 
 
 def pair_loss(

@@ -79,7 +79,8 @@ def _reads_alike(model: Any, row: Batch) -> bool:
     readings = [(tokens[:, :-1], scored[0]), (tokens[:, first + 1 :].flip(1), scored[0, first:].flip(0))]
     try:
         for reverse, (text, used) in enumerate(readings[: len(model.encoders())]):
-            if not _states_agree(model, text, bool(reverse), used, trained[reverse] if trained else None):
+            known = trained[reverse] if reverse < len(trained) else None
+            if not _states_agree(model, text, bool(reverse), used, known):
                 return False
         states = model.encode(tokens[:, :-1])[scored]
         losses, _ = score_predictions(model.predict, states, tokens[:, 1:][scored], config.vocab_size)

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
 from nanobst.fast import tiles
-from nanobst.fast.token_loss import compiled, cross_entropy_and_gradient, padded_logits, padded_weight
+from nanobst.fast.token_loss import (
+    compiled,
+    cross_entropy_and_gradient,
+    of_any_length,
+    padded_logits,
+    padded_weight,
+)
 from nanobst.nn.chunked import WithGradients, rows_per_chunk
 
 PAIRS_PER_CHUNK = {"cpu": 1024, "other": 32768}
-
-
-def _of_any_length(tensors: list[Tensor]) -> None:
-    """One compiled graph then serves every chunk, and none is padded."""
-    for tensor in tensors:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def pairs_per_chunk(x: Tensor, config: Config, halves: int = 2, tiled: bool = False) -> int:
@@ -165,6 +165,8 @@ def pair_cross_entropy(
     backward, dtype = torch.is_grad_enabled(), tables[0].dtype
 
     step = compiled(_tile_chunk) if config.compile else _tile_chunk
+    if config.compile and len(f) != len(b):  # f holds only the prefixes that were drawn
+        of_any_length(tables[:2])
     with torch.no_grad(), torch.autocast(f.device.type, enabled=False):
         w = parameters._replace(
             down=down.weight.to(dtype),
@@ -185,7 +187,7 @@ def pair_cross_entropy(
             told, weights = None if gaps is None else gaps[chunk], weights * scale
             rows = [prefix, prefix, suffix, suffix, *([] if told is None else [told, told])]  # of each table
             if config.compile:
-                _of_any_length([*rows, targets, weights])
+                of_any_length([*rows, targets, weights])
             part, parts = step(tables, prefix, suffix, told, targets, weights, half, w, *options)
             loss += part
             for total, gradient, index in zip(gradients, parts, rows, strict=False):

@@ -22,6 +22,13 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
+def of_any_length(tensors: list[Tensor]) -> list[Tensor]:
+    """One compiled graph then serves every chunk, and none is padded."""
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensors
+
+
 def padded_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """(V, C) in `dtype`, with rows of zeros to make V round.
 

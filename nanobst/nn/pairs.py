@@ -40,14 +40,41 @@ class _Chosen(NamedTuple):
         return np.where(self.kind == CUT_LEFT, S, self.i), np.where(self.kind == CUT_RIGHT, S, S - self.j)
 
 
+class Spans(NamedTuple):
+    """The part of each row that a joint BST reads leftward: the tokens after `start`, up to and including `end`."""
+
+    start: np.ndarray  # (B,)
+    end: np.ndarray
+    width: int  # of the backward states, whose column 0 is each row's `end`
+
+
+def choose_spans(scored: np.ndarray, seeds: np.ndarray, most: int) -> Spans:
+    """All of a row's scored tokens or, if they reach over more than `most`, that many at a random place."""
+    S, has_any = scored.shape[1], scored.any(axis=1)
+    first, last = scored.argmax(axis=1), (S - scored[:, ::-1].argmax(axis=1)) * has_any
+    length = np.minimum(last - first, most)
+    centre = first + (uniform(mix(mix(mix(seeds))), 1)[:, 0] * (last - first + 1)).astype(np.int64)
+    start = np.clip(centre - length // 2, first, last - length)  # so that a text's two ends are seen too
+    # A power of two gives the compiler few shapes, and rows that have no padding get none.
+    width = min(1 << int(length.max(initial=1) - 1).bit_length(), most, S - start[has_any].min(initial=S - 1))
+    return Spans(start, start + length, int(width))
+
+
 def choose_pairs(
-    tokens: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config
+    tokens: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config, spans: Spans | None = None
 ) -> tuple[Pairs, int, dict[str, int]]:
-    """The pairs, how many rows have any, and the totals to log."""
+    """The pairs, how many rows have any, and the totals to log.
+
+    With `spans`, only those whose suffix starts in its row's span, and the states have no column for an empty side.
+    """
     tokens, scored = tokens[:, config.context_length :].astype(np.int32), scored[:, config.context_length :]
     B, S = scored.shape
     width = max(S, config.block_size - config.context_length)
-    chosen, valid = _choose(tokens == config.eos_id, scored, seeds, config, width)
+    near_draws = 1 if spans is None else 2  # a span has few suffixes, so each must teach more
+    chosen, valid = _choose(tokens == config.eos_id, scored, seeds, config, width, near_draws)
+    if spans is not None:
+        is_inside = (spans.start[chosen.row] < chosen.j) & (chosen.j <= spans.end[chosen.row])
+        chosen = _Chosen(*(column[is_inside & (chosen.kind < CUT_RIGHT)] for column in chosen))
     is_trained, gaps = _trained_halves(chosen, config), None
     is_thinned = (
         min(config.bst_inner_pair_share, config.bst_inner_previous_share, config.bst_backward_pair_share) < 1
@@ -57,7 +84,11 @@ def choose_pairs(
 
     terms = np.bincount(chosen.row, is_trained.sum(axis=1), minlength=B)
     weights = is_trained / np.maximum(terms, 1).astype(np.float32)[chosen.row, None]  # a row's add up to 1
-    prefix, suffix = (chosen.row * (S + 1) + column for column in chosen.states(S))
+    if spans is None:
+        prefix, suffix = (chosen.row * (S + 1) + column for column in chosen.states(S))
+    else:
+        prefix = chosen.row * S + chosen.i
+        suffix = chosen.row * spans.width + (spans.end[chosen.row] - chosen.j).astype(np.int32)
     pairs = _listed(prefix, suffix, _targets(chosen, tokens, config), weights, gaps)
     tallies = {
         "avg_valid_pairs": valid,
@@ -70,13 +101,13 @@ def choose_pairs(
     fill_tiles = (
         are_all and config.bst_pair_maximum_gap <= 0 and config.bst_previous_token_loss and gaps is None
     )
-    if fill_tiles and S >= TILES_FROM_LENGTH:
+    if fill_tiles and S >= TILES_FROM_LENGTH and spans is None:
         pairs = tiles.in_tiles(pairs, B, S + 1)
     return pairs, int(np.count_nonzero(terms)), tallies
 
 
 def _choose(
-    is_eos: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config, width: int
+    is_eos: np.ndarray, scored: np.ndarray, seeds: np.ndarray, config: Config, width: int, near_draws: int
 ) -> tuple[_Chosen, int]:
     """The edge pairs, a draw from the inner ones, and those at a cut; and how many valid pairs there are in all."""
     B, S = scored.shape
@@ -100,7 +131,8 @@ def _choose(
         drawn = _draw_favouring_short_gaps(lowest, inner, config.bst_pairs_per_token, seeds)
     else:
         drawn = _ranges(lowest, inner)
-    near = _draw_near(lowest, inner, config.bst_near_pair_share if config.bst_told_gaps else 0, seeds, width)
+    near_share = config.bst_near_pair_share if config.bst_told_gaps else 0
+    near = _draw_near(lowest, inner, near_share, near_draws, seeds, width)
 
     starts_mid_document = scored[:, :1] & ~is_eos[:, :1] & (config.context_length == 0)
     cut_right = np.flatnonzero(scored & ~ends_in_eos)
@@ -212,9 +244,9 @@ def _draw_favouring_short_gaps(lowest: np.ndarray, counts: np.ndarray, k: int, s
 
 
 def _draw_near(
-    lowest: np.ndarray, counts: np.ndarray, share: float, seeds: np.ndarray, width: int
+    lowest: np.ndarray, counts: np.ndarray, share: float, draws: int, seeds: np.ndarray, width: int
 ) -> Indices:
-    """For a share of the prefixes, a suffix at a gap of 2 to NEAR_GAP, with odds of about 1 / gap.
+    """For a share of the prefixes, `draws` suffixes at gaps of 2 to NEAR_GAP, with odds of about 1 / gap.
 
     The last few tokens decide whether a text joins its goal. These pairs are told their gap, so however many
     there are, they leave the prior on an untold one as it was.
@@ -223,9 +255,10 @@ def _draw_near(
         return np.empty(0, np.int64), np.empty(0, np.int64)
     S = counts.shape[1]
     taking, quantile = (half[:, :S] for half in np.split(uniform(mix(mix(seeds)), 2 * width), 2, axis=1))
+    quantile = (quantile + np.arange(draws)[:, None, None]) / draws  # (draws, B, S), each from its own gaps
     j = np.arange(S) + (2 * ((NEAR_GAP + 1) / 2) ** quantile).astype(np.int64)
     kept = (taking < share) & (lowest <= j) & (j < lowest + counts)
-    return np.flatnonzero(kept), j[kept]
+    return np.flatnonzero(kept) % counts.size, j[kept]
 
 
 def _draw_uniformly(lowest: np.ndarray, counts: np.ndarray, room: np.ndarray, seeds: np.ndarray) -> Indices:

@@ -100,11 +100,12 @@ class WritingTask:
             goal, room = first_document(goal, eos), max(0, 3 * T // 4 - 2)  # the text keeps a quarter
             self.opening, self.too_long = [eos, *goal[:room], tokenizer.fim_id], len(goal) > room
             sides, pinned = [self.opening + last_document(prompt, eos), []], min(len(self.opening), T - 1)
-        self.too_long |= max(map(len, sides)) > T
+        self.too_long |= len(sides[0]) > T or len(sides[1]) > model.encoder_context(reverse=True)
 
         near, far = sides[::-1] if self.reverse else sides
-        exact = Window(T, 1, model.document_boundary(self.reverse), pinned, nothing=eos)
-        far_exact = Window(T, 1, model.document_boundary(not self.reverse), nothing=eos)
+        near_size, far_size = model.encoder_context(self.reverse), model.encoder_context(not self.reverse)
+        exact = Window(near_size, 1, model.document_boundary(self.reverse), pinned, nothing=eos)
+        far_exact = Window(far_size, 1, model.document_boundary(not self.reverse), nothing=eos)
         if not near and exact.boundary < 0:  # an imported model needs some token to start from
             near = [max(eos, 0)]
         self.near = exact.of(near) if near else []

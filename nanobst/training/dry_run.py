@@ -72,7 +72,7 @@ def dry_run(given: dict[str, Any]) -> dict[str, Any]:
 def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
     """The config, with what data and weights would decide assumed; and a row, if one can be made."""
     keys, start = shape_keys(given, source) if (source := _source(given)) else (given, None)
-    config = Config(**with_file_keys(keys))
+    config = models.with_default_keys(with_file_keys(keys))
     if config.dataset in BUILT_IN:  # it is made on the fly
         config, dataset = with_data(keys, start)
         return config, dataset.val.rows(np.arange(1))

@@ -55,6 +55,7 @@ def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any])
     if wanted.use_bst:
         from nanobst.interop.opening import warm_start
 
+        given = models.model_class(wanted).default_keys(given | {"n_embd": plain.n_embd}) | given
         plain = replace(
             plain, **{name: given[name] for name in keys_with(Config, "new_part") if name in given}
         )

@@ -81,7 +81,7 @@ def start_run(
 
 def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
     """With a value for each key that the run's model, architecture, tasks and checker declare, and for no other."""
-    config = Config(**keys)
+    config = models.with_default_keys(keys)
     given, config = config.file_keys or {}, models.choose_model(config, config.model_name)
     files = config.to_dict() | {"model": config.model_name}
     for file, schema in named_schemas(files).items():
@@ -129,8 +129,9 @@ def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, D
     if not keys.get("dry_run"):  # preparing data can take long, so the record's code is read before that
         code_files.sources(keys, {})
         code_files.library_as_imported()
-    dataset = load_dataset(Config(**keys), start.tokenizer if start else None)
-    config, size = Config(**dataset.defaults | keys | dataset.required), dataset.tokenizer.vocab_size
+    dataset = load_dataset(models.with_default_keys(keys), start.tokenizer if start else None)
+    config = models.with_default_keys(dataset.defaults | keys | dataset.required)
+    size = dataset.tokenizer.vocab_size
     if start is not None and config.block_size > start.config.context_size:
         raise UserError(
             f"this data needs block_size={config.block_size}, and the model has {start.config.context_size}"

@@ -32,6 +32,7 @@ MODELS = {
     "told": dict(model=TOLD, gpt_mode="fim", goal_range=(1, 5)),
     "diffusion": dict(model="diffusion"),
     "teacherless": dict(model=str(ROOT / "examples/teacherless.py")),
+    "joint_bst": dict(model="joint_bst"),
 }
 COUNTING = """
 HELD_OUT_ROWS = 20
@@ -141,7 +142,7 @@ def chain_rule(model, name, gap):
     eos, n = tokenizer.eos_id, len(middle)
     head = [eos, *goal, tokenizer.fim_id] if name in ("fim", "told") else [eos]
     tokens = torch.tensor([[*head, *start, *middle, eos]])
-    if name == "bst":
+    if name in ("bst", "joint_bst"):
         backward = network.encode(torch.tensor([[eos, *goal[::-1]]]), True)[0, -1]
         states = network.encode(tokens)[0, -n - 2 : -2]
         logits = network.predict(*network.tell_gap(states, backward, torch.arange(n + 1, 1, -1)))
@@ -180,7 +181,7 @@ def test_training_and_evaluate_agree_for_every_model_and_with_the_definitions(na
         assert report["middle_loss"] == pytest.approx(
             np.mean([chain_rule(model, name, gap) for gap in gaps]), abs=1e-4
         )
-        assert report["passes_per_answer"] == 3 + (name == "bst")
+        assert report["passes_per_answer"] == 3 + name.endswith("bst")
 
 
 @pytest.mark.slow

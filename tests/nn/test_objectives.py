@@ -28,6 +28,7 @@ RIVALS = {
         for kind in ("linear", "parallel", "sequential")
     },
 }
+WITH_A_GPT_INSIDE = RIVALS | {"joint_bst": dict(model="joint_bst", file_keys=dict(joint_weight=0.3))}
 each_rival = pytest.mark.parametrize("name", RIVALS)
 
 
@@ -44,7 +45,8 @@ def test_loss_and_gradients_equal_the_formulas(name, keys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "keys", [*RIVALS.values(), {}, {"use_bst": True}, {"use_bst": True, "bst_backward_encoder": False}]
+    "keys",
+    [*WITH_A_GPT_INSIDE.values(), {}, {"use_bst": True}, {"use_bst": True, "bst_backward_encoder": False}],
 )
 def test_flops_are_those_that_torch_counts(keys):
     model, batch = make(**keys, block_size=64, n_embd=64), random_batch(0, length=64, eos_rate=0)
@@ -58,12 +60,12 @@ def test_flops_are_those_that_torch_counts(keys):
     assert model.flops(model.plan(batch, np.arange(4))) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
-@each_rival
+@pytest.mark.parametrize("name", WITH_A_GPT_INSIDE)
 @pytest.mark.mostly_slow(3)
 def test_a_rival_starts_from_a_gpt_resumes_exactly_and_exports_it(tmp_path, stories, name):
     transformers = pytest.importorskip("transformers")
     before = fit(tmp_path / "gpt", stories, max_iters=3)
-    keys = dict(init_from=str(tmp_path / "gpt"), dropout=0.1, optimizer="muon", **RIVALS[name])
+    keys = dict(init_from=str(tmp_path / "gpt"), dropout=0.1, optimizer="muon", **WITH_A_GPT_INSIDE[name])
     fit(tmp_path / "straight", stories, **keys)
     assert column(tmp_path / "straight", "val_loss")[0] == before["val_loss"]
     fit(tmp_path / "broken", stories, max_iters=4, **keys)
@@ -84,7 +86,7 @@ def test_rivals_follow_one_curve_under_every_parallelism(tmp_path, stories):
     }
     cases = {
         name: keys | dict(batch_size=2, gradient_accumulation_steps=3, max_iters=3)
-        for name, keys in RIVALS.items()
+        for name, keys in WITH_A_GPT_INSIDE.items()
     }
     runs = [
         keys_for(tmp_path / parallel / name, stories, parallel=parallel, **more, **keys)

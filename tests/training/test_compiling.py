@@ -8,7 +8,7 @@ import pytest
 import torch
 from fake_ranks import LAYOUTS, MODELS, fake_world, prepared_step
 from runs import column, fit
-from small_models import LEAN, SMALL
+from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 
 import train
 from nanobst.fast import token_loss
@@ -41,7 +41,7 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("ranks", LAYOUTS)
 @pytest.mark.parametrize(
-    "model, most", [("gpt", 2), ("bst", 5), ("nextlat", 3), ("mtp", 2), ("diffusion", 2)]
+    "model, most", [("gpt", 2), ("bst", 5), ("joint_bst", 7), ("nextlat", 4), ("mtp", 2), ("diffusion", 2)]
 )
 @pytest.mark.mostly_slow(5)
 def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, model, most):
@@ -86,6 +86,14 @@ def test_compiling_is_not_training_time(tmp_path, stories, monkeypatch, calls):
         monkeypatch.setattr(time, name, lambda clock=clock, hour=hour: clock() + hour * len(calls))
     final = fit(tmp_path, stories, compile=True, max_iters=3, max_seconds=1000)
     assert len(calls) > 1 and final["step"] == 3 and 0 < final["seconds"] < 1000
+
+
+def test_nextlats_own_losses_are_compiled_once_and_give_the_same_gradients(calls):
+    keys, batch = dict(model="nextlat", context_length=4, file_keys=dict(nextlat_horizon=3)), random_batch(0)
+    eager, fast = (make(**keys, compile=compile) for compile in (False, True))
+    results = [loss_and_gradients(model, our_loss(model, batch)["loss"]) for model in (eager, fast)]
+    torch.testing.assert_close(*results)
+    assert calls == [3, 3, 1]  # the guesses and the divergences of each offset, and the next token
 
 
 def test_cuda_graphs_say_when_they_are_ignored(tmp_path, stories, capsys):

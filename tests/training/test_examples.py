@@ -23,6 +23,7 @@ CASES = EXAMPLES | {
     for arch in ("looped", "recurrent")
     for model in ("bst", "nextlat")
 }
+CASES["recurrent joint_bst"] = EXAMPLES["recurrent"] | {"model": "joint_bst"}
 
 
 def trained_log_prob(network, ids, first):
@@ -30,7 +31,8 @@ def trained_log_prob(network, ids, first):
     scored = torch.arange(1, len(ids))[None] >= first
     inputs = network.plan(Batch(torch.tensor([ids]), scored), np.zeros(1, np.uint64))
     if network.reads_both_ways:
-        return -network.measure(inputs)["loss_next_token"][0].item()
+        sums = network.measure(inputs)
+        return -sums.get("loss_next_token", sums["loss"])[0].item()
     losses = named_losses(network.train()(inputs))
     network.eval()
     return -losses.get("next_token", losses["loss"]).item()
@@ -71,7 +73,7 @@ def test_each_follows_one_curve_on_two_fsdp_ranks_and_resumes_there(tmp_path, st
     runs = []
     for number, (name, (data, keys)) in enumerate(cases.items()):
         keys = keys | dict(
-            parallel="fsdp", reshard=bool(number % 2), checkpoint_format=("single", "sharded")[number // 5]
+            parallel="fsdp", reshard=bool(number % 2), checkpoint_format=("single", "sharded")[number >= 5]
         )
         runs.append(keys_for(tmp_path / "two" / name, data, **keys))
         runs.append(keys_for(tmp_path / "broken" / name, data, **keys | {"max_iters": 2}))

@@ -27,6 +27,7 @@ MODELS = {
     "nextlat": dict(model="nextlat", file_keys=dict(nextlat_horizon=2)),
     "mtp": dict(model="mtp", file_keys=dict(mtp_heads="sequential")),
     "diffusion": dict(model="diffusion"),
+    "joint_bst": dict(model="joint_bst", bst_told_gaps=8),
     **EXAMPLES,
     **{name: dict(model=str(ROOT / f"examples/{name}.py")) for name in ("token_order", "gated_head")},
 }
@@ -144,7 +145,7 @@ def random_keys(draw, name):
         n_kv_head=[0, 1], qk_norm=[False, True], token_shift=[False, True], document_mask=[True, False],
         context_length=[0, 0, 2], seed=range(99), activation_checkpointing=[False, True],
     )  # fmt: skip
-    if name in ("bst", "gated_head"):
+    if name in ("bst", "gated_head", "joint_bst"):
         keys |= some(
             bst_pairs_per_token=[0, 1, 3], bst_pair_minimum_gap=[1, 2], bst_pair_maximum_gap=[-1, 6],
             bst_pair_subsample_rate=[1, 1, 0.5], bst_inner_pair_share=[1, 0.5], bst_inner_previous_share=[1, 0.5],
@@ -153,6 +154,8 @@ def random_keys(draw, name):
             bst_backward_encoder=[True, True, False], bst_head_width=[12], pair_batch_size=[0, 50],
         )  # fmt: skip
         keys["bst_near_pair_share"] = draw.choice([0, 0.7]) if keys["bst_told_gaps"] else 0
+    if name == "joint_bst":
+        keys |= dict(bst_backward_encoder=True, file_keys=some(joint_span=[4, 6, 0]))
     if name == "nextlat":
         keys["file_keys"] = some(nextlat_horizon=[1, 3], nextlat_kl_weight=[0.5, 1])
     if name == "mtp":
@@ -177,11 +180,12 @@ NAMES = [
     "lora",
     "token_order",
     "diffusion",
-]
+] * 3 + ["joint_bst"] * 2
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(n, marks=[] if n in (0, 1, 4, 11) else pytest.mark.slow) for n in range(36)]
+    "number",
+    [pytest.param(n, marks=[] if n in (0, 1, 4, 11) else pytest.mark.slow) for n in range(len(NAMES))],
 )
 @pytest.mark.parametrize("on_rows", [False, True])
 def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(
@@ -189,7 +193,7 @@ def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(
 ):
     monkeypatch.setattr("nanobst.nn.pairs.OPEN_GOAL_TOKENS", 3)
     monkeypatch.setattr("nanobst.nn.pairs.TILES_FROM_LENGTH", 30)  # so that only some batches come in tiles
-    keys = random_keys(random.Random(2 * number + on_rows), NAMES[number % len(NAMES)])
+    keys = random_keys(random.Random(2 * number + on_rows), NAMES[number])
     keys |= dict(block_size=64 if on_rows else 16, max_iters=3, eval_interval=0, learning_rate=1e-3)
     data = rows_file(tmp_path) if on_rows else stories
     for size in 6, 1:

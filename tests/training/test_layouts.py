@@ -70,7 +70,7 @@ def test_gpt2_gathers_each_block_once_a_step_if_memory_allows(capsys):
     assert seen.counts["all_gather"] == report["collectives_per_step"]["all_gather"] == 13
 
 
-@pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp", "diffusion"])
+@pytest.mark.parametrize("model", ["gpt", "bst", "joint_bst", "nextlat", "mtp", "diffusion"])
 @pytest.mark.parametrize("ranks, arch", [(1, "llama"), (8, "llama"), (8, "gpt2")])
 def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
     config, seen = (

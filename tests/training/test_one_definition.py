@@ -42,11 +42,14 @@ BASES = {
     "BST": {},
     "NextLat": {},
     "MTP": {"file_keys": {"mtp_heads": "parallel"}},
+    "JointBST": {},
 }
 
 
 def subclass(folder, base, body):
-    imports = "from model_mtp import MTP\nfrom model_nextlat import NextLat\n"
+    imports = (
+        "from model_joint_bst import JointBST\nfrom model_mtp import MTP\nfrom model_nextlat import NextLat\n"
+    )
     return model_file(folder, f"{imports}class Mine({base}):\n    {body}")
 
 
@@ -64,7 +67,8 @@ def test_an_override_is_what_trains_validates_and_samples(tmp_path, stories, bas
     keys = BASES[base] | dict(max_iters=1, eval_iters=1, init_std=0.3)
     path = subclass(tmp_path, base, CHANGES[change])
     final = fit(tmp_path / "run", stories, model=path, **keys)
-    assert final["train_loss"] != fit(tmp_path / "plain", stories, model=base.lower(), **keys)["train_loss"]
+    plain = fit(tmp_path / "plain", stories, model=base.lower().replace("joint", "joint_"), **keys)
+    assert final["train_loss"] != plain["train_loss"]
     model = nanobst.load(tmp_path / "run", model=path)
     sampled, inputs = sampled_loss(model)
     sums = model.network.measure(inputs)
