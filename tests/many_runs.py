@@ -4,8 +4,14 @@ import json
 import sys
 from contextlib import ExitStack
 
-import train
 from nanobst.config import Config
+from nanobst.errors import run_script
+from nanobst.prelude import before_imports
+
+if __name__ == "__main__":
+    before_imports(Config, __doc__)
+
+import train  # noqa: E402
 
 
 def score_some_rows(batch):
@@ -19,9 +25,13 @@ def with_hooks(keys):
     )
 
 
-if __name__ == "__main__":
+def main():
     world = train.join_ranks(Config(device="cpu"))
     for keys in json.loads(sys.argv[1]):
         with ExitStack() as cleanup:
             train.launch(with_hooks(keys), world, cleanup)
     train.leave_ranks(world)
+
+
+if __name__ == "__main__":
+    run_script(main)

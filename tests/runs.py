@@ -19,6 +19,8 @@ TINY = dict(
     max_iters=10, warmup_iters=2, lr_decay_iters=20, learning_rate=1e-2, eval_interval=5, eval_iters=2,
     compile=False, device="cpu", dtype="float32",
 )  # fmt: skip
+# The torchrun command, which starts a second sooner if no garbage is collected.
+TORCHRUN = "import gc; gc.disable(); from torch.distributed.run import main; gc.freeze(); main()"
 EXAMPLES = {
     **{
         name: {"model": str(ROOT / f"examples/{name}.py")}
@@ -43,7 +45,7 @@ def fit(folder, dataset, **keys):
 
 
 def start(*arguments, ranks=1, launcher=("--standalone",), env=None, **options):
-    torchrun = ["-m", "torch.distributed.run", *launcher, f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    torchrun = ["-c", TORCHRUN, *launcher, f"--nproc_per_node={ranks}"] if ranks > 1 else []
     command = [sys.executable, *torchrun, *map(str, arguments)]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | (env or {})
     options = dict(cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) | options

@@ -14,7 +14,9 @@ def test_the_bst_finds_the_path(tmp_path):
 
 @pytest.mark.slow
 def test_a_gpt_follows_edges_and_guesses_the_arm(tmp_path):
-    metrics = train.main([*ON_CPU, f"--out_dir={tmp_path}", "--model=gpt", "--eval_interval=0"])
+    metrics = train.main(
+        [*ON_CPU, f"--out_dir={tmp_path}", "--model=gpt", "--eval_interval=0", "--max_iters=400"]
+    )
     assert 0.4 <= metrics["val_accuracy"] <= 0.6
 
 

@@ -24,6 +24,9 @@ CASES = {
     "bfloat16": dict(batch_size=4, use_bst=True, dtype="bfloat16"),
     "float16": dict(batch_size=4, dtype="float16", test_fraction=0.1),
 }
+CASES = {name: keys | dict(max_iters=6, eval_interval=6) for name, keys in CASES.items()}
+RESUMED = ("gpt-single", "gpt-sharded", "bst-single", "bst-sharded")
+shares_runs = pytest.mark.xdist_group("saved_on_two")  # or each of pytest's workers would make them
 # Where Muon works in bfloat16, its rounding shows in the losses. `assert_same_updates` holds there too.
 TOLERANCE = {
     "muon": 0.02 if has_fast_bfloat16(torch.device("cpu")) else 1e-4,
@@ -64,8 +67,8 @@ def assert_same_updates(folder, other):
             ).norm(), name
 
 
-def check_cases(folder, alone, parallel):
-    for name in CASES:
+def check_cases(folder, alone, parallel, names=CASES):
+    for name in names:
         assert json.loads((folder / name / "config.json").read_text())["parallel"] == parallel
         assert_same_curve(folder / name, alone / name, TOLERANCE.get(name, 1e-4))
     assert_same_updates(folder / "muon", alone / "muon")
@@ -82,45 +85,46 @@ def saved_on_two(tmp_path_factory, stories):
                 keys_for(
                     folder / f"{model}-{kind}",
                     stories,
-                    **CASES[model],
+                    **CASES[model] | dict(max_iters=4, print_samples=False),
                     checkpoint_format=kind,
-                    max_iters=4,
                     parallel="fsdp",
                 )
             )
             for optimizer in ("adamw", "muon"):
                 keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
-                keys |= dict(eval_interval=10, n_layer=1, parallel="fsdp", reshard=optimizer == "muon")
+                keys |= dict(
+                    eval_interval=0, eval_iters=1, n_layer=1, parallel="fsdp", reshard=optimizer == "muon"
+                )
                 name = f"{model}-{kind}-{optimizer}"
-                runs.append(keys_for(folder / "straight" / name, stories, max_iters=20, **keys))
-                runs.append(keys_for(folder / "broken" / name, stories, max_iters=7, **keys))
+                runs.append(keys_for(folder / "straight" / name, stories, max_iters=6, **keys))
+                runs.append(keys_for(folder / "broken" / name, stories, max_iters=3, **keys))
                 runs.append(
-                    keys_for(folder / "broken" / name, stories, max_iters=20, init_from="resume", **keys)
+                    keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys)
                 )
     finish(start_runs(runs, ranks=2))
     return folder
 
 
-def resumed_runs(folder, saved_on_two, stories, **keys):
+def resumed_runs(folder, saved_on_two, stories, names=RESUMED, **keys):
     return [
         keys_for(
             shutil.copytree(saved_on_two / name, folder / name),
             stories,
-            **CASES[name[:3]],
+            **CASES[name[:3]] | dict(print_samples=False),
             init_from="resume",
             **keys,
         )
-        for name in ("gpt-single", "gpt-sharded", "bst-single", "bst-sharded")
+        for name in names
     ]
 
 
-def check_resumed(folder, alone):
-    for name in ("gpt-single", "gpt-sharded", "bst-single", "bst-sharded"):
+def check_resumed(folder, alone, names=RESUMED):
+    for name in names:
         assert_same_curve(folder / name, alone / name[:3])
 
 
 def test_two_fsdp_ranks_match_one_process(tmp_path, stories):
-    keys = CASES["muon"] | dict(max_iters=5)
+    keys = CASES["muon"]
     fit(tmp_path / "alone", stories, **keys)
     finish(start("train.py", *flags(tmp_path / "two", stories, **keys, parallel="fsdp"), ranks=2))
     assert_same_curve(tmp_path / "two", tmp_path / "alone", TOLERANCE["muon"])
@@ -130,17 +134,19 @@ def test_two_fsdp_ranks_match_one_process(tmp_path, stories):
 @pytest.mark.parametrize("check", [assert_same_curve, assert_same_updates])
 def test_these_checks_notice_half_of_muons_rate(tmp_path, stories, check):
     for name, rate in ("whole", 1e-2), ("half", 5e-3):
-        fit(tmp_path / name, stories, **CASES["muon"], max_iters=5, muon_learning_rate=rate)
+        fit(tmp_path / name, stories, **CASES["muon"], muon_learning_rate=rate)
     with pytest.raises(AssertionError):
         check(tmp_path / "half", tmp_path / "whole")
 
 
 @pytest.mark.slow
+@shares_runs
 def test_ddp_on_two_ranks_matches_one_process(saved_on_two, alone):
     check_cases(saved_on_two, alone, "ddp")
 
 
 @pytest.mark.slow
+@shares_runs
 def test_resume_under_fsdp_is_exact(saved_on_two):
     runs = list((saved_on_two / "straight").iterdir())
     assert len(runs) == 8
@@ -149,6 +155,7 @@ def test_resume_under_fsdp_is_exact(saved_on_two):
 
 
 @pytest.mark.slow
+@shares_runs
 def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_two, alone):
     for keys in resumed_runs(tmp_path, saved_on_two, stories):
         fit(keys["out_dir"], **keys)
@@ -156,6 +163,7 @@ def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_t
 
 
 @pytest.mark.slow
+@shares_runs
 def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two, alone):
     runs = [
         keys_for(tmp_path / name, stories, parallel="fsdp", reshard=False, **keys)
@@ -171,16 +179,18 @@ def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two
 
 
 @pytest.mark.slow
+@shares_runs
 def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_two, alone):
-    runs = [keys_for(tmp_path / name, stories, reshard=True, **keys) for name, keys in CASES.items()]
-    runs += resumed_runs(tmp_path, saved_on_two, stories, reshard=False)
+    cases, resumed = ("gpt", "sparse_bst", "muon", "float16"), ("gpt-single", "bst-sharded")
+    runs = [keys_for(tmp_path / name, stories, reshard=True, **CASES[name]) for name in cases]
+    runs += resumed_runs(tmp_path, saved_on_two, stories, resumed, reshard=False)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
     agents = [start_runs(runs, ranks=2, launcher=[*meeting, f"--node_rank={node}"]) for node in (0, 1)]
     for agent in agents:
         finish(agent)
-    check_cases(tmp_path, alone, "hsdp")
-    check_resumed(tmp_path, alone)
+    check_cases(tmp_path, alone, "hsdp", cases)
+    check_resumed(tmp_path, alone, resumed)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def trained_log_prob(network, ids, first):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow(5)
 def test_it_resumes_bit_for_bit_and_samples_what_it_trained(tmp_path, stories, name):
     keys = CASES[name] | dict(optimizer="muon", max_iters=6, eval_interval=3, eval_iters=1)
     fit(tmp_path / "straight", stories, **keys, dropout=0.1)

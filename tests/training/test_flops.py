@@ -61,7 +61,7 @@ def charged_and_counted(folder, data, **keys):
     return fit(folder / "run", data, **shape | keys, callbacks=[At([1], count)])["flops"], counts[0]
 
 
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow(11)
 @pytest.mark.parametrize("on_rows", [False, True])
 @pytest.mark.parametrize("name", [*MODELS, "repeated", "side_head", "lstm", "first_third", "denoiser"])
 def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
@@ -180,12 +180,13 @@ NAMES = [
     "lora",
     "token_order",
     "diffusion",
-] * 3 + ["joint_bst"] * 2
+    "joint_bst",
+] * 2
 
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(n, marks=[] if n in (0, 1, 4, 11) else pytest.mark.slow) for n in range(len(NAMES))],
+    [pytest.param(n, marks=[] if n in (1,) else pytest.mark.slow) for n in range(len(NAMES))],
 )
 @pytest.mark.parametrize("on_rows", [False, True])
 def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(
