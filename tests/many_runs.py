@@ -11,7 +11,7 @@ from nanobst.prelude import before_imports
 if __name__ == "__main__":
     before_imports(Config, __doc__)
 
-import train  # noqa: E402
+import train
 
 
 def score_some_rows(batch):

@@ -173,7 +173,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(capsys, tmp_path, monkeypa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.mostly_slow(8)
+@pytest.mark.slow
 def test_a_dry_run_counts_as_the_real_run_does(capsys, tmp_path):
     flags = [
         "config/quickstart.py",
