@@ -17,10 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model_gpt import Block, Encoder, Layout
+from model_gpt import Block, Encoder
 from nanobst.config import Config
 from nanobst.keys import key
-from nanobst.nn.attention import LayerCache, MaskFunction
+from nanobst.nn.attention import LayerCache, Mask, MaskFunction
 
 REACH = 16  # under a model's own mask, the earlier positions are sought among this many columns
 HASH_PRIME = 1_000_003
@@ -69,6 +69,15 @@ def find_earlier(positions: Tensor, count: int, masked: bool | MaskFunction, hea
     return Earlier(exists.gather(2, nearest), (query - 1 - nearest).clamp(min=0))
 
 
+class SpeedrunLayout(NamedTuple):
+    """A `Layout`, and one more field."""
+
+    rotary: tuple[Tensor, Tensor] | None
+    mask: Mask
+    lone_last: bool
+    earlier: Earlier
+
+
 class SpeedrunBlock(Block):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -77,11 +86,11 @@ class SpeedrunBlock(Block):
         self.conv = nn.Parameter(torch.zeros(self.taps * config.n_embd)) if self.taps else None
 
     def forward(
-        self, x: Tensor, layout: Layout, cache: LayerCache | None = None, values: Tensor | None = None
+        self, x: Tensor, layout: Any, cache: LayerCache | None = None, values: Tensor | None = None
     ) -> Tensor:
         mixed = self.attn_norm(x)
         if self.conv is not None:
-            taps = layout.extra.read(mixed, self.taps, cache, "normed")
+            taps = layout.earlier.read(mixed, self.taps, cache, "normed")
             for earlier, weight in zip(taps, self.conv.view(self.taps, -1), strict=True):
                 mixed = mixed.addcmul(earlier, weight)
         x = x + self.dropout(self.attn(mixed, layout, cache, values))
@@ -104,10 +113,10 @@ class Speedrun(Encoder):
 
     def layout(
         self, x: Tensor, positions: Tensor, masked: bool | MaskFunction, lone_last: bool = False
-    ) -> Layout:
+    ) -> Any:
         count, rows = max(self.keys.conv_taps, 1), positions.expand(x.shape[:2])
         earlier = find_earlier(rows, count, masked, self.config.n_head)
-        return super().layout(x, positions, masked, lone_last)._replace(extra=earlier)
+        return SpeedrunLayout(*super().layout(x, positions, masked, lone_last), earlier)
 
     def forward(
         self,
@@ -118,10 +127,11 @@ class Speedrun(Encoder):
         cache: Sequence[LayerCache] | None = None,
         tokens: Any = None,
     ) -> Tensor:
+        layout: Any
         x, layout = self.begin(x, positions, masked, lone_last)
         tokens = tokens[:, -x.size(1) :]  # with token_shift, a cache shows one more
         if self.bigram_embedding is not None:
-            [before] = layout.extra.read(1 + tokens[:, :, None], 1, cache and cache[0], "tokens")
+            [before] = layout.earlier.read(1 + tokens[:, :, None], 1, cache and cache[0], "tokens")
             rows = (HASH_PRIME * before[:, :, 0] + tokens) % self.keys.bigram_rows
             x = x + self.dropout(self.bigram_embedding(rows))
         values = [None] * len(self.blocks)

@@ -86,7 +86,6 @@ class Layout(NamedTuple):
     rotary: tuple[Tensor, Tensor] | None
     mask: Mask
     lone_last: bool  # the last column is a lone EOS: how a BST encodes "nothing" in the same pass
-    extra: Any = None  # what else an architecture's blocks need to know
 
 
 class Attention(nn.Module):
