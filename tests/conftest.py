@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
     cases = Counter()
     for item in items:
         if mark := item.get_closest_marker("mostly_slow"):
-            if cases[item.function] % mark.args[0]:
+            if cases[item.function] % mark.args[0] if mark.args else cases[item.function]:
                 item.add_marker(pytest.mark.slow)
             cases[item.function] += 1
 

@@ -32,6 +32,7 @@ def test_the_gpu_check_does_not_pass_without_a_gpu():
         bench.main(["gpu_configs", "--device=cpu", "--check"])
 
 
+@pytest.mark.slow
 def test_the_gpu_configs_run_at_a_tiny_size(tmp_path):
     tiny = dict(n_layer=1, n_embd=8, n_head=2, batch_size=1, compile=False, device="cpu", dtype="float32")
     figures = runs._gpu_configs(Setup(torch.device("cpu"), None, tmp_path), "", **tiny, block_size=4)

@@ -109,6 +109,7 @@ def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(monkeypatch, keys, 
         {"model": "mtp", "file_keys": {"mtp_heads": "sequential"}},
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_pass_stays_on_its_device_and_never_waits_for_it(keys, monkeypatch):
     """On the meta device a tensor left on the CPU is an error, and so is reading any value."""
     model, meta = make(**keys, token_shift=True), torch.device("meta")

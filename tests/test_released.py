@@ -241,6 +241,7 @@ def test_its_examples_train(tmp_path, stories, flag):
     assert train.main([*flags(tmp_path, stories, max_iters=2), flag.format(SECOND / "examples")])["step"] == 2
 
 
+@pytest.mark.slow
 def test_its_evaluate_script_scores_its_run_on_its_task(monkeypatch, capsys, tmp_path):
     fit(tmp_path, SECOND / "tasks/reverse.py", max_iters=1, block_size=32)
     capsys.readouterr()

@@ -38,6 +38,11 @@ def upgraded(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict
     return record | {"keys": {name: value for name, value in keys.items() if " " in name} | old}
 
 
+def read_alike(one: Path, other: Path, versions: set[Any]) -> bool:
+    """Whether two runs under these values of rules_version got the same rows. Nothing else sets 2 and 3 apart."""
+    return versions == {2, 3} and _saved_fingerprint(one) == _saved_fingerprint(other) != ""
+
+
 def _saved_fingerprint(folder: Path) -> str:
     for path in checkpoints_in(folder):
         with suppress(UserError, OSError):

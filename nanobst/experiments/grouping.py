@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nanobst.compat.grid_records import read_alike
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments.results import Result, read_result
 from nanobst.run_record import changes_on_the_way, differences, in_words, is_acceptable
@@ -109,6 +110,8 @@ def _changes(one: Result, other: Result) -> list[tuple[str, str]]:
         return found + list(last.items())
     if one.config and other.config:  # a later release has more keys
         shared = one.settings.keys() & other.settings.keys()
+        if read_alike(one.folder, other.folder, {run.settings.get("rules_version") for run in (one, other)}):
+            shared.remove("rules_version")
         found += differences(
             *({key: run.settings[key] for key in sorted(shared)} for run in (one, other))
         ).items()

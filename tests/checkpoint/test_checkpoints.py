@@ -36,7 +36,7 @@ def steps_on_disk(folder):
 @both_formats
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("use_bst", [False, True])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow
 def test_resume_is_exact(tmp_path, stories, use_bst, optimizer, kind):
     keys = dict(use_bst=use_bst, optimizer=optimizer, checkpoint_format=kind, dropout=0.1, log_interval=4)
     fit(tmp_path / "straight", stories, max_iters=20, **keys)
@@ -200,6 +200,7 @@ def test_no_flipped_bit_loads_as_other_weights(tmp_path, stories):
         ('\ufeff"C:\\runs\\{}"', False),
     ],
 )
+@pytest.mark.mostly_slow
 def test_any_state_of_a_pointer_resumes_and_is_repaired(tmp_path, stories, capsys, text, warns):
     fit(tmp_path, stories, always_save_checkpoint=True)
     newest = read_pointer(tmp_path, "latest_ckpt")

@@ -21,6 +21,7 @@ def one_row(record, tokenizer, tmp_path):
     return data, batch.tokens[0].tolist(), batch.tokens[0, 1:][batch.scored[0]].tolist()
 
 
+@pytest.mark.mostly_slow
 def test_a_row_has_the_ids_of_its_whole_text_however_it_is_cut_or_framed(tokenizers, tmp_path):
     ours, theirs = tokenizers
     bos, eos = theirs.bos_token or "", theirs.eos_token

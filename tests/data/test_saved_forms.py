@@ -108,6 +108,7 @@ def test_every_saved_form_gives_the_right_rows(make, tmp_path):
             assert rows_in(write(tmp_path / str(seed) / name, content)) == expected, (seed, name)
 
 
+@pytest.mark.slow
 def test_damaged_files_load_or_are_refused_in_one_line(tmp_path):
     rng, refused = random.Random(0), 0
     forms = [

@@ -194,6 +194,7 @@ def test_an_error_in_the_file_keeps_its_frames(task, capsys):
     assert 'task.py", line 4, in example' in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_task_trains_by_its_check_and_resumes_on_its_curve(task, tmp_path):
     path = task(returning('f"{n}=", "ab"[n % 2] * 2', "def check(p, a):\n    return a in ('aa', 'bb')"))
     keys = dict(max_iters=30, lr_decay_iters=30, eval_interval=15, eval_iters=0)
@@ -209,7 +210,7 @@ def test_a_task_trains_by_its_check_and_resumes_on_its_curve(task, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["reverse", "maze", "countdown"])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.slow
 def test_the_shipped_configs_train(name, tmp_path):
     flags = ["--max_iters=1", "--n_layer=1", "--n_embd=16", "--batch_size=4", "--eval_iters=1", "--model=bst"]
     metrics = train.main([f"config/{name}_cpu.py", f"--out_dir={tmp_path}/run", *flags])

@@ -54,6 +54,7 @@ def rows(tmp_path):
     ],
     ids=["gpt", "bst", "teacherless", "inference mode"],
 )
+@pytest.mark.mostly_slow
 def test_the_last_validation_the_test_and_evaluate_count_what_is_run(tmp_path, rows, keys, passes, flops):
     write(tmp_path / "twice.py", PASSES_TWICE)
     fit(

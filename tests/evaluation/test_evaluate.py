@@ -56,6 +56,7 @@ def predictions(path="out.jsonl"):
 
 
 @pytest.mark.parametrize("keys", [{}, {"use_bst": True}])
+@pytest.mark.mostly_slow
 def test_a_named_file_is_scored_whole_and_in_order(here, capsys, keys):
     network, tokenizer = toy("abcd=", block_size=24, batch_size=4, **keys)
     flag, rows = saved(here / "m.pt", network, tokenizer), rows_file(here / "test.jsonl")
@@ -82,6 +83,7 @@ def test_a_named_file_is_scored_whole_and_in_order(here, capsys, keys):
             score(flag, "--dataset=test.jsonl", f"--predictions={taken}")
 
 
+@pytest.mark.slow
 def test_only_rotary_models_are_scored_past_their_length(here, capsys):
     rows = rows_file(here / "long.jsonl")
     short, long, learned = (

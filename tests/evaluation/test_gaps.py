@@ -159,7 +159,7 @@ def chain_rule(model, name, gap):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow
 def test_training_and_evaluate_agree_for_every_model_and_with_the_definitions(name, monkeypatch):
     final = fit(
         "run", WALKS, file_keys=SHORT, block_size=11, max_iters=5, eval_iters=0, init_std=0.2, **MODELS[name]

@@ -44,6 +44,7 @@ def questions(network, tokenizer, count=14):
 
 
 @pytest.mark.parametrize("keys", [{"seed": 2}, {"use_bst": True, "seed": 2}])
+@pytest.mark.mostly_slow
 def test_the_check_judges_each_rows_greedy_answer(keys, monkeypatch):
     monkeypatch.setattr(answers, "MOST_ROWS_PER_BATCH", 5)
     network, tokenizer = toy("abcd", block_size=20, **keys)

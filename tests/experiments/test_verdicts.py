@@ -54,9 +54,9 @@ def solved_or_chance(random, arms):
     return np.where(is_solved, 1.0, random.binomial(1000, 0.2, (arms, 6)) / 1000)
 
 
-@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize("draw", [normal, solved_or_chance])
 @pytest.mark.parametrize("arms", range(2, 8))
+@pytest.mark.mostly_slow
 def test_equal_arms_seldom_get_a_verdict(draw, arms):
     random, experiments = np.random.default_rng(arms), 1000
     scores = [

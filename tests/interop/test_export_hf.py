@@ -108,6 +108,7 @@ def gpt2_tokenizer():
     ],
     ids=["char", "char without EOS", "byte", "bpe", "gpt2", "words", "spaced words", "ids", "stargraph"],
 )
+@pytest.mark.mostly_slow
 def test_every_tokenizer_keeps_its_ids(tmp_path, make, text):
     tokenizer = make()
     folder = exported(random_checkpoint(tokenizer, n_embd=8), tmp_path)
@@ -122,6 +123,7 @@ def test_every_tokenizer_keeps_its_ids(tmp_path, make, text):
     assert open_model(str(folder)).tokenizer.encode(text) == ids
 
 
+@pytest.mark.slow
 def test_tiktokens_later_patterns_split_alike():
     from tiktoken_ext import openai_public
 

@@ -56,6 +56,7 @@ NEAR = {"bst_near_pair_share": 0.7, "bst_inner_previous_share": 0.4}
 @pytest.mark.parametrize(
     "keys", [{}, NEAR, {"bias": True, "token_shift": True, "bst_head_only_with_goal": True}]
 )
+@pytest.mark.mostly_slow
 def test_loss_and_gradients_equal_the_definition(keys, monkeypatch):
     monkeypatch.setattr("nanobst.nn.pairs.OPEN_GOAL_TOKENS", 3)
     batch, model = random_batch(1, eos_rate=0.1), make(**LEAN | keys)

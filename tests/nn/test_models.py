@@ -27,7 +27,7 @@ FLAVOURS = [
 @pytest.mark.parametrize("eos_rate", [0, 0.15])
 @pytest.mark.parametrize("keys", FLAVOURS)
 @pytest.mark.parametrize("use_bst", [False, True])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow
 def test_loss_and_gradients_equal_the_definition(use_bst, keys, eos_rate, monkeypatch):
     monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, "cpu", 100)
     batch, keys = random_batch(1, eos_rate=eos_rate), keys | dict(use_bst=use_bst, bst_pairs_per_token=0)

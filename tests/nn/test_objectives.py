@@ -61,7 +61,7 @@ def test_flops_are_those_that_torch_counts(keys):
 
 
 @pytest.mark.parametrize("name", WITH_A_GPT_INSIDE)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow
 def test_a_rival_starts_from_a_gpt_resumes_exactly_and_exports_it(tmp_path, stories, name):
     transformers = pytest.importorskip("transformers")
     before = fit(tmp_path / "gpt", stories, max_iters=3)

@@ -33,6 +33,7 @@ def around(tokenizer, **keys):
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
 @pytest.mark.parametrize("keys", KINDS)
+@pytest.mark.mostly_slow
 def test_a_prompt_in_a_list_gets_what_it_gets_alone(keys, temperature):
     model, starts = Model(*toy(**keys)), texts(9)
     goals = texts(9, 1, 2) if keys in KINDS[1:3] else [""] * 9

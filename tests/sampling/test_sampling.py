@@ -84,6 +84,7 @@ def test_without_the_document_mask_only_the_forward_encoder_reads_across_an_eos(
 
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if not mode.endswith("AR")])
+@pytest.mark.mostly_slow
 def test_enough_rollouts_find_what_enumeration_finds(mode):
     beats_greedy = 0
     for seed in range(3):

@@ -43,7 +43,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize(
     "model, most", [("gpt", 2), ("bst", 5), ("joint_bst", 7), ("nextlat", 4), ("mtp", 2), ("diffusion", 2)]
 )
-@pytest.mark.mostly_slow(11)
+@pytest.mark.mostly_slow
 def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, model, most):
     sizes = dict(n_layer=3, batch_size=2, gradient_accumulation_steps=2 * ranks)
     with fake_world(ranks) as world:

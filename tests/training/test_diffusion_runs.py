@@ -83,6 +83,7 @@ def test_a_gpts_weights_are_a_head_start(tmp_path, stories, on_text):
     assert warm["val_loss"] < column(on_text, "val_loss")[0] - 0.1
 
 
+@pytest.mark.slow
 def test_the_canvas_fits_the_longest_answer_of_a_file(tmp_path):
     turns = [("assistant", "ab"), ("user", "a long question"), ("assistant", "c")]
     chats = [[dict(role=r, content=c) for r, c in [("user", str(n)), *turns]] for n in range(40)]
@@ -95,6 +96,7 @@ def test_the_canvas_fits_the_longest_answer_of_a_file(tmp_path):
 
 
 @pytest.mark.parametrize("shortest, least", [(0, 4), (2, 0)])
+@pytest.mark.slow
 def test_a_path_has_a_known_length_only_among_equal_arms(tmp_path, shortest, least):
     keys = dict(stargraph_path_length=4, stargraph_min_path_length=shortest, max_iters=0)
     fit(tmp_path, "stargraph", model="diffusion", **keys)

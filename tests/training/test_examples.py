@@ -39,7 +39,7 @@ def trained_log_prob(network, ids, first):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow
 def test_it_resumes_bit_for_bit_and_samples_what_it_trained(tmp_path, stories, name):
     keys = CASES[name] | dict(optimizer="muon", max_iters=6, eval_interval=3, eval_iters=1)
     fit(tmp_path / "straight", stories, **keys, dropout=0.1)
@@ -125,7 +125,7 @@ def test_lora_starts_as_its_gpt_trains_only_adapters_and_is_exported_merged(tmp_
 
 
 @pytest.mark.parametrize("has_check", [False, True])
-@pytest.mark.mostly_slow(2)
+@pytest.mark.slow
 def test_teacherless_has_one_accuracy_in_validation_evaluation_and_sampling(tmp_path, capsys, has_check):
     task, own = tmp_path / "task.py", f"--model={EXAMPLES['teacherless']['model']}"
     task.write_text(
@@ -193,6 +193,7 @@ def test_a_bst_starts_from_a_gpt_on_the_same_architecture(tmp_path, stories):
 
 
 @pytest.mark.parametrize("arch", ["looped", "recurrent"])
+@pytest.mark.mostly_slow
 def test_searches_and_drafts_with_the_cache_equal_those_without(tmp_path, stories, arch):
     own = dict(
         model="mtp", file_keys=dict(mtp_heads="sequential", mtp_horizon=2), init_std=0.3, token_shift=True

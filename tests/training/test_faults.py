@@ -21,7 +21,7 @@ def wait_for_steps(process, folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.slow
 def test_a_signal_saves_and_leaves_and_a_live_folder_is_refused(tmp_path, stories, number):
     process = start("train.py", *flags(tmp_path / "run", stories, **ENDLESS))
     try:

@@ -24,6 +24,7 @@ def lean(tmp_path_factory, stories):
     return folder
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit(tmp_path, stories, lean):
     fit(tmp_path, stories, **LEAN, max_iters=4)
     fit(tmp_path, stories, init_from="resume")

@@ -61,9 +61,9 @@ def charged_and_counted(folder, data, **keys):
     return fit(folder / "run", data, **shape | keys, callbacks=[At([1], count)])["flops"], counts[0]
 
 
-@pytest.mark.mostly_slow(11)
 @pytest.mark.parametrize("on_rows", [False, True])
 @pytest.mark.parametrize("name", [*MODELS, "repeated", "side_head", "lstm", "first_third", "denoiser"])
+@pytest.mark.mostly_slow
 def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
     keys = MODELS[name] if name in MODELS else dict(model=model_file(tmp_path, name))
     charged, counted = charged_and_counted(tmp_path, rows_file(tmp_path) if on_rows else stories, **keys)

@@ -44,7 +44,7 @@ def dry_run(capsys, *flags):
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("ranks, layout", [*LAYOUTS.items(), (64, LAYOUTS[512] | {"reshard": False})])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow
 def test_the_predicted_collectives_are_those_of_a_step(model, ranks, layout):
     config = replace(SMALL, **MODELS[model], **layout, gradient_accumulation_steps=3 * ranks)
     expected = Costs(config, torch.float32, False).collectives(Spread(**layout), 3)
@@ -128,7 +128,7 @@ def test_torchs_own_norms_in_a_block_work_with_16_bit_gains(norm, tmp_path):
         ),
     ],
 )
-@pytest.mark.mostly_slow(17)
+@pytest.mark.slow
 def test_the_estimate_is_near_the_measured_peak(ranks, keys):
     sizes = dict(n_layer=4, n_embd=128, mlp_width=0, block_size=64, batch_size=4, vocab_size=500)
     config = replace(SMALL, **sizes | keys)

@@ -27,7 +27,7 @@ def crash(**_):
 
 @both_formats
 @pytest.mark.parametrize("spelling", ["", "best_ckpt", "the file", "a link"])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.slow
 def test_overwriting_the_run_that_we_start_from_keeps_its_weights(tmp_path, stories, kind, spelling):
     folder = tmp_path / "run"
     fit(folder, stories, checkpoint_format=kind)
@@ -111,7 +111,7 @@ def test_a_callers_own_redirection_ends_when_it_says(tmp_path, stories):
 
 
 @both_formats
-@pytest.mark.mostly_slow(2)
+@pytest.mark.slow
 def test_a_run_loads_whenever_it_rotates(tmp_path, stories, monkeypatch, kind):
     """A whole rotation happens before each of the first file reads in turn, and once the checkpoint is open."""
     keys, step = dict(checkpoint_format=kind, eval_interval=1, lr_decay_iters=99, init_from="resume"), [0]
@@ -185,6 +185,7 @@ def test_a_kept_checkpoint_is_read_once_however_many_saves_follow(tmp_path, stor
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 @both_formats
+@pytest.mark.slow
 def test_a_folder_name_that_is_not_utf8(tmp_path, stories, kind):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     with open(os.devnull, "w", errors="backslashreplace") as sink, pytest.MonkeyPatch.context() as patch:

@@ -62,7 +62,7 @@ def sampled_loss(model, text="the cat sat"):
 
 @pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.mostly_slow(3)
+@pytest.mark.mostly_slow
 def test_an_override_is_what_trains_validates_and_samples(tmp_path, stories, base, change):
     keys = BASES[base] | dict(max_iters=1, eval_iters=1, init_std=0.3)
     path = subclass(tmp_path, base, CHANGES[change])
@@ -83,6 +83,7 @@ def test_an_override_is_what_trains_validates_and_samples(tmp_path, stories, bas
 @pytest.mark.parametrize(
     "base, states", [("GPT", "2 * super().states(x)"), ("BST", "[2 * s for s in super().states(x)]")]
 )
+@pytest.mark.mostly_slow
 def test_a_change_made_in_both_states_and_encode_is_made_once(tmp_path, stories, base, states):
     encode = "def encode(self, *given): return 2 * super().encode(*given)"
     both, one = f"def states(self, x): return {states}\n    {encode}", encode

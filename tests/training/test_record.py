@@ -102,6 +102,7 @@ def test_a_copied_folder_repeats_an_extended_run_without_the_original_files(tmp_
     ],
     ids=["steps", "budget"],
 )
+@pytest.mark.mostly_slow
 def test_config_json_repeats_the_run_beside_it(tmp_path, stories, keys):
     keys = keys_for(tmp_path, stories, experiment_name="run", overwrite=True, init_from="resume", **keys)
     nanobst.train(

@@ -58,6 +58,7 @@ def test_defaults_fit_a_short_run_with_a_low_rate_and_follow_its_extension(tmp_p
 @pytest.mark.parametrize(
     "limit, lifted", [("--max_tokens=640", ["--max_tokens=0"]), ("--max_iters=50000", [])]
 )
+@pytest.mark.slow
 def test_a_run_that_is_resumed_with_a_near_end_leaves_its_long_warm_up(tmp_path, stories, limit, lifted):
     run_with_defaults(
         tmp_path, stories, limit, "--early_stopping_patience=1", "--learning_rate=0", "--min_lr=0"
@@ -108,6 +109,7 @@ def test_muon_has_its_own_rate_on_the_same_schedule(tmp_path, stories):
 @pytest.mark.parametrize(
     "keys", [{"optimizer": "muon", "use_bst": True}, {"arch": "gpt2", "checkpoint_format": "sharded"}]
 )
+@pytest.mark.mostly_slow
 def test_frozen_weights_stay_and_have_no_optimizer_state(tmp_path, stories, keys):
     frozen = [*flags(tmp_path / "a", stories, **keys), "--freeze=*encoder.blocks.0,lm_head"]
     train.main([*frozen, "--max_iters=0"])

@@ -57,6 +57,7 @@ def test_at_80_columns_the_bar_keeps_loss_and_time_and_no_number_wraps(tmp_path,
     assert max(map(len, figures)) <= 80 and any("val_bits_per_byte" in line for line in figures)
 
 
+@pytest.mark.slow
 def test_metrics_that_mean_nothing_on_prompts_stay_off_the_terminal(tmp_path, capsys):
     rows = (json.dumps({"prompt": f"{n}=", "completion": "x" * (2 + n % 3)}) + "\n" for n in range(50))
     (tmp_path / "rows.jsonl").write_text("".join(rows))

@@ -35,7 +35,7 @@ def test_schedule():
 
 @pytest.mark.parametrize("use_bst", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow
 def test_a_run_learns_and_leaves_its_folder(tmp_path, stories, use_bst, dtype):
     keys = dict(max_iters=23, log_interval=10, eval_interval=15, experiment_name="a", garbage_collect=7)
     fit(tmp_path, stories, use_bst=use_bst, dtype=dtype, **keys)
@@ -273,16 +273,18 @@ def test_with_no_compiler_one_warning_and_a_bar_on_a_terminal(tmp_path, stories)
     assert b"3/3" in shown and b"loss" in shown and b"tok/s" in shown
 
 
-def test_wandb_offline_gets_config_metrics_samples_and_the_checkpoint(tmp_path, stories):
+@pytest.mark.parametrize("launches", [1, 2])
+@pytest.mark.mostly_slow(2)
+def test_wandb_offline_gets_config_metrics_samples_and_the_checkpoint(tmp_path, stories, launches):
     env = {name: str(tmp_path / "home") for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR")}
     env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    for more in ({"max_iters": 5}, {"init_from": "resume"}):
+    for more in ({"max_iters": 5}, {"init_from": "resume"})[:launches]:
         finish(
             start("train.py", *flags(tmp_path, stories, wandb_log=True, print_samples=True, **more), env=env)
         )
     logs = sorted(tmp_path.glob("wandb/offline-run-*/run-*.wandb"))
     run_id = newest_checkpoint(tmp_path).loop["run_id"]
-    assert [path.name for path in logs] == [f"run-{run_id}.wandb"] * 2
+    assert [path.name for path in logs] == [f"run-{run_id}.wandb"] * launches
     last = read_pointer(tmp_path, "latest_ckpt").name
     for expected in ("n_embd", "grad_norm", "val_loss", "samples", f"model-{run_id}", last):
         assert expected.encode() in logs[-1].read_bytes()
