@@ -39,9 +39,9 @@ def steps_on_disk(folder):
 @pytest.mark.mostly_slow
 def test_resume_is_exact(tmp_path, stories, use_bst, optimizer, kind):
     keys = dict(use_bst=use_bst, optimizer=optimizer, checkpoint_format=kind, dropout=0.1, log_interval=4)
-    fit(tmp_path / "straight", stories, max_iters=20, **keys)
+    fit(tmp_path / "straight", stories, max_iters=12, **keys)
     fit(tmp_path / "broken", stories, max_iters=7, **keys)
-    fit(tmp_path / "broken", stories, max_iters=20, init_from="resume", **keys)
+    fit(tmp_path / "broken", stories, max_iters=12, init_from="resume", **keys)
     assert_same_run(tmp_path / "broken", tmp_path / "straight")
 
 

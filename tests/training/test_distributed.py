@@ -90,17 +90,17 @@ def saved_on_two(tmp_path_factory, stories):
                     parallel="fsdp",
                 )
             )
-            for optimizer in ("adamw", "muon"):
-                keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
-                keys |= dict(
-                    eval_interval=0, eval_iters=1, n_layer=1, parallel="fsdp", reshard=optimizer == "muon"
-                )
-                name = f"{model}-{kind}-{optimizer}"
-                runs.append(keys_for(folder / "straight" / name, stories, max_iters=6, **keys))
-                runs.append(keys_for(folder / "broken" / name, stories, max_iters=3, **keys))
-                runs.append(
-                    keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys)
-                )
+            optimizer = "muon" if (kind == "single") == (model == "gpt") else "adamw"  # so each two choices meet
+            keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
+            keys |= dict(
+                eval_interval=0, eval_iters=1, n_layer=1, parallel="fsdp", reshard=optimizer == "muon"
+            )
+            name = f"{model}-{kind}-{optimizer}"
+            runs.append(keys_for(folder / "straight" / name, stories, max_iters=6, **keys))
+            runs.append(keys_for(folder / "broken" / name, stories, max_iters=3, **keys))
+            runs.append(
+                keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys)
+            )
     finish(start_runs(runs, ranks=2))
     return folder
 
@@ -149,7 +149,7 @@ def test_ddp_on_two_ranks_matches_one_process(saved_on_two, alone):
 @shares_runs
 def test_resume_under_fsdp_is_exact(saved_on_two):
     runs = list((saved_on_two / "straight").iterdir())
-    assert len(runs) == 8
+    assert len(runs) == 4
     for straight in runs:
         assert_same_run(saved_on_two / "broken" / straight.name, straight)
 

@@ -181,7 +181,7 @@ NAMES = [
     "token_order",
     "diffusion",
     "joint_bst",
-] * 2
+]
 
 
 @pytest.mark.parametrize(

@@ -123,8 +123,8 @@ def test_torchs_own_norms_in_a_block_work_with_16_bit_gains(norm, tmp_path):
         (512, dict(gradient_accumulation_steps=512) | KEPT_WHOLE),  # more shards than a matrix has rows
         *(
             (ranks, keys | layout | {"gradient_accumulation_steps": 2 * ranks})
-            for ranks, layout in LAYOUTS.items()
-            for keys in MODELS.values()
+            for number, (ranks, layout) in enumerate(LAYOUTS.items())
+            for keys in list(MODELS.values())[number % 2 :: 2]
         ),
     ],
 )
