@@ -90,7 +90,9 @@ def saved_on_two(tmp_path_factory, stories):
                     parallel="fsdp",
                 )
             )
-            optimizer = "muon" if (kind == "single") == (model == "gpt") else "adamw"  # so each two choices meet
+            optimizer = (
+                "muon" if (kind == "single") == (model == "gpt") else "adamw"
+            )  # so each two choices meet
             keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
             keys |= dict(
                 eval_interval=0, eval_iters=1, n_layer=1, parallel="fsdp", reshard=optimizer == "muon"
@@ -98,9 +100,7 @@ def saved_on_two(tmp_path_factory, stories):
             name = f"{model}-{kind}-{optimizer}"
             runs.append(keys_for(folder / "straight" / name, stories, max_iters=6, **keys))
             runs.append(keys_for(folder / "broken" / name, stories, max_iters=3, **keys))
-            runs.append(
-                keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys)
-            )
+            runs.append(keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys))
     finish(start_runs(runs, ranks=2))
     return folder
 
