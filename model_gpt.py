@@ -67,7 +67,7 @@ def rotary_tables(positions: Tensor, config: Config, dtype: torch.dtype) -> tupl
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([second, first], dim=-1) * sin
+    return torch.addcmul(x * cos, torch.cat([second, first], dim=-1), sin)
 
 
 def shift_tokens(x: Tensor, positions: Tensor) -> Tensor:

@@ -14,7 +14,18 @@ import numpy as np
 import torch
 
 import train
-from benchmarks.timing import Figure, Setup, Skipped, median_of, race, run_python, seconds
+from benchmarks.timing import (
+    Figure,
+    Setup,
+    Skipped,
+    median_of,
+    one_thread,
+    processes_take_turns,
+    race,
+    run_python,
+    seconds,
+)
+from nanobst import hardware
 from nanobst.api import load
 from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.config import Config
@@ -69,19 +80,26 @@ def small_run(setup: Setup) -> dict[str, Figure]:
     """config/maze_cpu.py as a whole command on one thread in float32: another checkout's time over this one's."""
     if not setup.before:
         raise Skipped("it needs a checkout to compare with; pass --before=PATH")
-    found = {}
-    for name, root in ("before", Path(setup.before).resolve()), ("now", checkout_root()):
-        folder, env = setup.scratch / name, os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)}
-        flags = ["--device=cpu", "--dtype=float32", f"--out_dir={folder}"]
-        command, cpu = [sys.executable, "train.py", "config/maze_cpu.py", *flags], sum(os.times()[2:4])
-        wall = seconds(partial(subprocess.run, command, cwd=root, env=env, capture_output=True, check=True))
-        rows = read_rows(folder / "metrics.csv")
-        found[name] = {key: float(rows[-1][key]) for key in ("step", "val_accuracy")} | {
-            "seconds": wall,
-            "cpu_seconds": sum(os.times()[2:4]) - cpu,
-            "mfu": statistics.median(float(row["mfu"]) for row in rows[1:]),
-        }
-    return {"small_run_speedup": Figure(found["before"]["seconds"] / found["now"]["seconds"], details=found)}
+    roots, found = {"before": Path(setup.before).resolve(), "now": checkout_root()}, {}
+    command = [sys.executable, "train.py", "config/maze_cpu.py", "--device=cpu", "--dtype=float32"]
+    starts = [
+        partial(
+            subprocess.Popen,
+            [*command, f"--out_dir={setup.scratch / name}"],
+            cwd=root,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)},
+            stdout=subprocess.DEVNULL,
+        )
+        for name, root in roots.items()
+    ]
+    times = processes_take_turns(starts)
+    with one_thread():
+        peak = hardware.peak_flops(torch.device("cpu"), torch.float32)
+    for name, wall in zip(roots, times, strict=True):
+        last = read_rows(setup.scratch / name / "metrics.csv")[-1]
+        found[name] = {key: float(last[key]) for key in ("step", "val_accuracy")}
+        found[name] |= {"seconds": wall, "share_of_peak": float(last["flops"]) / wall / peak}
+    return {"small_run_speedup": Figure(times[0] / times[1], details=found)}
 
 
 def speculative(setup: Setup, draft_tokens: int = 6, length: int = 96) -> dict[str, Figure]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.steps import make_model, one_pass
-from benchmarks.timing import Figure, Setup, median_of
+from benchmarks.timing import Figure, Setup, median_of, one_thread
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.overrides import read_overrides
@@ -43,12 +43,9 @@ def _step(name: str, keys: dict[str, Any]) -> Callable[[], float]:
 
 def speedrun(setup: Setup, rounds: int = 30, **keys: Any) -> dict[str, Figure]:
     """On one thread, whose CPU time holds no waiting. The two take turns, so that a busy moment hurts both."""
-    steps, threads = [_step(name, keys) for name in STEPS], torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    steps = [_step(name, keys) for name in STEPS]
+    with one_thread():
         times = [[step() for step in steps] for _ in range(2 + rounds)][2:]
-    finally:
-        torch.set_num_threads(threads)
     ratios = [ours / theirs for theirs, ours in times]
     shares = [ratio * STEPS["speedrun_cpu"] / STEPS["text_cpu"] for ratio in ratios]
     seconds = dict(zip(STEPS, map(statistics.median, zip(*times, strict=True)), strict=True))

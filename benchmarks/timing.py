@@ -1,10 +1,12 @@
 """What every benchmark uses: its setup, its result, and a fair race between two contenders."""
 
+import signal
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,38 @@ def _take_turns(
     """Each contender's seconds in every round. They take turns, so that a busy moment hurts all."""
     times = [[seconds(run) for run in contenders] for _ in range(warmup + rounds)][warmup:]
     return list(zip(*times, strict=True))
+
+
+def processes_take_turns(starts: Sequence[Callable[[], subprocess.Popen]], turn: float = 0.5) -> list[float]:
+    """The seconds that each whole command takes. One runs while the others are paused, as a machine's speed wanders."""
+    processes: dict[int, subprocess.Popen] = {}
+    spent, going = [0.0] * len(starts), list(range(len(starts)))
+    try:
+        while going:
+            number, began = going.pop(0), time.perf_counter()
+            process = processes[number] = processes.get(number) or starts[number]()
+            process.send_signal(signal.SIGCONT)
+            try:
+                if status := process.wait(turn):
+                    raise subprocess.CalledProcessError(status, process.args)
+            except subprocess.TimeoutExpired:
+                process.send_signal(signal.SIGSTOP)
+                going.append(number)
+            spent[number] += time.perf_counter() - began
+    finally:
+        for process in processes.values():
+            process.kill()
+    return spent
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _time_ratio(slow: Sequence[float], fast: Sequence[float]) -> Figure:

@@ -1,5 +1,8 @@
 """bench.py's verdicts, and the benchmarks that only a GPU would start. Nothing here is timed."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -38,3 +41,16 @@ def test_the_gpu_configs_run_at_a_tiny_size(tmp_path):
     figures = runs._gpu_configs(Setup(torch.device("cpu"), None, tmp_path), "", **tiny, block_size=4)
     assert figures.keys() & bars.BARS.keys() == {"gpt2_mfu", "stargraph_steps_per_sec"}
     assert all(figure.value > 0 for figure in figures.values())
+
+
+def test_processes_that_take_turns_all_get_to_their_end_and_a_failure_is_raised(tmp_path):
+    def writer(name):
+        code = f"import time; time.sleep(0.1); open({str(tmp_path / name)!r}, 'w')"
+        return lambda: subprocess.Popen([sys.executable, "-S", "-c", code])
+
+    assert len(timing.processes_take_turns([writer("a"), writer("b")], turn=0.02)) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+    with pytest.raises(subprocess.CalledProcessError):
+        timing.processes_take_turns(
+            [lambda: subprocess.Popen([sys.executable, "-S", "-c", "raise SystemExit(3)"])]
+        )

@@ -108,7 +108,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tenso
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
     if isinstance(mask, LastQueries):
         q, mask = q[:, :, -mask.rows.size(-2) :], mask.rows
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MATMUL_UP_TO_LENGTH and not grouped:
+    if q.is_cpu and not grouped and _is_quicker_by_matmul(q, mask):
         return _attend_by_matmul(q, k, v, mask, dropout)
     if mask is not None:
         return attend_to_any(q, k, v, mask, dropout)
@@ -130,8 +130,17 @@ def attend_to_any(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout:
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=groups > 1)
 
 
+def _is_quicker_by_matmul(q: Tensor, mask: Tensor | None) -> bool:
+    """On short rows, SDPA's CPU kernel takes three to six times as long in bfloat16.
+
+    In float32 it takes up to 1.4 times as long, on many rows that end in the middle of a vector register.
+    """
+    B, heads, T, _ = q.shape
+    is_ragged = mask is None and T < 64 and T % 16 > 0 and B * heads >= 128
+    return T <= MATMUL_UP_TO_LENGTH and (q.dtype == torch.bfloat16 or is_ragged)
+
+
 def _attend_by_matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    """On short rows, SDPA's bfloat16 CPU kernel takes three to six times as long as this."""
     B, heads, T, D = q.shape
     q, k, v = (t.reshape(B * heads, -1, D) for t in (q, k, v))
     if mask is None:

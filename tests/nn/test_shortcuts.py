@@ -1,4 +1,4 @@
-"""The CPU's RMSNorm and the skipping of unread positions, each against the plain way."""
+"""The CPU's RMSNorm and attention, and the skipping of unread positions, each against the plain way."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import model_gpt
 from nanobst.data.feed import plan_batch
 from nanobst.fast import rms_norm
 from nanobst.hardware import autocast
+from nanobst.nn.attention import attend
 
 
 @pytest.mark.parametrize("has_gain", [False, True])
@@ -76,3 +77,12 @@ def test_a_hook_sees_every_position():
     model.encoder.blocks[-1].register_forward_hook(lambda _, given, x: lengths.append(x.size(1)))
     model(with_prompts(model)[0])
     assert lengths == [10]
+
+
+@pytest.mark.parametrize("length", [5, 39])
+def test_attention_by_matrix_products_is_torchs(length):
+    torch.manual_seed(0)
+    q, k, v, direction = (torch.randn(32, length, 4, 16).transpose(1, 2).requires_grad_() for _ in range(4))
+    ours, plain = attend(q, k, v, None, 0.0), F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert type(ours.grad_fn) is not type(plain.grad_fn)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, (q, k, v), direction)] for y in (ours, plain)))
