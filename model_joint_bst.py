@@ -31,12 +31,14 @@ class Keys:
         None, "weight of the pair loss; None = 1 with all pairs, else 0.5", least=0
     )
     joint_span: int = key(
-        0, "tokens that the backward encoder reads; 0 = block_size / 4, at least 32", least=0
+        0, "tokens that the backward encoder reads; 0 = 3/16 of block_size, at least 32", least=0
     )
 
 
 def span_of(config: Config) -> int:
-    return min(config.own(Keys).joint_span or max(SHORTEST_SPAN, config.block_size // 4), config.block_size)
+    return min(
+        config.own(Keys).joint_span or max(SHORTEST_SPAN, 3 * config.block_size // 16), config.block_size
+    )
 
 
 @dataclass
