@@ -2,6 +2,10 @@
 
     python compare.py --experiment=experiments/maze.py --out_dir=out-maze
 
+Or set a model of your own against the leaderboard's stored arms (`--suite --help` says more):
+
+    python compare.py --suite --model=examples/token_order.py
+
 Or just train every combination of some keys for several seeds, for a table and a picture of their curves:
 
     python compare.py config/maze_cpu.py --vary model=gpt,bst --seeds=0,1,2 --out_dir=out-grid
@@ -10,15 +14,15 @@ Config files and all other --key=value flags go to train.py. Each run gets a fol
 results. The same command again skips finished runs and resumes the rest. docs/comparing.md has the details.
 """
 
+import inspect
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.experiments.curves import Axis
-from nanobst.experiments.experiment import USUAL_SEEDS, Experiment
+from nanobst.experiments.experiment import USUAL_SEEDS, Experiment, SuiteOptions
 from nanobst.experiments.results import SOLVED_AT, csv_table, markdown_table, result_of
 from nanobst.keys import TRUTH, key, keys_of
 from nanobst.prelude import before_imports
@@ -45,7 +49,13 @@ class Options(Experiment):
     )
 
 
-if __name__ == "__main__":
+def asks_for_suite(argv: list[str]) -> bool:
+    return any(word.lower() in ("--suite", "--suite=true") for word in argv)
+
+
+if __name__ == "__main__" and asks_for_suite(sys.argv):
+    before_imports(SuiteOptions, inspect.getdoc(SuiteOptions))
+elif __name__ == "__main__":
     before_imports(Options, __doc__)
 
 from nanobst.atomic import write_text
@@ -57,15 +67,18 @@ from nanobst.experiments import (
     pictures,
     protocol,
     report,
+    suite,
     summary_files,
     tuning,
 )
-from nanobst.experiments.metric import choose_metric
 from nanobst.experiments.summary import summarise
 from nanobst.overrides import read_overrides
 
 
 def main(argv: list[str]) -> None:
+    if asks_for_suite(argv):
+        ours, shared, _ = split_arguments(SuiteOptions, argv)
+        return suite.main(SuiteOptions(**read_overrides(SuiteOptions, ours)), shared)
     options, vary, shared = read_arguments(argv)
     out_dir = Path(options.out_dir).expanduser()
     if options.arms is None:
@@ -77,38 +90,24 @@ def main(argv: list[str]) -> None:
 def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) -> None:
     intervals.scipy_stats()  # to ask for it now, and not after the runs
     with_picture = can_draw()
-    seeds, budgets = list(dict.fromkeys(options.seeds or USUAL_SEEDS)), sorted(set(options.budgets)) or [0.0]
-    tuning_seed, tuned_budgets = tuning.tuning_seed(seeds), budgets[:1] if options.tune_once else budgets
-    plan_trials = partial(protocol.trial_runs, all_arms, tuned_budgets, tuning_seed, out_dir)
-    trials = plan_trials()
-    protocol.announce(all_arms, options.trials, len(trials), len(seeds), len(budgets))
-    protocol.reported_runs(
-        all_arms, [], budgets, seeds[:1], out_dir
-    )  # a bad key is refused before any training
-
+    seeds = list(dict.fromkeys(options.seeds or USUAL_SEEDS))
     with launching.claim(out_dir) as held_files:
-        launch = held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
-
-        # Tune: whole runs on a seed that is not reported, judged on validation.
-        launching.finish(trials, *launch, later=budgets * len(all_arms) * len(seeds))
-        protocol.refuse_failures(trials)
-        searches, metric = protocol.choose_winners(all_arms, trials, options.metric, options.higher_is_better)
-
-        # Run the winners on the reported seeds, unless the files have been edited since they won.
-        runs = protocol.reported_runs(all_arms, searches, budgets, seeds, out_dir)
-        if trials:
-            grid.look_at_folders(plan_trials(), False, options.accept_changes)
-        launching.finish(runs, *launch)
+        how = launching.How(
+            held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
+        )
+        trials, searches, runs, results, metric = protocol.tune_and_run(
+            all_arms, options, seeds, out_dir, how
+        )
 
         # Judge them at their last step, on the test split if there is one.
-        results = [result_of(run) for run in runs]
-        metric = choose_metric(results, metric.name if trials else options.metric, options.higher_is_better)
         summary = summarise(results, metric, options.baseline, options.solved_at)
         if trials and summary.split == "val":
             summary.notes.append(
                 "There is no test split, so these rows also chose the keys; test_dataset gives one."
             )
-        protocol.write_files(summary, results, searches, tuning_seed, out_dir, options.solved_at)
+        protocol.write_files(
+            summary, results, searches, tuning.tuning_seed(seeds), out_dir, options.solved_at
+        )
         (out_dir / "results.png").unlink(missing_ok=True)
         if with_picture:
             pictures.save(summary_files.draw(summary), out_dir / "results.png")
@@ -130,10 +129,10 @@ def run_grid(runs: list[grid.Run], out_dir: Path, options: Options) -> None:
         )
 
 
-def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list[str]]:
-    """Our own flags, the values of each varied key, and the arguments that every run shares."""
-    switches = [name for name, spec in keys_of(Options).items() if spec.type in (bool, bool | None)]
-    lists: dict[str, list[str]] = {"vary": [], "tune": [], "keys": []}
+def split_arguments(schema: type, argv: list[str]) -> tuple[list[str], list[str], dict[str, list[str]]]:
+    """Our own flags, the arguments of train.py, and the values of the flags that may be repeated."""
+    switches = [name for name, spec in keys_of(schema).items() if spec.type in (bool, bool | None)]
+    lists: dict[str, list[str]] = {name: [] for name in ("vary", "tune", "keys") if name in keys_of(schema)}
     ours, shared, rest = [], [], list(argv)
     while rest:
         word = rest.pop(0)
@@ -143,12 +142,17 @@ def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list
             lists[name].append(value if equals or not rest else rest.pop(0))
             while rest and "=" in rest[0] and not rest[0].startswith("-"):  # --vary a=1,2 b=3,4
                 lists[name].append(rest.pop(0))
-        elif name in (*keys_of(Options), "h", "help"):
+        elif name in (*keys_of(schema), "h", "help"):
             has_value = not equals and rest and (name not in switches or rest[0].lower() in TRUTH)
             ours += [word, rest.pop(0)] if has_value else [word]
         else:
             shared.append(word)
+    return ours, shared, lists
 
+
+def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list[str]]:
+    """Our own flags, the values of each varied key, and the arguments that every run shares."""
+    ours, shared, lists = split_arguments(Options, argv)
     given: dict[str, Any] = read_overrides(Options, ours, __doc__)
     vary = grid.parse_vary(lists["vary"])
     if file := given.get("experiment"):

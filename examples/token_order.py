@@ -16,6 +16,8 @@ from nanobst.config import Config
 from nanobst.keys import key
 from nanobst.nn.chunked import sum_in_chunks
 
+TUNE = {"order_weight": [0.3, 1.0]}  # for `compare.py --suite`, beside the learning rate
+
 
 @dataclass(frozen=True)
 class Keys:

@@ -1,9 +1,9 @@
 """Train and sample GPTs and Belief State Transformers.
 
 import nanobst
-nanobst.train("config/fill_in_cpu.py", dataset="stories.txt", out_dir="out")
+nanobst.train("config/text_cpu.py", model="joint_bst", out_dir="out")
 model = nanobst.load("out")
-print(model.generate("Once upon a time", goal="The end.")[0].text)
+print(model.generate("My lord, ", goal=" and go with me.", length=24)[0].text)
 """
 
 import importlib

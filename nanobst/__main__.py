@@ -8,6 +8,7 @@
     nanobst evaluate   score a model's fill-ins
     nanobst compare    CONFIG --vary model=gpt,bst --seeds=0,1,2 --out_dir=D
     nanobst report     RUN... [--out=FILE.png]
+    nanobst leaderboard  write docs/results.md and its picture from the stored results
     nanobst probe      how far ahead a model's states see
     nanobst harness    standard benchmarks, through lm-evaluation-harness
     nanobst keys       every key of a training run, as Markdown
@@ -32,6 +33,7 @@ SCRIPTS = {
 MODULES = {
     "keys": "nanobst.key_help",
     "report": "nanobst.experiments.report",
+    "leaderboard": "nanobst.experiments.board_page",
     "probe": "nanobst.evaluation.probes",
     "harness": "nanobst.evaluation.harness",
 }

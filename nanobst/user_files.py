@@ -18,6 +18,7 @@ from nanobst.errors import USER_FILES, UserError, first_line
 from nanobst.paths import checkout_root
 
 MAX_SOURCE_BYTES = 1 << 20
+SHIPPED_FOLDERS = ("config", "tasks", "examples", "experiments", "experiments/suite")
 CLASS = "class "  # starts the name of a model or an architecture that is no file
 SAVED = "saved:"  # marks a path that came from a checkpoint, and so may not be run
 _DEFINES_EXAMPLE = re.compile(
@@ -50,7 +51,7 @@ def is_arch_file(name: str) -> bool:
 def locate(name: str) -> Path:
     """A path as it is or, for config/NAME.py and the like that is not here, the shipped file of that name."""
     path = Path(os.path.expanduser(name))
-    may_be_shipped = str(path.parent) in ("config", "tasks", "examples", "experiments") and not path.exists()
+    may_be_shipped = path.parent.as_posix() in SHIPPED_FOLDERS and not path.exists()
     return checkout_root() / path if may_be_shipped else path
 
 

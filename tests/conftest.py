@@ -2,13 +2,19 @@ import functools
 import gc
 import os
 import random
+import sys
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import tiktoken
 import torch
 
-from nanobst import hardware
+import train
+from nanobst import hardware, user_files
+from nanobst.errors import UserError
+from nanobst.experiments import board, launching, suite
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 hardware.matmul_peak = functools.cache(hardware.matmul_peak)  # each run would measure it again
@@ -49,3 +55,37 @@ def stories(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "stories.txt"
     path.write_text("".join(f"{text}\n<|endoftext|>\n" for text in documents), encoding="utf-8")
     return path
+
+
+@pytest.fixture
+def runs_in_process(monkeypatch):
+    """compare.py's runs train here. Gives their `arguments`; `before` and `after` are called around the next."""
+    seen = SimpleNamespace(arguments=[], before=[], after=[])
+
+    def popen(command, stdout, **_):
+        seen.arguments.append(command[5:])
+        seen.before and seen.before.pop()()
+        for name in list(user_files._neighbours):  # as in a new process
+            sys.modules.pop(name, None)
+        user_files._loaded.clear()
+        status = 0
+        try:
+            train.main(command[5:])
+        except UserError as error:
+            status = stdout.write(f"error: {error}\n".encode()) and 1
+        seen.after and seen.after.pop()()
+        return SimpleNamespace(poll=lambda: status, returncode=status, communicate=lambda: None)
+
+    monkeypatch.setattr(launching, "subprocess", SimpleNamespace(Popen=popen, PIPE=None))
+    monkeypatch.setattr(launching, "time", SimpleNamespace(sleep=lambda _: None, monotonic=time.monotonic))
+    return seen
+
+
+@pytest.fixture
+def tiny_suite(tmp_path, monkeypatch, runs_in_process):
+    """A folder in place of experiments/suite, with two seeds and no tasks yet."""
+    (folder := tmp_path / "suite").mkdir()
+    monkeypatch.setattr(board, "FOLDER", folder)
+    monkeypatch.setattr(suite, "USUAL_SEEDS", (0, 1))
+    monkeypatch.setattr(suite, "LONGER_SEEDS", (0,))
+    return folder

@@ -1,4 +1,4 @@
-"""The names that an experiment file sets. This file imports no torch, so that --help comes at once."""
+"""The names that an experiment file sets, and the suite's flags. No torch is imported, so --help comes at once."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,3 +21,28 @@ class Experiment:
     baseline: str = key("", "the arm that the others are compared with; left out, the first")
     metric: str = key("", "a score without its val_; left out, accuracy or else the next-token loss")
     higher_is_better: bool | None = key(None, "for that score; None = only for an accuracy")
+
+
+@dataclass(frozen=True)
+class SuiteOptions:
+    """Tune a model of your own on the leaderboard's tasks, and judge it against the arms that are stored there.
+
+        python compare.py --suite --model=examples/token_order.py
+        python compare.py --suite --arch=examples/arch_recurrent.py --tasks=maze,sudoku
+
+    All other --key=value flags go to that model. The same command again skips finished runs and resumes the
+    rest. docs/leaderboard.md has the details.
+    """
+
+    suite: bool = key(True, "use the leaderboard's tasks")
+    tasks: str = key("", "some of them, as in maze,sudoku; left out, all that have stored results")
+    rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
+    longer: bool = key(False, "with --rerun, the arm's runs at the larger budget")
+    remake: bool = key(False, "tune and train all the arms, and replace the stored results")
+    out_dir: str = key("out-suite", "where the run folders and the results go")
+    jobs: int = key(0, "runs at once; 0 = one on each GPU, or as many as the cores have room for", least=0)
+    threads: int = key(1, "CPU threads of a run; the stored runs had one", least=1)
+    overwrite: bool = key(False, "start afresh those runs whose folder holds a run of another command")
+    accept_changes: bool = key(
+        False, "keep the runs whose code has been edited, as the edit cannot change them"
+    )

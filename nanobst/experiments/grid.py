@@ -193,7 +193,7 @@ def _deciding_keys(arguments: list[str]) -> Facts:
     return run_record.given_keys(given) | code_files.digests(given, sources, as_imported=False)
 
 
-def _add_data(runs: Sequence[Run]) -> None:
+def add_data(runs: Sequence[Run]) -> None:
     """Open each arm's data and base model as train.py will. If that fails, train.py will say why."""
     found: dict[str, Facts] = {}
     for run in runs:
@@ -240,7 +240,7 @@ def changes_of(folder: Path, planned: Facts, plan_first: bool = False) -> list[t
 
 def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool = False) -> None:
     """Note which runs have finished, and their thread counts. Nothing is changed unless all can go ahead."""
-    _add_data(runs)
+    add_data(runs)
     outdated, accepted = [], []
     for run in runs:
         is_finished = run_folder.is_finished_run(run.folder)

@@ -37,6 +37,16 @@ class Job(NamedTuple):
     started: float
 
 
+class How(NamedTuple):
+    """The arguments of `finish` that all runs of one command share."""
+
+    held_files: list[int]
+    jobs: int
+    threads: int
+    overwrite: bool
+    accept_changes: bool
+
+
 def finish(
     runs: Sequence[Run],
     held_files: list[int],

@@ -7,13 +7,15 @@ arm and budget alone and judging only whole runs.
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanobst.atomic import write_text
 from nanobst.errors import UserError, say, warn
-from nanobst.experiments import grid, summary_files, tuning
+from nanobst.experiments import grid, launching, summary_files, tuning
 from nanobst.experiments.arms import Arm
+from nanobst.experiments.experiment import Experiment
 from nanobst.experiments.metric import Metric, choose_metric, has_diverged
 from nanobst.experiments.results import EXPERIMENT, Result, aligned, csv_table, markdown_text, result_of
 from nanobst.experiments.summary import Summary
@@ -39,6 +41,40 @@ class Search:
     @property
     def edges(self) -> list[str]:
         return tuning.edges(self.arm.candidates, self.winner)
+
+
+class Outcome(NamedTuple):
+    trials: list[grid.Run]
+    searches: list[Search]
+    runs: list[grid.Run]  # the reported ones
+    results: list[Result]  # of those
+    metric: Metric
+
+
+def tune_and_run(
+    arms: Sequence[Arm], experiment: Experiment, seeds: Sequence[int], out_dir: Path, how: launching.How
+) -> Outcome:
+    budgets = sorted(set(experiment.budgets)) or [0.0]
+    tuned_budgets = budgets[:1] if experiment.tune_once else budgets
+    plan_trials = partial(trial_runs, arms, tuned_budgets, tuning.tuning_seed(seeds), out_dir)
+    trials = plan_trials()
+    announce(arms, experiment.trials, len(trials), len(seeds), len(budgets))
+    reported_runs(arms, [], budgets, seeds[:1], out_dir)  # a bad key is refused before any training
+
+    # Tune: whole runs on a seed that is not reported, judged on validation.
+    launching.finish(trials, *how, later=budgets * len(arms) * len(seeds))
+    refuse_failures(trials)
+    searches, metric = choose_winners(arms, trials, experiment.metric, experiment.higher_is_better)
+
+    # Run the winners on the reported seeds, unless the files have been edited since they won.
+    runs = reported_runs(arms, searches, budgets, seeds, out_dir)
+    if trials:
+        grid.look_at_folders(plan_trials(), False, how.accept_changes)
+    launching.finish(runs, *how)
+
+    results = [result_of(run) for run in runs]
+    metric = choose_metric(results, metric.name if trials else experiment.metric, experiment.higher_is_better)
+    return Outcome(trials, searches, runs, results, metric)
 
 
 def trial_runs(arms: Sequence[Arm], budgets: Sequence[float], seed: int, out_dir: Path) -> list[grid.Run]:
@@ -133,7 +169,12 @@ def write_files(
     out_dir: Path,
     solved_at: float,
 ) -> None:
-    markdown = [summary_files.as_markdown(summary), *_tuning_section(searches, summary.metric, seed)]
+    heading = ["## Tuning\n", f"Each trial is a whole run on seed {seed}, which is not reported.\n"]
+    markdown = [
+        summary_files.as_markdown(summary),
+        *heading * bool(searches),
+        tuning_table(searches, summary.metric),
+    ]
     write_text(out_dir / "results.md", "\n".join(markdown))
     write_text(out_dir / "results.tex", summary_files.as_latex(summary))
     write_text(out_dir / "results.csv", csv_table(results, solved_at))
@@ -148,21 +189,16 @@ def write_files(
     write_text(out_dir / EXPERIMENT, json.dumps(facts, indent=2) + "\n")
 
 
-def _tuning_section(searches: Sequence[Search], metric: Metric, seed: int) -> list[str]:
+def tuning_table(searches: Sequence[Search], metric: Metric) -> str:
     if not searches:
-        return ["No arm was tuned.\n"]
+        return "No arm was tuned.\n"
     rows = [["Arm", "Keys", f"Validation {metric.title}", "Kept"]]
     for search in searches:
         for number, (keys, score) in enumerate(zip(search.arm.candidates, search.scores, strict=True)):
             shown = "diverged" if score != score else f"{score:.1%}" if metric.is_share else f"{score:.4f}"
             kept = "; ".join(["yes", *search.edges]) if number == search.best else ""
             rows.append([search.name, _spelled(keys), shown, kept])
-    table = "\n".join(aligned([list(map(markdown_text, row)) for row in rows]))
-    return [
-        "## Tuning\n",
-        f"Each trial is a whole run on seed {seed}, which is not reported.\n",
-        table + "\n",
-    ]
+    return "\n".join(aligned([list(map(markdown_text, row)) for row in rows])) + "\n"
 
 
 def _spelled(keys: dict[str, Any]) -> str:

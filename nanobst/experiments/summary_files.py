@@ -36,11 +36,11 @@ def sentences(summary: Summary) -> list[str]:
     lines = []
     for row in summary.rows:
         name = f"{row.arm} at {row.budget:g} FLOPs" if summary.has_several_budgets else row.arm
-        gap = _difference(
+        gap = difference_text(
             summary, row, " points" if summary.metric.is_share else f" in {summary.metric.title}"
         )
         if not row.verdict:
-            text = f"the baseline, with {summary.metric.title} {_score(summary, row) or 'unknown'}"
+            text = f"the baseline, with {summary.metric.title} {score_text(summary, row) or 'unknown'}"
         elif row.obstacle:
             text = f"no verdict against {summary.baseline}, since {row.obstacle}" + (gap and f": {gap}")
         else:
@@ -57,13 +57,13 @@ def _with_ends(interval: Interval, form: Callable[[float], str], unit: str = "")
     return form(interval.value) + unit + ends
 
 
-def _score(summary: Summary, row: Row) -> str:
+def score_text(summary: Summary, row: Row) -> str:
     if summary.metric.is_share:
         return _with_ends(row.mean, lambda share: f"{100 * share:.1f}", "%")
     return _with_ends(row.mean, "{:.4f}".format, ", a bound" if row.is_bound else "")
 
 
-def _difference(summary: Summary, row: Row, unit: str = "") -> str:
+def difference_text(summary: Summary, row: Row, unit: str = "") -> str:
     if summary.metric.is_share:
         return _with_ends(row.difference, lambda share: f"{100 * share:+.1f}", unit)
     return _with_ends(row.difference, "{:+.4f}".format, unit)
@@ -85,8 +85,8 @@ def _cells(summary: Summary) -> list[list[str]]:
             "Budget": f"{row.budget:g}" if summary.has_several_budgets and row.budget else "",
             "Seeds": str(len(row.scores)),
             "Diverged": str(row.diverged or ""),
-            f"{'Test' if summary.split == 'test' else 'Validation'} {metric.title}": _score(summary, row),
-            "Difference, points" if metric.is_share else "Difference": _difference(summary, row),
+            f"{'Test' if summary.split == 'test' else 'Validation'} {metric.title}": score_text(summary, row),
+            "Difference, points" if metric.is_share else "Difference": difference_text(summary, row),
             "Verdict": row.verdict or "baseline",
             "Solved": _solved(row),
         }
@@ -100,6 +100,10 @@ def _cells(summary: Summary) -> list[list[str]]:
 
 
 def as_csv(summary: Summary) -> str:
+    return csv_text(csv_records(summary))
+
+
+def csv_records(summary: Summary) -> list[dict[str, Any]]:
     """It leaves out the seconds, so that the same runs give the same file."""
     records = []
     for row in summary.rows:
@@ -115,7 +119,7 @@ def as_csv(summary: Summary) -> str:
         record |= {"solved_low": row.solved_share.low, "solved_high": row.solved_share.high}
         record |= {name: row.costs.get(name) for name in ("steps", *COSTS) if name != "seconds"}
         records.append({name: None if x != x else x for name, x in record.items()})  # NaN is an empty cell
-    return csv_text(records)
+    return records
 
 
 def _one_line(text: str) -> str:

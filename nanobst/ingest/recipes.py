@@ -35,10 +35,12 @@ class Recipe:
     remotes: Callable[[], list[Remote]]
     val_fraction: float = 0.1  # unless a file's name says that it is for validation
     small: bool = False  # prepares itself on first use
+    test_fraction: float = 0.0
 
 
 RECIPES = {
     "shakespeare_char": Recipe("char", lambda: [SHAKESPEARE], small=True),
+    "shakespeare_suite": Recipe("char", lambda: [SHAKESPEARE], 0.05, small=True, test_fraction=0.05),
     "shakespeare": Recipe("gpt2", lambda: [SHAKESPEARE], small=True),
     "tinystories": Recipe("bpe:1000", lambda: hub_files("roneneldan/TinyStories", "", "TinyStories-*.txt")),
     "openwebtext": Recipe(
@@ -65,12 +67,14 @@ def command(name: str) -> str:
     return f"python {script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script}"
 
 
-def text_parser(description: str | None, tokenizer: str = "char", val_fraction: float = 0.1) -> PrepareParser:
+def text_parser(
+    description: str | None, tokenizer: str = "char", val_fraction: float = 0.1, test_fraction: float = 0.0
+) -> PrepareParser:
     parser = PrepareParser(description=description, allow_abbrev=False)
     add = parser.add_argument
     add("--tokenizer", default=tokenizer, help=f"char, byte, gpt2, bpe:N, a tokenizer.json... ({tokenizer})")
     add("--val_fraction", type=float, default=val_fraction, help=f"share for validation ({val_fraction})")
-    add("--test_fraction", type=float, default=0.0, help="share for the test (0)")
+    add("--test_fraction", type=float, default=test_fraction, help=f"share for the test ({test_fraction:g})")
     add("--val_dataset", default="", help="validation files; replaces val_fraction")
     add("--test_dataset", default="", help="test files; replaces test_fraction")
     add("--text_field", default="", help="the field with the text or the chats, or PROMPT,ANSWER")
@@ -135,7 +139,7 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
 
 def run_recipe(name: str, argv: list[str], description: str | None = None) -> None:
     recipe = RECIPES[name]
-    parser = text_parser(description, recipe.tokenizer, recipe.val_fraction)
+    parser = text_parser(description, recipe.tokenizer, recipe.val_fraction, recipe.test_fraction)
     parser.add_argument("--input", nargs="+", help="a local copy to use instead of downloading")
     parser.add_argument("--out", type=Path, default=default_folder(name), help="the folder to write")
     parser.add_argument("--shards", type=int, default=0, help="download only this many training files")

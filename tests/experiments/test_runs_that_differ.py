@@ -3,10 +3,7 @@
 import contextlib
 import json
 import shutil
-import sys
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from runs import ROOT, fit, flags
@@ -14,8 +11,7 @@ from tiny_checkpoints import refusal
 
 import compare
 import train
-from nanobst import code_files, user_files
-from nanobst.errors import UserError
+from nanobst import code_files
 from nanobst.experiments import grid, launching
 from nanobst.experiments.curves import find_metrics
 from nanobst.experiments.grouping import read_runs
@@ -35,32 +31,13 @@ class Mine(GPT):
 
 
 @pytest.fixture(autouse=True)
-def launches(tmp_path, monkeypatch, stories):
-    """The arguments of each launch. `before` and `after` hold what happens around the next one."""
-    seen = SimpleNamespace(arguments=[], before=[], after=[])
-
-    def popen(command, stdout, **_):
-        seen.arguments.append(command[5:])
-        seen.before and seen.before.pop()()
-        for name in list(user_files._neighbours):  # as in a new process
-            sys.modules.pop(name, None)
-        user_files._loaded.clear()
-        status = 0
-        try:
-            train.main(command[5:])
-        except UserError as error:
-            status = stdout.write(f"error: {error}\n".encode()) and 1
-        seen.after and seen.after.pop()()
-        return SimpleNamespace(poll=lambda: status, returncode=status, communicate=lambda: None)
-
-    monkeypatch.setattr(launching, "subprocess", SimpleNamespace(Popen=popen, PIPE=None))
-    monkeypatch.setattr(launching, "time", SimpleNamespace(sleep=lambda _: None, monotonic=time.monotonic))
+def launches(tmp_path, monkeypatch, stories, runs_in_process):
     monkeypatch.setattr(compare, "can_draw", lambda: False)
     monkeypatch.chdir(tmp_path)
     shutil.copy(stories, "text.txt")
     (tmp_path / "mine.py").write_text(MODEL)
     (tmp_path / "own_helper.py").write_text("SCALE = 1\n")
-    return seen
+    return runs_in_process
 
 
 def command(*more, **keys):

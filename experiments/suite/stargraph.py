@@ -1,0 +1,35 @@
+"""Star graphs.
+
+Find the path from the centre of G(2,5) to a tip. Guessing the arm gets 50%, and the point of the task is that a
+GPT does no better. Every arm has the same curriculum, and NextLat and MTP look three tokens further ahead.
+"""
+
+config = "config/suite.py"
+keys = dict(
+    dataset="stargraph",
+    test_fraction=0.1,
+    stargraph_degree=2,
+    stargraph_path_length=5,
+    stargraph_max_nodes=10,
+    stargraph_path_curriculum=200 * 48,
+    batch_size=48,
+    n_layer=5,  # the goal is four edges away
+    n_head=2,
+    mlp_width=64,
+    token_shift=True,
+    rope_base=1e20,
+    nextlat_horizon=3,
+    mtp_horizon=3,
+)
+budgets = [1e12]
+metric = "accuracy"
+
+arms: dict[str, dict] = {
+    "GPT": dict(model="gpt"),
+    "BST": dict(model="bst", bst_backward_layers=1, tune={"bst_head_width": [64, 128]}),
+    "Joint BST": dict(model="joint_bst", tune={"joint_weight": [0.3, 1.0]}),
+    "NextLat": dict(model="nextlat", tune={"nextlat_state_weight": [0.5, 2.0]}),
+    "MTP": dict(model="mtp", tune={"mtp_weight": [0.3, 1.0]}),
+    "Diffusion": dict(model="diffusion"),
+}
+tune = {"muon_learning_rate": [1.5e-3, 3e-3, 6e-3, 1.2e-2]}

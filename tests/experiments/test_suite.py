@@ -1,0 +1,147 @@
+"""compare.py --suite and the leaderboard's page, on a tiny suite whose runs are real."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from runs import ROOT, TINY
+from test_compare import TASK
+from tiny_checkpoints import refusal
+
+import compare
+from nanobst.experiments import board, board_page
+
+pytest.importorskip("scipy")
+EXPERIMENT = '''\
+"""Parity.
+
+Is a number even?
+"""
+keys = {keys!r}
+budgets = [1.2e7, 2.4e7]
+metric = "loss"
+arms = {{"GPT": dict(model="gpt"), "Slow GPT": dict(model="gpt", tune={{"learning_rate": [1e-9]}})}}
+tune = {{"learning_rate": [1e-8, 1e-2]}}
+trials = 2
+'''
+_made = {}
+
+
+@pytest.fixture
+def run(tiny_suite, tmp_path, monkeypatch, capsys):
+    """Runs the command, with a task named maze that has been stored. Returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "task.py").write_text(TASK)
+    keys = TINY | dict(dataset="task.py", test_fraction=0.1, n_layer=1, eval_interval=0, eval_iters=1)
+    del keys["max_iters"], keys["lr_decay_iters"]
+    (tiny_suite / "maze.py").write_text(EXPERIMENT.format(keys=keys))
+
+    def command(*flags):
+        compare.main(["--suite", "--jobs=1", *flags])
+        return capsys.readouterr().out
+
+    if not _made:
+        command("--remake", "--tasks=maze", "--out_dir=first")
+        _made["maze"] = (tiny_suite / "maze.json").read_text()
+    (tiny_suite / "maze.json").write_text(_made["maze"])
+    return command
+
+
+def verdicts():
+    with open("out-suite/summary.csv", newline="") as file:
+        return {row["rival"]: row for row in csv.DictReader(file)}
+
+
+def test_a_renamed_gpt_ties_with_the_stored_one_and_no_rival_is_trained(run, runs_in_process, tmp_path):
+    shutil.copy(ROOT / "model_gpt.py", "mine.py")
+    runs_in_process.arguments.clear()
+    printed, rows = run("--model=mine.py"), verdicts()
+    assert len(runs_in_process.arguments) == 4
+    assert all(
+        "--model=mine.py" in own and "--max_flops=12000000.0" in own for own in runs_in_process.arguments
+    )
+    assert rows["GPT"]["verdict"] == "undecided" and abs(float(rows["GPT"]["difference"])) < 1e-4
+    stored = board.read("maze")
+    slow = [own.scores["test_loss"] for own in stored.reported(1.2e7, "Slow GPT")]
+    assert float(rows["Slow GPT"]["difference"]) == pytest.approx(float(rows["GPT"]["mean"]) - sum(slow) / 2)
+    assert rows["Slow GPT"]["verdict"] == "better"
+    assert printed.endswith(": better than Slow GPT; no detectable difference from GPT.\n")
+    assert printed.endswith(run("--model=mine.py")) and len(runs_in_process.arguments) == 4
+
+
+def test_a_file_says_what_to_tune(run, runs_in_process):
+    runs_in_process.arguments.clear()
+    run("--model=examples/token_order.py", "--order_window=2")
+    trials = [own for own in runs_in_process.arguments if "--seed=1000000" in own]
+    assert {word for own in trials for word in own if "order_weight" in word} == {
+        "--order_weight=0.3",
+        "--order_weight=1.0",
+    }
+    assert len(trials) == 2 and all("--order_window=2" in own for own in runs_in_process.arguments)
+
+
+def test_a_stored_row_is_reproduced_and_a_changed_one_is_not(run, tiny_suite):
+    assert run("--rerun=GPT", "--longer").endswith("GPT on maze: every seed has its stored score.\n")
+    stored = board.read("maze")
+    stored.reported(1.2e7, "GPT")[0].scores["test_loss"] += 0.5
+    board.write(stored)
+    assert "the stored runs: -0.2500" in run("--rerun=GPT")
+
+
+def test_the_page_has_the_stored_scores_and_the_tuned_keys(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    board_page.main([f"--out_dir={tmp_path}"])
+    stored, page = board.read("maze"), (tmp_path / "results.md").read_text()
+    assert [len(stored.reported(budget)) for budget in stored.budgets] == [4, 2]
+    assert all(f"{own.scores['test_loss']:.3f}" in page for own in stored.runs if not own.is_trial)
+    assert "`learning_rate=0.01`" in page and "--tasks=maze --rerun='Slow GPT' --longer`" in page
+    assert not any(name.startswith("test_") for own in stored.runs if own.is_trial for name in own.scores)
+    assert (tmp_path / "leaderboard.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_suite, tmp_path):
+    text = (tiny_suite / "maze.py").read_text()
+    (tiny_suite / "walks.py").write_text(text)
+    (tiny_suite / "walks.json").write_text(_made["maze"])
+    (tmp_path / "mine.py").write_text(
+        "from model_gpt import GPT\nfrom nanobst import UserError\n\nclass Mine(GPT):\n    def after_step(self):\n"
+        "        if 'maze' in self.config.run_dir.parts:\n            raise UserError('no mazes')\n"
+    )
+    message = refusal(run, "--model=mine.py")
+    assert "no verdict on 1 of 2 tasks; maze:" in message and "no mazes" in message
+    assert verdicts()["GPT"]["task"] == "walks"
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ([], "takes one of a newcomer"),
+        (["--model=mtp", "--remake"], "takes one of a newcomer"),
+        (["--n_layer=1"], "needs a newcomer"),
+        (["--model=mtp", "--tasks=mase"], "no task 'mase'"),
+        (["--model=mtp", "--tasks=sudoku"], "sudoku has no stored results"),
+        (["--model=mtp", "--max_flops=1e9"], "max_flops would change the suite's data or budget"),
+        (["--model=mtp", "--maze_size=4"], "maze_size would change"),
+        (["--model=mtp", "config/maze_cpu.py"], "would change"),
+        (["--model=bad.py"], "TUNE in bad.py is no dict"),
+        (["--rerun=Mine"], "has no arm 'Mine'"),
+        (["--model=mtp", "--longer"], "add --rerun"),
+    ],
+)
+def test_a_wrong_command_is_refused_before_any_training(run, runs_in_process, tmp_path, flags, message):
+    (tmp_path / "bad.py").write_text("from model_gpt import GPT\nTUNE = [1]\nclass Bad(GPT): pass\n")
+    runs_in_process.arguments.clear()
+    assert message in refusal(run, *flags) and not runs_in_process.arguments
+
+
+def test_an_edited_task_or_another_version_is_refused(run, tiny_suite, tmp_path):
+    (tmp_path / "task.py").write_text(TASK.replace("1000", "900"))
+    assert "the data changed" in refusal(run, "--model=mtp")
+    (tmp_path / "task.py").write_text(TASK)
+    (tiny_suite / "maze.py").write_text(
+        (tiny_suite / "maze.py").read_text().replace("'n_layer': 1", "'n_layer': 2")
+    )
+    assert "n_layer 1 -> 2" in refusal(run, "--rerun=GPT")
+    (tiny_suite / "maze.json").write_text(json.dumps(json.loads(_made["maze"]) | {"suite_version": 0}))
+    assert "no results of suite version 1" in refusal(run, "--model=mtp")
