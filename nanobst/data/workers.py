@@ -17,7 +17,7 @@ from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.splits import Split, as_batch
 
-SECONDS_PER_WORKER, MOST_WORKERS = 0.005, 8  # a worker is started for each 5 ms that a batch takes to make
+SECONDS_PER_WORKER, MOST_WORKERS = 0.0025, 8  # a worker is started for each 2.5 ms that a batch takes to make
 
 
 def made_ahead(split: Split, upcoming: Iterator[np.ndarray], config: Config) -> Iterator[Batch]:
