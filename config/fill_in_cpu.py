@@ -1,5 +1,5 @@
 # A lean BST that fills in the middle of your own text, at any length asked for: --dataset=my_text.txt.
-# docs/results.md sets these keys beside others at equal time. --model switches the objective, at equal FLOPs.
+# docs/findings.md sets these keys beside others at equal time. --model switches the objective, at equal FLOPs.
 out_dir = "out-fill-in-cpu"
 dataset = "shakespeare_char"
 

@@ -22,7 +22,7 @@ qk_norm = True
 token_shift = True
 
 optimizer = "muon"
-learning_rate = 4e-2  # these two are the BST's best; docs/results.md has the other models'
+learning_rate = 4e-2  # these two are the BST's best; docs/findings.md has the other models'
 muon_learning_rate = 1.6e-2
 muon_momentum = 0.9
 weight_decay = 0.05

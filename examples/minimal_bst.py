@@ -123,7 +123,7 @@ def muon_step(momenta: dict[nn.Parameter, Tensor], rate: float) -> None:
         for _ in range(5):  # Newton-Schulz steps, which bring every singular value near 1
             gram = update.T @ update
             update = 3.4445 * update + update @ (2.0315 * gram @ gram - 4.775 * gram)
-        weight -= rate * 0.2 * max(weight.shape) ** 0.5 * update
+        weight.sub_(rate * 0.2 * max(weight.shape) ** 0.5 * update)  # scaled to the size of AdamW's
 
 
 def train(seed: int = 0, most_steps: int = 800) -> float:

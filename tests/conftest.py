@@ -15,6 +15,7 @@ import train
 from nanobst import hardware, user_files
 from nanobst.errors import UserError
 from nanobst.experiments import board, launching, suite
+from nanobst.tasks import task_rows
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 hardware.matmul_peak = functools.cache(hardware.matmul_peak)  # each run would measure it again
@@ -87,5 +88,6 @@ def tiny_suite(tmp_path, monkeypatch, runs_in_process):
     (folder := tmp_path / "suite").mkdir()
     monkeypatch.setattr(board, "FOLDER", folder)
     monkeypatch.setattr(suite, "USUAL_SEEDS", (0, 1))
+    monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
     monkeypatch.setattr(suite, "LONGER_SEEDS", (0,))
     return folder

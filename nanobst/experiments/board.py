@@ -113,6 +113,10 @@ def stored_tasks() -> list[str]:
     return [task for task in TASKS if (FOLDER / f"{task}.json").exists()]
 
 
+def missing_tasks() -> list[str]:
+    return [task for task in TASKS if task not in stored_tasks()]
+
+
 def read(task: str) -> Board:
     path, remake = FOLDER / f"{task}.json", f"`python compare.py --suite --remake --tasks={task}` trains them"
     if not path.exists():

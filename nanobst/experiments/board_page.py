@@ -113,10 +113,8 @@ def _tuning(stored: Board) -> str:
 
 def page(boards: Sequence[Board]) -> str:
     parts = [INTRODUCTION.format(version=board.VERSION), overview(boards)]
-    if lacking := [
-        board.description(task)[0] for task in board.TASKS if task not in [b.task for b in boards]
-    ]:
-        parts.append(f"These tasks have not been run yet: {', '.join(lacking)}.\n")
+    if lacking := board.missing_tasks():
+        parts.append(f"These tasks are defined, but have not been run yet: {', '.join(lacking)}.\n")
     machines = dict.fromkeys(run.machine for stored in boards for run in stored.runs)
     parts.append(
         "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of this "

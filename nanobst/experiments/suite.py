@@ -34,9 +34,7 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
         )
     if options.longer and not options.rerun:
         raise UserError("--longer chooses the stored runs to train again; add --rerun=ARM, or drop it")
-    if not (tasks or options.remake) and (
-        lacking := [t for t in board.TASKS if t not in board.stored_tasks()]
-    ):
+    if not (tasks or options.remake) and (lacking := board.missing_tasks()):
         say(f"left out, since they have no stored results yet: {', '.join(lacking)}")
 
     out_dir = Path(options.out_dir).expanduser()
@@ -92,7 +90,8 @@ def join(boards: Sequence[Board], flags: list[str], out_dir: Path, how: launchin
     count = sum(experiment.trials + len(USUAL_SEEDS) for experiment in experiments)
     say(f"{name} joins suite version {board.VERSION} with up to {count} runs; no rival is trained")
 
-    verdicts, failures = {}, []
+    verdicts: dict[str, standings.Standing] = {}
+    failures: list[str] = []
     for stored, experiment in zip(boards, experiments, strict=True):
         say(f"\n{stored.task}, task {len(verdicts) + len(failures) + 1} of {len(boards)}")
         alone = replace(experiment, arms={name: {"tune": choices}}, budgets=tuple(stored.budgets[:1]))
@@ -165,7 +164,7 @@ def rerun(boards: Sequence[Board], arm: str, longer: bool, out_dir: Path, how: l
 
 def remake(tasks: Sequence[str], out_dir: Path, how: launching.How) -> None:
     """Each task is stored as soon as it is done. Larger budgets come last, with fewer seeds and the same keys."""
-    boards = {}
+    boards: dict[str, Board] = {}
     for is_longer in False, True:
         for task in tasks:
             experiment = experiment_of(task)

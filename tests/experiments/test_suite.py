@@ -74,7 +74,7 @@ def test_a_file_says_what_to_tune(run, runs_in_process):
     runs_in_process.arguments.clear()
     run("--model=examples/token_order.py", "--order_window=2")
     trials = [own for own in runs_in_process.arguments if "--seed=1000000" in own]
-    assert {word for own in trials for word in own if "order_weight" in word} == {
+    assert {word for own in trials for word in own if word.startswith("--order_weight")} == {
         "--order_weight=0.3",
         "--order_weight=1.0",
     }

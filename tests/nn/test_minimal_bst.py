@@ -1,6 +1,7 @@
 """examples/minimal_bst.py is model_bst.py's model, on real star graphs."""
 
 import ast
+import math
 from pathlib import Path
 
 import numpy as np
@@ -66,3 +67,10 @@ def test_it_imports_only_torch():
     names = [alias.name for node in tree if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in tree if isinstance(node, ast.ImportFrom)]
     assert {name.partition(".")[0] for name in names} == {"torch"}
+
+
+def test_its_loop_trains_and_writes(capsys, monkeypatch):
+    graphs = minimal.star_graphs
+    monkeypatch.setattr(minimal, "star_graphs", lambda _, *distance: graphs(2, *distance))
+    minimal.train(most_steps=50)
+    assert float(capsys.readouterr().out.split()[3].rstrip(",")) < math.log(minimal.EOS + 1)
