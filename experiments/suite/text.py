@@ -1,13 +1,13 @@
 """Tiny Shakespeare.
 
-Predict the next character of the last 5% of the text, with a context of 64. The loss is in nats a character, and
+Predict the next character of the last 5% of the text, with a context of 64. The score is in bits per byte, and
 lower is better. Diffusion's is only an upper bound.
 """
 
 config = "config/suite.py"
 keys = dict(dataset="shakespeare_suite", block_size=64, batch_size=16, bigram_rows=4096, eval_iters=32)
 budgets = [8e11, 3.2e12]
-metric = "loss"
+metric = "bits_per_byte"  # unlike `loss`, no model reports it unless it is a likelihood or a bound on one
 
 arms: dict[str, dict] = {
     "GPT": dict(model="gpt"),

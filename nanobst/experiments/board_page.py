@@ -49,7 +49,7 @@ def overview(boards: Sequence[Board]) -> str:
     rows = [["Task", *boards[0].arms]]
     for stored in boards:
         summary = summary_of(stored, stored.budgets[0])
-        title = board.description(stored.task)[0] + ", loss" * (not stored.metric.is_share)
+        title = board.description(stored.task)[0] + f", {stored.metric.title}" * (not stored.metric.is_share)
         rows.append(
             [title, *(short_score(summary, row) + MARKS.get(row.verdict, "") for row in summary.rows)]
         )

@@ -15,7 +15,7 @@ from nanobst.experiments.summary_files import OUTCOMES, difference_text, score_t
 
 METHOD = (
     "Each cell gives the newcomer's verdict against that arm, and its score less the arm's: points of accuracy, or "
-    "nats of loss on text, where lower is better. Brackets hold 95% intervals over six seeds. Those of the "
+    "bits per byte on text, where lower is better. Brackets hold 95% intervals over six seeds. Those of the "
     "differences are paired by seed, and hold together within a task. A loss that is only a bound is never "
     "called worse."
 )

@@ -84,21 +84,22 @@ def refuse_outdated(stored: Board) -> None:
 def join(boards: Sequence[Board], flags: list[str], out_dir: Path, how: launching.How) -> None:
     """A task on which it fails does not stop the others."""
     name, choices = read_newcomer(flags)
+    plans = []
     for stored in boards:
         refuse_outdated(stored)
-    experiments = [experiment_of(stored.task) for stored in boards]
-    count = sum(experiment.trials + len(USUAL_SEEDS) for experiment in experiments)
+        alone = replace(
+            experiment_of(stored.task), arms={name: {"tune": choices}}, budgets=(stored.budgets[0],)
+        )
+        plans.append((stored, alone, arms.read_arms(alone, flags)))
+    count = sum(alone.trials + len(USUAL_SEEDS) for _, alone, _ in plans)
     say(f"{name} joins suite version {board.VERSION} with up to {count} runs; no rival is trained")
 
     verdicts: dict[str, standings.Standing] = {}
     failures: list[str] = []
-    for stored, experiment in zip(boards, experiments, strict=True):
-        say(f"\n{stored.task}, task {len(verdicts) + len(failures) + 1} of {len(boards)}")
-        alone = replace(experiment, arms={name: {"tune": choices}}, budgets=tuple(stored.budgets[:1]))
+    for number, (stored, alone, own) in enumerate(plans, start=1):
+        say(f"\n{stored.task}, task {number} of {len(plans)}")
         try:
-            outcome = protocol.tune_and_run(
-                arms.read_arms(alone, flags), alone, USUAL_SEEDS, out_dir / stored.task, how
-            )
+            outcome = protocol.tune_and_run(own, alone, USUAL_SEEDS, out_dir / stored.task, how)
             protocol.refuse_failures(outcome.runs)
         except UserError as error:
             failures.append(f"{stored.task}: {error}")

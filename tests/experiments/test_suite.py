@@ -125,6 +125,7 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
         (["--model=mtp", "--maze_size=4"], "maze_size would change"),
         (["--model=mtp", "config/maze_cpu.py"], "would change"),
         (["--model=bad.py"], "TUNE in bad.py is no dict"),
+        (["--model=mtp", "--seed=3"], "sets each run's seed itself"),
         (["--rerun=Mine"], "has no arm 'Mine'"),
         (["--model=mtp", "--longer"], "add --rerun"),
     ],
