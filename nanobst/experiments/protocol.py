@@ -95,7 +95,8 @@ def announce(arms: Sequence[Arm], trials: int, tuning_runs: int, seeds: int, bud
         )
     say(
         f"this experiment makes {tuning_runs + reported} runs: {tuning_runs} to tune, and {reported} to report "
-        f"({len(arms)} arms, {seeds} seeds" + (f", {budgets} budgets)" if budgets > 1 else ")")
+        f"({len(arms)} arm{'s' * (len(arms) > 1)}, {seeds} seeds"
+        + (f", {budgets} budgets)" if budgets > 1 else ")")
     )
     for arm in arms if tuning_runs else ():
         if len(arm.candidates) == 1:

@@ -1,0 +1,74 @@
+"""The stored leaderboard is still what this code would give."""
+
+from dataclasses import replace
+
+import pytest
+from runs import ROOT
+
+import train
+from nanobst import run_record
+from nanobst.experiments import arms, board, board_page, suite
+from nanobst.experiments.experiment import USUAL_SEEDS
+from nanobst.overrides import Setting
+
+BOARDS = {task: board.read(task) for task in board.stored_tasks()}
+GENERATED = [(task, arm) for task, stored in BOARDS.items() if task != "text" for arm in stored.arms]
+OUTDATED = "this outdates the leaderboard; undo it, or see docs/leaderboard.md#changing-the-suite"
+ROUNDING = 2e-4  # another processor's is under a tenth of this
+
+
+class Enough(Exception):
+    pass
+
+
+def first_steps(folder, task, arm, *flags):
+    """The stored figures of the arm's first seed, and the new ones."""
+    run, found = BOARDS[task].reported(BOARDS[task].budgets[0], arm)[0], {}
+
+    class Stop:
+        def on_train_batch_end(self, step, metrics, **_):
+            if step == board.FIRST_STEPS:
+                found.update(train_loss=metrics["train_loss"], flops=metrics["flops"])
+                raise Enough
+
+    [own] = arms.read_arms(suite.with_one_arm(task, arm, run.keys | run.tuned, run.budget), [])
+    arguments = own.run({}, run.budget, run.seed, folder).arguments
+    with pytest.raises(Enough), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(train, "validation_is_due", lambda _: False)
+        train.main([*arguments, "--device=cpu", *flags, Setting("callbacks", [Stop()])])
+    return run.first_steps, found
+
+
+@pytest.mark.parametrize("task, arm", GENERATED)
+def test_an_arm_starts_as_it_did(tmp_path, task, arm):
+    stored, now = first_steps(tmp_path, task, arm)
+    assert now == pytest.approx(stored, rel=ROUNDING), OUTDATED
+
+
+def test_a_small_change_of_the_optimizer_is_noticed(tmp_path):
+    stored, now = first_steps(tmp_path, *GENERATED[0], "--muon_momentum=0.85")
+    assert now != pytest.approx(stored, rel=ROUNDING)
+
+
+@pytest.mark.parametrize("task", BOARDS)
+def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
+    stored, experiment = BOARDS[task], suite.experiment_of(task)
+    if task == "text":  # its data is a download
+        monkeypatch.setattr(suite.grid, "add_data", lambda _: None)
+        stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})
+    assert not run_record.differences(stored.shared, suite.shared_facts(task)), OUTDATED
+    assert set(stored.budgets) <= set(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
+    for arm in arms.read_arms(experiment, []):
+        runs = [run for run in stored.runs if run.arm == arm.name]
+        own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
+        assert [run.tuned for run in runs if run.is_trial] == arm.candidates, OUTDATED
+        assert all(run.keys == own for run in runs), OUTDATED
+        assert tuple(run.seed for run in stored.reported(stored.budgets[0], arm.name)) == USUAL_SEEDS
+
+
+def test_the_page_and_the_readme_show_the_stored_results():
+    pytest.importorskip("scipy")
+    boards = list(BOARDS.values())
+    page, readme = ((ROOT / name).read_text(encoding="utf-8") for name in ("docs/results.md", "README.md"))
+    assert page == board_page.page(boards), "run: python -m nanobst leaderboard"
+    assert board_page.overview(boards) in readme, "copy the table that this command prints into the README"
