@@ -1,5 +1,7 @@
 # The trunk and the recipe that every arm of the leaderboard shares. experiments/suite/ adds each task's keys.
 # An edit here outdates the stored results: see docs/leaderboard.md.
+out_dir = "out-suite-run"
+
 arch = "speedrun"
 bigram_rows = 1024  # the vocabularies are small
 n_layer = 3

@@ -24,7 +24,7 @@ from nanobst.ingest.writing import cores
 from nanobst.paths import checkout_root
 from nanobst.run_record import in_words
 
-LOG = "train.log"
+LOG, RUNS_LOCK = "train.log", ".runs.lock"
 BAR = "{n}/{total} runs |{bar:10}| {elapsed}{postfix}"
 _DIVERGED = re.compile(r"(stopped|the weights) at step \d+.* not finite")  # train.py's last line
 Slot = dict[str, str]  # a place for one run: the environment variables that confine it there
@@ -104,7 +104,9 @@ def choose_slots(runs: Sequence[Run], jobs: int) -> list[Slot]:
 @contextmanager
 def claim(out_dir: Path) -> Iterator[list[int]]:
     """Keep other commands out, and wait for the runs of a killed one to save. Yields files for ours to hold."""
-    with run_folder.claimed(out_dir), open(out_dir / ".runs.lock", "ab") as file:
+    with run_folder.claimed(out_dir), ExitStack() as cleanup:
+        cleanup.callback(_leave_no_trace, out_dir)
+        file = cleanup.enter_context(open(out_dir / RUNS_LOCK, "ab"))
         if os.name != "posix":
             yield []
             return
@@ -119,6 +121,12 @@ def claim(out_dir: Path) -> Iterator[list[int]]:
         except OSError:
             pass  # this file system has no locks, which run_folder.claimed has said
         yield [file.fileno()]
+
+
+def _leave_no_trace(out_dir: Path) -> None:
+    """Of a command that was refused before any run began."""
+    if set(os.listdir(out_dir)) == {".lock", RUNS_LOCK}:
+        os.remove(out_dir / RUNS_LOCK)
 
 
 def train_all(

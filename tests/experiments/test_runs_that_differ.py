@@ -184,7 +184,8 @@ def test_config_files_see_the_varied_keys(tmp_path):
     assert found == [[8, 2, 0.5], [16, 2, 0.5]]
 
 
-def test_a_released_grid_notices_other_data_and_a_run_that_was_extended(tmp_path):
+def test_a_released_grid_notices_other_data_and_a_run_that_was_extended(tmp_path, monkeypatch):
+    monkeypatch.setattr(train.hardware, "has_fast_bfloat16", lambda _: False)  # as where its runs were made
     shutil.copytree(ROOT / "tests/fixtures/release_2/runs", tmp_path / "old")
     with contextlib.chdir("old"):
         keys = grid.read_json_object(tmp_path / "old/grid/model=gpt,seed=0/compare.json")["keys"]

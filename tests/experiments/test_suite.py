@@ -134,6 +134,7 @@ def test_a_wrong_command_is_refused_before_any_training(run, runs_in_process, tm
     (tmp_path / "bad.py").write_text("from model_gpt import GPT\nTUNE = [1]\nclass Bad(GPT): pass\n")
     runs_in_process.arguments.clear()
     assert message in refusal(run, *flags) and not runs_in_process.arguments
+    assert not (tmp_path / "out-suite").exists()
 
 
 def test_an_edited_task_or_another_version_is_refused(run, tiny_suite, tmp_path):
