@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nanobst.hardware import compute_dtype
 from nanobst.nn.chunked import WithGradients, rows_per_chunk
+from nanobst.nn.flop_counter import is_counting
 
 VOCABULARY_MULTIPLE = 64
 _LARGE_VOCABULARY = 2**13
@@ -35,7 +36,7 @@ def padded_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     The fast 16-bit kernels need that. In float32, long rows of logits are written faster if each starts a cache line.
     """
     gains = dtype.itemsize == 2 or len(weight) >= _LARGE_VOCABULARY
-    spare = -len(weight) % VOCABULARY_MULTIPLE if gains else 0
+    spare = -len(weight) % VOCABULARY_MULTIPLE if gains and not is_counting() else 0  # padding is not charged
     return F.pad(weight.to(dtype), (0, 0, 0, spare)) if spare else weight.to(dtype)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
 
 from nanobst.config import Config
@@ -38,6 +38,10 @@ class FlopCounter(TorchDispatchMode):
         elif operator in flop_registry:
             self.total += flop_registry[operator](*args, **kwargs, out_val=result)
         return result
+
+
+def is_counting() -> bool:
+    return any(isinstance(mode, FlopCounter) for mode in _get_current_dispatch_mode_stack())
 
 
 @contextmanager

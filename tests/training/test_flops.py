@@ -71,6 +71,14 @@ def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", [str(ROOT / "examples/registers.py"), "joint_bst"], ids=["own", "joint"])
+def test_a_vocabulary_padded_for_16_bit_kernels_costs_nothing_more(tmp_path, stories, model):
+    keys = dict(model=model, vocab_size=257, max_iters=1, eval_iters=1, freeze=["token_embedding"])
+    wide, narrow = (fit(tmp_path / dtype, stories, dtype=dtype, **keys) for dtype in ("float32", "bfloat16"))
+    assert narrow["flops"] == wide["flops"]
+
+
+@pytest.mark.slow
 def test_tiles_and_recomputed_blocks_cost_nothing_more(tmp_path, stories):
     keys = dict(model=model_file(tmp_path, "side_head"), bst_pairs_per_token=0, max_iters=1, eval_iters=1)
     with pytest.MonkeyPatch.context() as patch:
