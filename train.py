@@ -276,9 +276,8 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
         own_counts.update(flops.sizes(model, inputs, progress.flop_rates))
     counts = world.sum_counts(own_counts)
     terms = counts["terms"].clamp(min=1)
-    loss_scale = (
-        progress.loss_scale if run.dtype == torch.float16 else 1.0
-    )  # keeps small gradients from vanishing
+    # In float16, a scaled loss keeps small gradients from vanishing.
+    loss_scale = progress.loss_scale if run.dtype == torch.float16 else 1.0
     scale = loss_scale * world.size / terms.float()  # DDP and FSDP divide the gradients by world.size
 
     # Forward and backward, accumulating the gradients.

@@ -47,8 +47,7 @@ def measure(settings: Settings, variant: str) -> dict[str, float]:
     folder = Path(settings.out_dir) / f"{variant},seed={settings.seed}"
     keys = read_overrides(Config, [str(checkout_root() / "config/fill_in_cpu.py")]) | VARIANTS[variant]
     keys |= dict(dataset=settings.text, seed=settings.seed, out_dir=str(folder), overwrite=True)
-    keys |= dict(max_flops=0, max_seconds=settings.seconds, eval_interval=0)
-    keys |= dict(compile=False)  # or compiling would count as training time
+    keys |= dict(max_flops=0, max_seconds=settings.seconds, eval_interval=0, compile=False)
     with ExitStack() as cleanup:
         metrics = train.launch(keys, train.join_ranks(Config()), cleanup)
     metrics |= evaluate_fill_in.main([f"--checkpoint={folder}", "--max_new_tokens=1"])

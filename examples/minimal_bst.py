@@ -18,9 +18,8 @@ C, HEADS = 64, 2
 
 def star_graphs(B: int, distance: int = EDGES_PER_ARM) -> Tensor:
     """Rows of `a b | c d | ... / centre goal = path EOS`, with the goal `distance` edges from the centre."""
-    nodes = torch.rand(B, LABELS).argsort()[
-        :, : 1 + ARMS * EDGES_PER_ARM
-    ]  # the centre, then each arm in turn
+    # The centre, then each arm in turn.
+    nodes = torch.rand(B, LABELS).argsort()[:, : 1 + ARMS * EDGES_PER_ARM]
     edge = torch.rand(B, ARMS * EDGES_PER_ARM).argsort()  # in random order; edge e leads out to node e + 1
     inner, outer = nodes.gather(1, edge * (edge % EDGES_PER_ARM > 0)), nodes.gather(1, edge + 1)
     edges = torch.stack([inner, outer, torch.full_like(edge, BAR)], dim=2).flatten(1)[:, :-1]

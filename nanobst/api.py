@@ -66,9 +66,8 @@ class Model:
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer, self.config = network, tokenizer, network.config
         self._said: set[str] = set()
-        if is_ours(type(network)) and is_shipped(
-            self.config
-        ):  # `load` checks any model, and first use any other
+        # `load` checks any model, and first use any other.
+        if is_ours(type(network)) and is_shipped(self.config):
             for name in decodable.DECODES, decodable.CACHES:
                 check.answers(network).setdefault(name, True)
 

@@ -160,9 +160,8 @@ def _modules(parts: list[str], main: Path) -> Iterator[tuple[str, Path]]:
         places = [
             (name, folder / name) for folder in folders for name in (f"{stem}/__init__.py", f"{stem}.py")
         ]
-        if file := getattr(
-            sys.modules.get(".".join(parts[:count])), "__file__", None
-        ):  # by a path of its own
+        # It may have been imported by a path of its own.
+        if file := getattr(sys.modules.get(".".join(parts[:count])), "__file__", None):
             places.append(
                 (f"{stem}/__init__.py" if file.endswith("__init__.py") else f"{stem}.py", Path(file))
             )

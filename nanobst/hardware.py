@@ -107,10 +107,7 @@ def ask_for_huge_pages() -> None:
     They take no memory until they are used.
     """
     if platform.libc_ver()[0] == "glibc":
-        libc, size = (
-            ctypes.CDLL(None),
-            2**28 - 2**20,
-        )  # under the size that glibc would map apart from its heap
+        libc, size = ctypes.CDLL(None), 2**28 - 2**20  # glibc would map a larger block apart from its heap
         libc.malloc.restype = ctypes.c_void_p
         if start := libc.malloc(size):
             libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)

@@ -37,9 +37,8 @@ def matrix_size(*modules: nn.Module) -> int:
 
 class LanguageModel(nn.Module):
     reads_both_ways = False  # it has a backward encoder too, and needs an EOS to stand for an empty side
-    left_to_right = (
-        True  # False if `predict` is no next-token distribution, so that only generate_batch can write
-    )
+    # False if `predict` is no next-token distribution, so that only generate_batch can write.
+    left_to_right = True
     bounds: tuple[str, ...] = ()  # the names in `measure` that are only upper bounds on the next-token loss
 
     def __init__(self, config: Config) -> None:

@@ -100,7 +100,7 @@ def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Gi
     owed: list[Setting] = []
 
     def current() -> dict[str, Any]:
-        flags = {setting.name: _literal(setting.value) for setting in others if not setting.file}
+        flags = {setting.name: literal(setting.value) for setting in others if not setting.file}
         return flags | {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
 
     for setting in _settings([word for word in argv if not asks_for_help(word)], keys, current, given.files):
@@ -117,11 +117,11 @@ def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Gi
     return given, others
 
 
-def _literal(text: Any) -> Any:
+def literal(text: Any) -> Any:
     """A flag's value as Python would read it, for a key whose type is not known yet."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(str(text), text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
 
 

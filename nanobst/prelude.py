@@ -24,9 +24,8 @@ def before_imports(schema: type, usage: str | None, aliases: Mapping[str, str] |
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         os.environ.setdefault("GOMP_SPINCOUNT", "500")
-    gc.set_threshold(
-        100_000
-    )  # until run_script: the imports leave little garbage, and looking takes a second
+    # The imports leave little garbage, and looking for it takes a second. run_script lowers this again.
+    gc.set_threshold(100_000)
     if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         print("loading PyTorch", file=sys.stderr, flush=True)
     usual_hook = sys.excepthook

@@ -171,9 +171,8 @@ def second_curves(name):
 @pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp"])
 @pytest.mark.mostly_slow(3)
 def test_each_objective_has_the_second_releases_losses(tmp_path, monkeypatch, model):
-    monkeypatch.setattr(
-        "nanobst.training.optimizers.has_fast_bfloat16", lambda _: False
-    )  # as where they were taken
+    # The losses were taken on a processor without it.
+    monkeypatch.setattr("nanobst.training.optimizers.has_fast_bfloat16", lambda _: False)
     small = "--n_layer=2 --n_embd=32 --block_size=32 --batch_size=4 --max_iters=20 --log_interval=1 --eval_iters=2"
     where = [
         f"--dataset={SECOND / 'runs/text.txt'}",

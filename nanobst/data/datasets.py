@@ -79,9 +79,8 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
     dataset.description = _description(dataset, sources, config)
     strangers = [own for split, own in splits.items() if tasks.get(split) is not tasks.get("train")]
-    if (
-        strangers and dataset.train.has_answers
-    ):  # no common hash keeps a task's prompts apart from those of other data
+    # No common hash keeps a task's prompts apart from those of other data.
+    if strangers and dataset.train.has_answers:
         dataset.train = Without(dataset.train, strangers, eos_of(config, tokenizer))
     return dataset
 

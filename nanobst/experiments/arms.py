@@ -1,8 +1,6 @@
 """The arms of an experiment: what each passes to train.py, and which keys it tunes."""
 
-import ast
 import contextlib
-import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from nanobst.experiments import grid, tuning
 from nanobst.experiments.experiment import Experiment
 from nanobst.keys import checked, keys_of
 from nanobst.nn.bst_keys import BSTKeys
-from nanobst.overrides import IGNORE, nearest, read_overrides
+from nanobst.overrides import IGNORE, literal, nearest
 
 OURS = ("seed", "out_dir", "experiment_name", "save_best_checkpoint")
 NO_OTHER_LIMIT = {"max_iters": 10**9, "max_epochs": 0, "max_tokens": 0, "max_seconds": 0}
@@ -116,8 +114,8 @@ def from_flags(flag: str, specs: Sequence[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for spec in specs:
         name, equals, text = spec.partition("=")
-        if isinstance(literal := _literal(spec), dict):
-            values |= literal
+        if isinstance(whole := literal(spec), dict):
+            values |= whole
         elif not (equals and text and name.replace("-", "_").isidentifier()):
             raise UserError(
                 f"--{flag} {spec} is not a key with a value; write it as --{flag} learning_rate=1e-3"
@@ -125,15 +123,8 @@ def from_flags(flag: str, specs: Sequence[str]) -> dict[str, Any]:
         elif flag == "keys":
             values[name.replace("-", "_")] = text
         else:
-            values |= {name: list(map(_literal, own)) for name, own in grid.parse_vary([spec]).items()}
+            values |= {name: list(map(literal, own)) for name, own in grid.parse_vary([spec]).items()}
     return values
-
-
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
-        return text
 
 
 def _candidates(arm: str, choices: Mapping[str, Any], trials: int) -> list[dict[str, Any]]:
@@ -147,8 +138,7 @@ def _candidates(arm: str, choices: Mapping[str, Any], trials: int) -> list[dict[
 
 def _unread_keys(arguments: list[str]) -> set[str]:
     """Keys that every config has, but that would change nothing for this arm."""
-    with contextlib.redirect_stderr(io.StringIO()):  # each run's log has the same warnings
-        given = read_overrides(Config, arguments, aliases=ALIASES)
+    given = grid.given_by(arguments)
     model = models.model_class(Config(model=given.get("model", ""), use_bst=given.get("use_bst", False)))
     unread = set() if model.reads_both_ways else set(keys_of(BSTKeys))
     return unread | {

@@ -17,9 +17,8 @@ from nanobst.run_record import Facts
 VERSION = 1  # raised with any change to the suite, since scores of two versions do not compare
 FOLDER = checkout_root() / "experiments" / "suite"
 TASKS = ("stargraph", "maze", "countdown", "sudoku", "walks", "text")
-FIRST_STEPS = (
-    10  # each run's loss is stored for this step, so that a test can tell if it would still be the same
-)
+# Each run's loss is stored for this step, so that a test can tell if it would still be the same.
+FIRST_STEPS = 10
 
 
 @dataclass

@@ -43,9 +43,8 @@ class Run:
     seed: int
     folder: Path
     arguments: list[str]  # of train.py
-    keys: dict[
-        str, Any
-    ]  # all that the user set and that decides the result, and digests of its code and data
+    # All that the user set and that decides the result, and digests of its code and data.
+    keys: dict[str, Any]
     threads: int = 0  # they decide the order in which a CPU adds numbers up, so a run keeps its count
     finished: bool = False
     failure: str = ""
@@ -131,7 +130,7 @@ def plan(shared: list[str], vary: Mapping[str, list[str]], seeds: Sequence[int],
     arms = _arms(shared, vary)
     for varied, arguments in arms:
         try:
-            own_seed = _given(_shown_to_config_files(arguments, varied)).get("seed", Config.seed)
+            own_seed = given_by(_shown_to_config_files(arguments, varied)).get("seed", Config.seed)
             first = make_run(arguments, varied, own_seed, out_dir)
             for seed in dict.fromkeys(seeds or [own_seed]):
                 folder = out_dir / folder_name(varied, seed)
@@ -179,13 +178,13 @@ def folder_name(varied: Mapping[str, str], seed: int) -> str:
     return f"{name},seed={seed}".removeprefix(",")
 
 
-def _given(arguments: list[str]) -> Given:
+def given_by(arguments: list[str]) -> Given:
     with contextlib.redirect_stderr(io.StringIO()):  # each run's log has the same warnings
         return read_overrides(Config, arguments, aliases=ALIASES)
 
 
 def _deciding_keys(arguments: list[str]) -> Facts:
-    given = _given(arguments)
+    given = given_by(arguments)
     for name, value in NEEDED.items():
         if given.get(name, value) != value:
             raise UserError(f"compare.py needs {name}={value}; add --{name}={value}")
@@ -205,7 +204,7 @@ def add_data(runs: Sequence[Run]) -> None:
                 contextlib.suppress(UserError, OSError),
                 contextlib.redirect_stderr(sys.stderr if len(found) == 1 else io.StringIO()),
             ):
-                found[arm] = foreseen_data(_given(run.arguments))
+                found[arm] = foreseen_data(given_by(run.arguments))
         run.keys = run.keys | found.get(arm, {})
 
 

@@ -35,9 +35,8 @@ def finish(figure: Any, handles: Sequence[Any], names: Sequence[str], columns: i
     names = [textwrap.fill(encodable(name, "utf-8"), width - 8) for name in names]
     columns = max(1, min(columns, width // (max(map(len, names), default=0) + 8)))
     lines = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
-    figure.set_figheight(
-        figure.get_figheight() + 0.21 * (lines - 1)
-    )  # the legend takes no room from the axes
+    # The legend takes no room from the axes.
+    figure.set_figheight(figure.get_figheight() + 0.21 * (lines - 1))
     legend = figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a $ in a name is a dollar sign

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanobst.errors import warn
 from nanobst.experiments.curves import Curves, read_metrics
-from nanobst.run_record import Launch, launches, settings_of
+from nanobst.run_record import MAX_JSON_BYTES, Launch, launches, settings_of
 from nanobst.saved_config import BUDGETS
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
 EXPERIMENT = "experiment.json"  # beside the runs of an experiment: see protocol.write_files
-MAX_JSON_BYTES = 1 << 24
 SOLVED_AT = 0.9
 SPENT = 0.99  # a run that got this far has had its budget
 TOTALS = ("flops", "tokens", "seconds", "peak_memory")

@@ -83,9 +83,7 @@ def text_parser(
     for name, default, meaning in (option for lines in task.LINE_FORMATS for option in lines.options):
         add(f"--{name}", type=int, default=default, help=f"{meaning} ({default})")
     versions = range(1, RULES_VERSION + 1)
-    add(
-        "--rules_version", type=int, choices=versions, default=RULES_VERSION, help="1 remakes an older folder"
-    )
+    add("--rules_version", type=int, choices=versions, default=RULES_VERSION, help="remakes an older folder")
     add("--overwrite", action="store_true", help="replace token files that another tool made")
     return parser
 

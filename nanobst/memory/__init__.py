@@ -1,1 +1,1 @@
-"""The estimate of what a step holds, the choice of layout, and the dry run."""
+"""The estimate of what a step holds, and the choice of layout."""

@@ -23,9 +23,8 @@ class LastQueries(NamedTuple):
 
 
 Mask = Tensor | BlockMask | LastQueries | None  # None is plain causal attention
-MaskFunction = Callable[
-    [Tensor, Tensor, Tensor, Tensor], Tensor
-]  # (batch, head, query, key) -> may it attend?
+# (batch, head, query, key) -> may it attend?
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class LayerCache(Protocol):
@@ -75,9 +74,8 @@ def custom_mask(allows: MaskFunction, positions: Tensor, heads: int, dtype: torc
     if flex:
         return _block_mask_builder()(visible, B, heads, T, T, device=device)
     b, head, index = (torch.arange(size, device=device) for size in (B, heads, T))
-    seen = visible(
-        b[:, None, None, None], head[:, None, None], index[:, None], index
-    )  # (B, 1 or heads, T, T)
+    # `seen` is (B, 1 or heads, T, T).
+    seen = visible(b[:, None, None, None], head[:, None, None], index[:, None], index)
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 

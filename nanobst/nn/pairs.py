@@ -184,9 +184,8 @@ def _thin_and_tell(
     keeps_previous = ~is_inner | (previous_draw < config.bst_inner_previous_share)
     is_trained = is_trained & np.stack([is_kept, is_kept & keeps_previous], axis=1)
 
-    told_share = (
-        0.2 if config.bst_near_pair_share else 0.5
-    )  # near pairs are all told, so the others need it less
+    # Near pairs are all told, so the others need it less.
+    told_share = 0.2 if config.bst_near_pair_share else 0.5
     is_told = is_inner & (is_near | (tell_draw < told_share))
     gaps = np.minimum(chosen.j - chosen.i, config.bst_told_gaps) * is_told
     return is_trained, gaps if config.bst_told_gaps else None
@@ -196,9 +195,8 @@ def open_goal_positions(positions: np.ndarray, seeds: np.ndarray, share: float, 
     """The backward encoder's (B, S) positions, started afresh at random places in a share of the rows."""
     S = positions.shape[1]
     index, draws = np.arange(S), uniform(mix(~mix(seeds)), max(S, width) + 1)
-    is_cut = (draws[:, :1] < share) & (
-        draws[:, -S:] < 1 / OPEN_GOAL_TOKENS
-    )  # a row starts in the last column
+    # A row starts in the last column.
+    is_cut = (draws[:, :1] < share) & (draws[:, -S:] < 1 / OPEN_GOAL_TOKENS)
     return index - np.maximum.accumulate(np.where(is_cut | (positions == 0), index, 0), axis=1)
 
 

@@ -28,9 +28,8 @@ class Request:
     temperature: float  # 0 is greedy
     top_k: int | None
     top_p: float
-    generator: (
-        torch.Generator
-    )  # on the CPU, and this request's own, so that its batch does not change its text
+    # On the CPU, and this request's own, so that its batch does not change its text.
+    generator: torch.Generator
     _task: WritingTask = field(repr=False)
 
     @property

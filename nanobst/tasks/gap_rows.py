@@ -83,9 +83,8 @@ class Documents(Split):
                 break
         if len(row) <= self.width:
             return row
-        first = rng.randrange(
-            1 - self.width // 2, len(row) - self.width // 2
-        )  # so that both ends get their turn
+        # The draw reaches past both ends, so that they get their turn.
+        first = rng.randrange(1 - self.width // 2, len(row) - self.width // 2)
         return row[min(max(first, 0), len(row) - self.width) :][: self.width]
 
     def _texts(self, number: int, rng: random.Random) -> Iterator[str]:

@@ -140,9 +140,8 @@ def checker_in(
 
 def _as_boolean(verdict: Any, file: str) -> bool:
     """Also what `re.fullmatch(...)` and `answer and ...` give, whose truth is never in doubt."""
-    value = (
-        verdict.item() if getattr(verdict, "shape", None) == () else verdict
-    )  # NumPy's and torch's scalars
+    # NumPy's and torch's scalars count as their values.
+    value = verdict.item() if getattr(verdict, "shape", None) == () else verdict
     if (
         value is None
         or isinstance(value, re.Match)

@@ -100,9 +100,8 @@ def count(model: Any, inputs: Inputs, dtype: torch.dtype = torch.float32) -> int
 
 def measure_rates(model: Any, dataset: Dataset, dtype: torch.dtype, progress: Progress) -> Rates:
     """Under FSDP, all ranks call this together."""
-    if (
-        progress.flops and not progress.flop_rates
-    ):  # so it keeps its schedule, and its totals stay in one unit
+    # A run that began with a formula keeps it, so that its schedule holds and its totals stay in one unit.
+    if progress.flops and not progress.flop_rates:
         if not models.is_shipped(model.config) or model.config.freeze:
             warn("this run keeps the FLOP formula that it began with, which may be wrong for its model")
         return {}

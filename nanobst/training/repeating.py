@@ -79,9 +79,8 @@ def _command(launch: Launch, flags: list[str]) -> str:
             words.append(f"--{key}=" + saved(f"files/{copies[key]}"))
 
     machine, python = info["hardware"], '"${PYTHON:-python}"'
-    if (
-        machine["ranks"] > 1
-    ):  # the ranks of several nodes are left to those of one, which changes only the rounding
+    # The ranks of several nodes are left to those of one, which changes only the rounding.
+    if machine["ranks"] > 1:
         python += (
             f" -m torch.distributed.run --standalone --nproc_per_node={int(machine['ranks_on_this_node'])}"
         )

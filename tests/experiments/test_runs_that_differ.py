@@ -81,9 +81,8 @@ def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch, model, edited)
         )
 
     compare.main(command(f"--model={model}"))
-    monkeypatch.setattr(
-        code_files, "remembered", lambda name, make, stamp: make()
-    )  # the other tests' cache stays
+    # The other tests' cache stays.
+    monkeypatch.setattr(code_files, "remembered", lambda name, make, stamp: make())
     edit("model_mtp.py")
     compare.main(command(f"--model={model}"))
     edit(edited)

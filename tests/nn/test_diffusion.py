@@ -100,9 +100,8 @@ class Exact(Diffusion):
 def test_the_bound_is_never_under_the_true_loss_of_text():
     model, every = tiny(), list(itertools.product([A, B, C, EOS], repeat=3))
     chances = [probability(model, [A], slots, True) for slots in every]
-    assert sum(chances) == pytest.approx(
-        1, abs=1e-5
-    )  # so nothing that is hidden, not even an EOS, gives itself away
+    # So nothing that is hidden, not even an EOS, gives itself away.
+    assert sum(chances) == pytest.approx(1, abs=1e-5)
     slack = [
         bound_over_all_masks(model, text([A, *each])) + math.log(p)
         for each, p in zip(every, chances, strict=True)

@@ -90,9 +90,8 @@ def saved_on_two(tmp_path_factory, stories):
                     parallel="fsdp",
                 )
             )
-            optimizer = (
-                "muon" if (kind == "single") == (model == "gpt") else "adamw"
-            )  # so each two choices meet
+            # So each two choices meet.
+            optimizer = "muon" if (kind == "single") == (model == "gpt") else "adamw"
             keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
             keys |= dict(
                 eval_interval=0, eval_iters=1, n_layer=1, parallel="fsdp", reshard=optimizer == "muon"

@@ -79,9 +79,8 @@ def test_a_run_rotates_beside_readers_and_resumes(tmp_path, stories, in_excel, c
     fit(tmp_path / "alone", stories, **keys)
     assert_same_run(run, tmp_path / "alone")
     assert names(run) == names(tmp_path / "alone")
-    fit(
-        run, stories, init_from=str(run), overwrite=True, max_iters=2, **keys
-    )  # it replaces what it has mapped
+    # It replaces what it has mapped.
+    fit(run, stories, init_from=str(run), overwrite=True, max_iters=2, **keys)
     assert [name for name in names(run) if "_iter_10_" in name] == []
 
 
