@@ -79,7 +79,8 @@ def _table(stored: Board, budget: float) -> str:
                 f"`python compare.py --suite --tasks={stored.task} --rerun={shlex.quote(row.arm)}{longer}`",
             ]
         )
-    return "\n".join(_compact(rows)) + "\n"
+    machines = dict.fromkeys(run.machine for run in stored.reported(budget))
+    return "\n".join([f"These ran on {'; '.join(machines)}.\n", *_compact(rows)]) + "\n"
 
 
 def _compact(rows: list[list[str]]) -> list[str]:
@@ -115,10 +116,9 @@ def page(boards: Sequence[Board]) -> str:
     parts = [INTRODUCTION.format(version=board.VERSION), overview(boards)]
     if lacking := board.missing_tasks():
         parts.append(f"These tasks are defined, but have not been run yet: {', '.join(lacking)}.\n")
-    machines = dict.fromkeys(run.machine for stored in boards for run in stored.runs)
     parts.append(
-        "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of this "
-        f"machine: {'; '.join(machines)}. Trials are listed from the lowest learning rate up.\n"
+        "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of the "
+        "machine that is named above each table. Trials are listed from the lowest learning rate up.\n"
     )
     for stored in boards:
         (title, text), (base, *longer) = board.description(stored.task), stored.budgets
@@ -129,7 +129,10 @@ def page(boards: Sequence[Board]) -> str:
         ]
         parts += [_table(stored, base), _tuning(stored)]
         for budget in longer:
-            parts += [f"With {budget / base:g} times the budget and the same keys:\n", _table(stored, budget)]
+            parts += [
+                f"### With {budget / base:g} times the budget and the same keys\n",
+                _table(stored, budget),
+            ]
     return "\n".join(parts)
 
 

@@ -37,7 +37,7 @@ class SuiteOptions:
     suite: bool = key(True, "use the leaderboard's tasks")
     tasks: str = key("", "some of them, as in maze,sudoku; left out, all that have stored results")
     rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
-    longer: bool = key(False, "with --rerun, the arm's runs at the larger budget")
+    longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budget")
     remake: bool = key(False, "tune and train all the arms, and replace the stored results")
     out_dir: str = key("out-suite", "where the run folders and the results go")
     jobs: int = key(0, "runs at once; 0 = one on each GPU, or as many as the cores have room for", least=0)

@@ -32,8 +32,10 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
         raise UserError(
             "--suite takes one of a newcomer (--model=mine.py or --arch=mine.py), --rerun=ARM and --remake"
         )
-    if options.longer and not options.rerun:
-        raise UserError("--longer chooses the stored runs to train again; add --rerun=ARM, or drop it")
+    if options.longer and flags:
+        raise UserError(
+            "--longer goes with --rerun or --remake, as a newcomer runs at the base budget; drop it"
+        )
     if not (tasks or options.remake) and (lacking := board.missing_tasks()):
         say(f"left out, since they have no stored results yet: {', '.join(lacking)}")
 
@@ -43,7 +45,7 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
             held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
         )
         if options.remake:
-            return remake(tasks or board.TASKS, out_dir, how)
+            return remake(tasks or board.TASKS, options.longer, out_dir, how)
         boards = [board.read(task) for task in tasks or board.stored_tasks()]
         if options.rerun:
             return rerun(boards, options.rerun, options.longer, out_dir, how)
@@ -163,27 +165,42 @@ def rerun(boards: Sequence[Board], arm: str, longer: bool, out_dir: Path, how: l
         report.print_table(standings.side_by_side(stored, before, outcome.results))
 
 
-def remake(tasks: Sequence[str], out_dir: Path, how: launching.How) -> None:
-    """Each task is stored as soon as it is done. Larger budgets come last, with fewer seeds and the same keys."""
-    boards: dict[str, Board] = {}
-    for is_longer in False, True:
-        for task in tasks:
-            experiment = experiment_of(task)
-            if is_longer and len(experiment.budgets) == 1:
-                continue
-            say(f"\n{task}" + ", at the larger budget" * is_longer)
-            budgets = experiment.budgets if is_longer else (min(experiment.budgets),)
-            experiment = replace(experiment, budgets=budgets, tune_once=True)
-            all_arms, seeds = arms.read_arms(experiment, []), LONGER_SEEDS if is_longer else USUAL_SEEDS
-            outcome = protocol.tune_and_run(all_arms, experiment, seeds, out_dir / task, how)
-            protocol.refuse_failures(outcome.runs)
-            runs = _stored_runs(experiment, outcome)
-            if is_longer:
-                boards[task].runs += [run for run in runs if run.budget > min(budgets)]
-            else:
-                boards[task] = Board(task, outcome.metric, shared_facts(task), runs)
-            say(f"wrote {board.write(boards[task])}")
+def remake(tasks: Sequence[str], longer_only: bool, out_dir: Path, how: launching.How) -> None:
+    """Each task is stored as soon as it is done, and the larger budgets come last."""
+    for task in () if longer_only else tasks:
+        say(f"\n{task}")
+        experiment = experiment_of(task)
+        experiment = replace(experiment, budgets=(min(experiment.budgets),))
+        all_arms = arms.read_arms(experiment, [])
+        outcome = protocol.tune_and_run(all_arms, experiment, USUAL_SEEDS, out_dir / task, how)
+        protocol.refuse_failures(outcome.runs)
+        stored = Board(task, outcome.metric, shared_facts(task), _stored_runs(experiment, outcome))
+        say(f"wrote {board.write(stored)}")
+    with_longer = [board.read(task) for task in tasks if len(experiment_of(task).budgets) > 1]
+    if longer_only and not with_longer:
+        raise UserError(
+            f"there is no larger budget in {', '.join(tasks)}; drop --longer, or name other --tasks"
+        )
+    for stored in with_longer:
+        say(f"\n{stored.task}, at the larger budget")
+        say(f"wrote {board.write(with_larger_budget(stored, out_dir / stored.task, how))}")
     say("`python -m nanobst leaderboard` makes the page and the picture from these")
+
+
+def with_larger_budget(stored: Board, out_dir: Path, how: launching.How) -> Board:
+    """Each arm keeps the keys that won at the base budget, and runs fewer seeds."""
+    refuse_outdated(stored)
+    experiment, base = experiment_of(stored.task), stored.budgets[0]
+    winners = {run.arm: run for run in stored.reported(base)}
+    keys = {name: run.keys | run.tuned for name, run in winners.items()}
+    experiment = replace(experiment, arms=keys, tune=None, budgets=(max(experiment.budgets),))
+    outcome = protocol.tune_and_run(arms.read_arms(experiment, []), experiment, LONGER_SEEDS, out_dir, how)
+    protocol.refuse_failures(outcome.runs)
+    runs = [run for run in stored.runs if run.budget == base]
+    for result in outcome.results:
+        winner = winners[result.varied["arm"]]
+        runs.append(board.stored_run(result, winner.keys, winner.tuned, is_trial=False))
+    return replace(stored, runs=runs)
 
 
 def _stored_runs(experiment: Experiment, outcome: protocol.Outcome) -> list[board.StoredRun]:

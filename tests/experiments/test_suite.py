@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from runs import ROOT, TINY
@@ -89,6 +90,20 @@ def test_a_stored_row_is_reproduced_and_a_changed_one_is_not(run, tiny_suite):
     assert "the stored runs: -0.2500" in run("--rerun=GPT")
 
 
+def test_the_larger_budget_is_remade_alone_with_the_stored_keys(run, runs_in_process, tiny_suite):
+    before = board.read("maze")
+    board.write(replace(before, runs=[own for own in before.runs if own.budget == 1.2e7]))
+    runs_in_process.arguments.clear()
+    run("--remake", "--longer", "--tasks=maze")
+    after = board.read("maze")
+    assert len(runs_in_process.arguments) == 2 and after.runs[:-2] == before.runs[:-2]
+    for old, new in zip(before.reported(2.4e7), after.reported(2.4e7), strict=True):
+        assert new.tuned == after.reported(1.2e7, new.arm)[0].tuned
+        assert new.scores["test_loss"] == old.scores["test_loss"]
+    (tiny_suite / "sudoku.py").write_text("budgets = [1e7]")
+    assert "no larger budget in sudoku" in refusal(run, "--remake", "--longer", "--tasks=sudoku")
+
+
 def test_the_page_has_the_stored_scores_and_the_tuned_keys(run, tmp_path):
     pytest.importorskip("matplotlib")
     board_page.main([f"--out_dir={tmp_path}"])
@@ -127,7 +142,7 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
         (["--model=bad.py"], "TUNE in bad.py is no dict"),
         (["--model=mtp", "--seed=3"], "sets each run's seed itself"),
         (["--rerun=Mine"], "has no arm 'Mine'"),
-        (["--model=mtp", "--longer"], "add --rerun"),
+        (["--model=mtp", "--longer"], "--longer goes with --rerun or --remake"),
     ],
 )
 def test_a_wrong_command_is_refused_before_any_training(run, runs_in_process, tmp_path, flags, message):
