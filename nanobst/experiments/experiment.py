@@ -28,14 +28,14 @@ class SuiteOptions:
     """Tune a model of your own on the leaderboard's tasks, and judge it against the arms that are stored there.
 
         python compare.py --suite --model=examples/token_order.py
-        python compare.py --suite --arch=examples/arch_recurrent.py --tasks=maze,sudoku
+        python compare.py --suite --arch=examples/arch_recurrent.py --tasks=maze,stargraph
 
     All other --key=value flags go to that model. The same command again skips finished runs and resumes the
     rest. docs/leaderboard.md has the details.
     """
 
     suite: bool = key(True, "use the leaderboard's tasks")
-    tasks: str = key("", "some of them, as in maze,sudoku; left out, all that have stored results")
+    tasks: str = key("", "some of them, as in maze,stargraph; left out, all that have stored results")
     rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
     longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budget")
     remake: bool = key(False, "tune and train all the arms, and replace the stored results")

@@ -39,6 +39,7 @@ def first_steps(folder, task, arm, *flags):
     return run.first_steps, found
 
 
+@pytest.mark.mostly_slow(7)  # another arm in each task
 @pytest.mark.parametrize("task, arm", GENERATED)
 def test_an_arm_starts_as_it_did(tmp_path, task, arm):
     stored, now = first_steps(tmp_path, task, arm)
