@@ -108,18 +108,10 @@ def description(task: str) -> tuple[str, str]:
     return title.removesuffix("."), text
 
 
-def stored_tasks() -> list[str]:
-    return [task for task in TASKS if (FOLDER / f"{task}.json").exists()]
-
-
-def missing_tasks() -> list[str]:
-    return [task for task in TASKS if task not in stored_tasks()]
-
-
 def read(task: str) -> Board:
     path, remake = FOLDER / f"{task}.json", f"`python compare.py --suite --remake --tasks={task}` trains them"
     if not path.exists():
-        raise UserError(f"the task {task} has no stored results yet; {remake}")
+        raise UserError(f"the task {task} has no stored results; {remake}")
     stored = read_json_object(path)
     if stored.get("suite_version") != VERSION:
         raise UserError(f"{path} holds no results of suite version {VERSION}; restore it, or {remake}")

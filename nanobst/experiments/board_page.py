@@ -114,8 +114,6 @@ def _tuning(stored: Board) -> str:
 
 def page(boards: Sequence[Board]) -> str:
     parts = [INTRODUCTION.format(version=board.VERSION), overview(boards)]
-    if lacking := board.missing_tasks():
-        parts.append(f"These tasks are defined, but have not been run yet: {', '.join(lacking)}.\n")
     parts.append(
         "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of the "
         "machine that is named above each table. Trials are listed from the lowest learning rate up.\n"
@@ -172,7 +170,7 @@ def main(argv: list[str]) -> None:
     if words:
         raise UserError(f"this command takes no {words[0]}; its one flag is --out_dir")
     out_dir = Path(options.out_dir).expanduser() if options.out_dir else checkout_root() / "docs"
-    boards = [board.read(task) for task in board.stored_tasks() or board.TASKS]
+    boards = [board.read(task) for task in board.TASKS]
     pictures.save(draw(boards), out_dir / "leaderboard.png")
     write_text(out_dir / "results.md", page(boards))
     say(f"wrote {out_dir / 'results.md'}, {out_dir / 'leaderboard.png'}")

@@ -35,7 +35,7 @@ class SuiteOptions:
     """
 
     suite: bool = key(True, "use the leaderboard's tasks")
-    tasks: str = key("", "some of them, as in maze,stargraph; left out, all that have stored results")
+    tasks: str = key("", "some of them, as in maze,stargraph; left out, all six")
     rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
     longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budget")
     remake: bool = key(False, "tune and train all the arms, and replace the stored results")

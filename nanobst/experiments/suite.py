@@ -25,7 +25,8 @@ LONGER_SEEDS = USUAL_SEEDS[:3]
 def main(options: SuiteOptions, flags: list[str]) -> None:
     """`flags` are those of train.py."""
     intervals.scipy_stats()  # to ask for it now, and not after the runs
-    tasks = list(dict.fromkeys(task.strip() for task in options.tasks.split(",") if task.strip()))
+    named = [task.strip() for task in options.tasks.split(",") if task.strip()]
+    tasks = list(dict.fromkeys(named or board.TASKS))
     for task in set(tasks) - set(board.TASKS):
         raise UserError(f"the suite has no task {task!r}; use some of {','.join(board.TASKS)}")
     if [bool(flags), bool(options.rerun), options.remake].count(True) != 1:
@@ -36,8 +37,6 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
         raise UserError(
             "--longer goes with --rerun or --remake, as a newcomer runs at the base budget; drop it"
         )
-    if not (tasks or options.remake) and (lacking := board.missing_tasks()):
-        say(f"left out, since they have no stored results yet: {', '.join(lacking)}")
 
     out_dir = Path(options.out_dir).expanduser()
     with launching.claim(out_dir) as held_files:
@@ -45,8 +44,8 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
             held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
         )
         if options.remake:
-            return remake(tasks or board.TASKS, options.longer, out_dir, how)
-        boards = [board.read(task) for task in tasks or board.stored_tasks()]
+            return remake(tasks, options.longer, out_dir, how)
+        boards = [board.read(task) for task in tasks]
         if options.rerun:
             return rerun(boards, options.rerun, options.longer, out_dir, how)
         join(boards, flags, out_dir, how)

@@ -11,7 +11,7 @@ from nanobst.experiments import arms, board, board_page, suite
 from nanobst.experiments.experiment import USUAL_SEEDS
 from nanobst.overrides import Setting
 
-BOARDS = {task: board.read(task) for task in board.stored_tasks()}
+BOARDS = {task: board.read(task) for task in board.TASKS}
 GENERATED = [(task, arm) for task, stored in BOARDS.items() if task != "text" for arm in stored.arms]
 OUTDATED = "this outdates the leaderboard; undo it, or see docs/leaderboard.md#changing-the-suite"
 ROUNDING = 2e-4  # another processor's is under a tenth of this
@@ -58,13 +58,15 @@ def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
         monkeypatch.setattr(suite.grid, "add_data", lambda _: None)
         stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})
     assert not run_record.differences(stored.shared, suite.shared_facts(task)), OUTDATED
-    assert set(stored.budgets) <= set(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
+    assert stored.budgets == sorted(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
     for arm in arms.read_arms(experiment, []):
         runs = [run for run in stored.runs if run.arm == arm.name]
         own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
         assert [run.tuned for run in runs if run.is_trial] == arm.candidates, OUTDATED
         assert all(run.keys == own for run in runs), OUTDATED
         assert tuple(run.seed for run in stored.reported(stored.budgets[0], arm.name)) == USUAL_SEEDS
+        for budget in stored.budgets[1:]:
+            assert tuple(run.seed for run in stored.reported(budget, arm.name)) == suite.LONGER_SEEDS
 
 
 def test_the_page_and_the_readme_show_the_stored_results():

@@ -31,7 +31,8 @@ _made = {}
 
 @pytest.fixture
 def run(tiny_suite, tmp_path, monkeypatch, capsys):
-    """Runs the command, with a task named maze that has been stored. Returns what it printed."""
+    """Runs the command, on a suite whose one task is named maze and has been stored. Returns what it printed."""
+    monkeypatch.setattr(board, "TASKS", ["maze"])
     monkeypatch.chdir(tmp_path)
     (tmp_path / "task.py").write_text(TASK)
     keys = TINY | dict(dataset="task.py", test_fraction=0.1, n_layer=1, eval_interval=0, eval_iters=1)
@@ -100,6 +101,7 @@ def test_the_larger_budget_is_remade_alone_with_the_stored_keys(run, runs_in_pro
     for old, new in zip(before.reported(2.4e7), after.reported(2.4e7), strict=True):
         assert new.tuned == after.reported(1.2e7, new.arm)[0].tuned
         assert new.scores["test_loss"] == old.scores["test_loss"]
+    board.TASKS.append("sudoku")
     (tiny_suite / "sudoku.py").write_text("budgets = [1e7]")
     assert "no larger budget in sudoku" in refusal(run, "--remake", "--longer", "--tasks=sudoku")
 
@@ -116,6 +118,7 @@ def test_the_page_has_the_stored_scores_and_the_tuned_keys(run, tmp_path):
 
 
 def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_suite, tmp_path):
+    board.TASKS.append("walks")
     text = (tiny_suite / "maze.py").read_text()
     (tiny_suite / "walks.py").write_text(text)
     (tiny_suite / "walks.json").write_text(_made["maze"])
@@ -135,7 +138,6 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
         (["--model=mtp", "--remake"], "takes one of a newcomer"),
         (["--n_layer=1"], "needs a newcomer"),
         (["--model=mtp", "--tasks=mase"], "no task 'mase'"),
-        (["--model=mtp", "--tasks=sudoku"], "sudoku has no stored results"),
         (["--model=mtp", "--max_flops=1e9"], "max_flops would change the suite's data or budget"),
         (["--model=mtp", "--maze_size=4"], "maze_size would change"),
         (["--model=mtp", "config/maze_cpu.py"], "would change"),
@@ -152,7 +154,7 @@ def test_a_wrong_command_is_refused_before_any_training(run, runs_in_process, tm
     assert not (tmp_path / "out-suite").exists()
 
 
-def test_an_edited_task_or_another_version_is_refused(run, tiny_suite, tmp_path):
+def test_an_edited_task_another_version_or_missing_results_are_refused(run, tiny_suite, tmp_path):
     (tmp_path / "task.py").write_text(TASK.replace("1000", "900"))
     assert "the data changed" in refusal(run, "--model=mtp")
     (tmp_path / "task.py").write_text(TASK)
@@ -162,3 +164,5 @@ def test_an_edited_task_or_another_version_is_refused(run, tiny_suite, tmp_path)
     assert "n_layer 1 -> 2" in refusal(run, "--rerun=GPT")
     (tiny_suite / "maze.json").write_text(json.dumps(json.loads(_made["maze"]) | {"suite_version": 0}))
     assert "no results of suite version 1" in refusal(run, "--model=mtp")
+    (tiny_suite / "maze.json").unlink()
+    assert "maze has no stored results" in refusal(run, "--model=mtp")
