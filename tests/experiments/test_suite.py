@@ -138,6 +138,7 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
         (["--model=mtp", "--remake"], "takes one of a newcomer"),
         (["--n_layer=1"], "needs a newcomer"),
         (["--model=mtp", "--tasks=mase"], "no task 'mase'"),
+        (["--model=mtp", "--tasks=sudoku"], "sudoku has no stored results"),
         (["--model=mtp", "--max_flops=1e9"], "max_flops would change the suite's data or budget"),
         (["--model=mtp", "--maze_size=4"], "maze_size would change"),
         (["--model=mtp", "config/maze_cpu.py"], "would change"),
@@ -148,13 +149,15 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
     ],
 )
 def test_a_wrong_command_is_refused_before_any_training(run, runs_in_process, tmp_path, flags, message):
+    if "--tasks=sudoku" in flags:
+        board.TASKS.append("sudoku")
     (tmp_path / "bad.py").write_text("from model_gpt import GPT\nTUNE = [1]\nclass Bad(GPT): pass\n")
     runs_in_process.arguments.clear()
     assert message in refusal(run, *flags) and not runs_in_process.arguments
     assert not (tmp_path / "out-suite").exists()
 
 
-def test_an_edited_task_another_version_or_missing_results_are_refused(run, tiny_suite, tmp_path):
+def test_an_edited_task_or_another_version_is_refused(run, tiny_suite, tmp_path):
     (tmp_path / "task.py").write_text(TASK.replace("1000", "900"))
     assert "the data changed" in refusal(run, "--model=mtp")
     (tmp_path / "task.py").write_text(TASK)
@@ -164,5 +167,3 @@ def test_an_edited_task_another_version_or_missing_results_are_refused(run, tiny
     assert "n_layer 1 -> 2" in refusal(run, "--rerun=GPT")
     (tiny_suite / "maze.json").write_text(json.dumps(json.loads(_made["maze"]) | {"suite_version": 0}))
     assert "no results of suite version 1" in refusal(run, "--model=mtp")
-    (tiny_suite / "maze.json").unlink()
-    assert "maze has no stored results" in refusal(run, "--model=mtp")
