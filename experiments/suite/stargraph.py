@@ -18,8 +18,6 @@ keys = dict(
     mlp_width=64,
     token_shift=True,
     rope_base=1e20,
-    nextlat_horizon=3,
-    mtp_horizon=3,
 )
 budgets = [1e12]
 metric = "accuracy"
@@ -28,8 +26,8 @@ arms: dict[str, dict] = {
     "GPT": dict(model="gpt"),
     "BST": dict(model="bst", bst_backward_layers=1, tune={"bst_head_width": [64, 128]}),
     "Joint BST": dict(model="joint_bst", tune={"joint_weight": [0.3, 1.0]}),
-    "NextLat": dict(model="nextlat", tune={"nextlat_state_weight": [0.5, 2.0]}),
-    "MTP": dict(model="mtp", tune={"mtp_weight": [0.3, 1.0]}),
+    "NextLat": dict(model="nextlat", nextlat_horizon=3, tune={"nextlat_state_weight": [0.5, 2.0]}),
+    "MTP": dict(model="mtp", mtp_horizon=3, tune={"mtp_weight": [0.3, 1.0]}),
     "Diffusion": dict(model="diffusion"),
 }
 tune = {"muon_learning_rate": [1.5e-3, 3e-3, 6e-3, 1.2e-2]}
