@@ -29,6 +29,10 @@ and four tuning trials. A score is the mean of six fresh seeds on test problems.
 the GPT with 95% confidence, and ▼ one that is worse. [leaderboard.md](leaderboard.md) gives the method, its limits
 and the way to join. `python -m nanobst leaderboard` writes this page.
 """
+LEGEND = (
+    "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of the "
+    "machine that is named above each table. Trials are listed from the lowest learning rate up.\n"
+)
 
 
 @dataclass(frozen=True)
@@ -113,11 +117,7 @@ def _tuning(stored: Board) -> str:
 
 
 def page(boards: Sequence[Board]) -> str:
-    parts = [INTRODUCTION.format(version=board.VERSION), overview(boards)]
-    parts.append(
-        "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of the "
-        "machine that is named above each table. Trials are listed from the lowest learning rate up.\n"
-    )
+    parts = [INTRODUCTION.format(version=board.VERSION), overview(boards), LEGEND]
     for stored in boards:
         (title, text), (base, *longer) = board.description(stored.task), stored.budgets
         file = f"experiments/suite/{stored.task}.py"
