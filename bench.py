@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nanobst.errors import UserError, run_script, say
-from nanobst.overrides import key, read_command
+from nanobst.keys import key
+from nanobst.overrides import read_command
 from nanobst.prelude import before_imports
 
 
@@ -45,7 +46,6 @@ from benchmarks import bars, data, memory, overheads, runs, sampling, speedrun, 
 from benchmarks.timing import Figure, Setup, Skipped
 from nanobst.config import Config
 from nanobst.hardware import device_name
-from nanobst.ingest.recipes import PrepareParser
 
 BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     steps.all_pairs,
@@ -74,7 +74,6 @@ BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
     memory.sharding_memory,
     runs.cuda_graphs,
 ]
-Parser = PrepareParser  # a released name
 ON_ALL_RANKS = runs.parallel_speed.__name__
 
 
@@ -111,7 +110,7 @@ def main(argv: list[str]) -> None:
         seconds[name] = round(time.perf_counter() - started)
 
     run(ON_ALL_RANKS, lambda setup: runs.parallel_speed(setup, world))
-    train.leave_ranks(world)
+    world.leave()
     if world.rank > 0:
         return
     for name in [name for name in os.environ if name in ("RANK", "WORLD_SIZE") or "TORCHELASTIC" in name]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nanobst.errors import UserError, run_script, warn
-from nanobst.overrides import key, read_overrides
+from nanobst.keys import key
+from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.model_keys import ModelKeys

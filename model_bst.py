@@ -14,13 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model_gpt import GPT as GPT
-from model_gpt import Encoder, LanguageModel, make_encoder, make_norm, matrix_size, swiglu, swiglu_width
+from model_gpt import Encoder, make_encoder, make_norm, swiglu, swiglu_width
 from nanobst.batch import Batch, Inputs, Loss, Pairs, token_sums
 from nanobst.config import Config
 from nanobst.fast.pair_paths import fastest_pair_loss
-from nanobst.models import build_model as build_model
-from nanobst.models import model_from_weights as model_from_weights
+from nanobst.language_model import LanguageModel, matrix_size
 from nanobst.nn.attention import LayerCache, MaskFunction, planned
 from nanobst.nn.chunked import score_predictions
 from nanobst.nn.pairs import choose_pairs, open_goal_positions

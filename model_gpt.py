@@ -27,8 +27,7 @@ from nanobst.fast.rms_norm import rms_norm
 from nanobst.fast.scored_states import scored_states
 from nanobst.fast.token_loss import linear_cross_entropy
 from nanobst.hardware import compute_dtype
-from nanobst.language_model import LanguageModel as LanguageModel
-from nanobst.language_model import matrix_size as matrix_size
+from nanobst.language_model import LanguageModel, matrix_size
 from nanobst.nn import attention, norms
 from nanobst.nn.attention import LayerCache, Mask, MaskFunction
 from nanobst.nn.chunked import rows_per_chunk, score_predictions, sum_in_chunks

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from model_bst import BST
-from model_gpt import GPT, matrix_size
+from model_gpt import GPT
 from nanobst.batch import Batch, Inputs, token_sums
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.keys import key
+from nanobst.language_model import matrix_size
 from nanobst.nn.attention import planned
 from nanobst.nn.chunked import score_predictions
 from nanobst.nn.pairs import choose_pairs, choose_spans, open_goal_positions

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from model_gpt import GPT, Layout, make_encoder, make_norm, matrix_size
+from model_gpt import GPT, Layout, make_encoder, make_norm
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.fast.token_loss import linear_cross_entropy
 from nanobst.keys import key
+from nanobst.language_model import matrix_size
 from nanobst.nn.attention import LayerCache
 from nanobst.nn.lookahead import Past, reaches, shifted
 

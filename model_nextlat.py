@@ -13,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model_gpt import GPT, make_norm, matrix_size
+from model_gpt import GPT, make_norm
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
 from nanobst.fast.token_loss import compiled, of_any_length
 from nanobst.keys import key
+from nanobst.language_model import matrix_size
 from nanobst.nn.chunked import rows_per_chunk, sum_in_chunks
 from nanobst.nn.lookahead import Past, held_still, reaches, shifted
 

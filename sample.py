@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.errors import UserError, run_script, say
-from nanobst.overrides import key, read_overrides
+from nanobst.keys import key
+from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.model_keys import ModelKeys

@@ -42,6 +42,7 @@ from nanobst.checkpoint.saving import Saver
 from nanobst.data.datasets import Dataset
 from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
+from nanobst.evaluation.scoring import Stopped
 from nanobst.fast import cuda_graphs
 from nanobst.language_model import LanguageModel
 from nanobst.nn import norms
@@ -102,7 +103,7 @@ def main(argv: Sequence[str | Setting]) -> dict[str, float]:
     world = join_ranks(startup.launch_config(given))
     with ExitStack() as cleanup:
         metrics = launch(given, world, cleanup)
-    leave_ranks(world)
+    world.leave()
     return metrics
 
 
@@ -122,7 +123,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     dtype = hardware.pick_dtype(config.dtype, world.device)
     model, wrapped = build(config, world, dtype)
     if not config.eval_only:
-        progress.flop_rates = flops.measure_rates(model, dataset, dtype, progress)
+        progress.flop_rates = flops.measure_rates(model, dataset, dtype)
     optimizers = [] if config.eval_only else build_optimizers(model, config)
     if checkpoint is not None:
         checkpoint.load_into(model.state_dict(), state_by_name(model, optimizers) if resuming else {})
@@ -225,8 +226,10 @@ def close_step(run: Run, wants_to_stop: Callable[[], bool], stopping: bool = Fal
     config, progress = run.config, run.progress
     if validation_is_due(run) and not stopping:
         try:
-            progress.metrics |= validate(run.model, run.dataset, run.dtype, run.world, wants_to_stop)
-        except validation.Stopped:  # resuming validates this step again
+            progress.metrics |= validation.validate(
+                run.model, run.dataset, run.dtype, run.world, wants_to_stop
+            )
+        except Stopped:  # resuming validates this step again
             stopping = True
             save_recovery(run)
         else:
@@ -379,10 +382,6 @@ def join_ranks(config: Config) -> World:
     return World.of_process_group(device, timeout)
 
 
-def leave_ranks(world: World) -> None:
-    world.leave()
-
-
 def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageModel, nn.Module]:
     """The model, spread over the ranks and initialised, and the module to call for a training step."""
     parallel, shard_size = choose_parallelism(config, world)
@@ -447,23 +446,18 @@ def is_last_validation(run: Run) -> bool:
     return is_finished(run.config, run.dataset, after)
 
 
-validate = validation.validate
-
-
 def print_samples(run: Run) -> None:
     run.log.samples(run.progress.step, validation.samples(run.model, run.dataset, run.world))
-
-
-def score_test_split(run: Run, wants_to_stop: Callable[[], bool] | None = None) -> dict[str, float]:
-    return validation.score_test_with_best(run.model, run.dataset, run.dtype, run.world, wants_to_stop)
 
 
 def test(run: Run, wants_to_stop: Callable[[], bool]) -> bool:
     """Score the test split, if there is one. False if a signal cut that short."""
     if run.dataset.test is not None:
         try:
-            run.progress.metrics |= score_test_split(run, wants_to_stop)
-        except validation.Stopped:
+            run.progress.metrics |= validation.score_test_with_best(
+                run.model, run.dataset, run.dtype, run.world, wants_to_stop
+            )
+        except Stopped:
             return False
         run.log.row(run.progress.metrics)
     return True

@@ -14,8 +14,8 @@ import evaluate_fill_in
 import train
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
-from nanobst.keys import keys_of
-from nanobst.overrides import key, read_overrides
+from nanobst.keys import key, keys_of
+from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
 
 PAPER = {name: spec.default for name, spec in keys_of(Config).items() if name.startswith("bst_")}

@@ -44,7 +44,7 @@ def _measure_training(keys: dict[str, Any]) -> None:
 
     with ExitStack() as cleanup:
         train.launch(keys | {"callbacks": [Report()]}, world, cleanup)
-    train.leave_ranks(world)
+    world.leave()
 
 
 def _pass_mib(rows: int, setup: Setup, **keys: Any) -> float:

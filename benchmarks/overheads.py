@@ -118,7 +118,7 @@ def _report_host_seconds(folder: str) -> None:
         with ExitStack() as cleanup:
             train.launch(read_overrides(Config, flags) | {"callbacks": [Clock()]}, world, cleanup)
         found[name] = statistics.median(b - a for a, b in zip(clock[-20:], clock[-19:], strict=False))
-    train.leave_ranks(world)
+    world.leave()
     if world.rank == 0:
         print(json.dumps(found))
 

@@ -17,7 +17,8 @@ import evaluate_fill_in
 import train
 from nanobst.config import Config
 from nanobst.errors import run_script
-from nanobst.overrides import key, read_overrides
+from nanobst.keys import key
+from nanobst.overrides import read_overrides
 from nanobst.training.optimizers import parameter_groups
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import Figure, Setup, race
-from model_gpt import LanguageModel
 from nanobst.api import Model, load
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import require
 from nanobst.interop.export_hf import write_hf
+from nanobst.language_model import LanguageModel
 from nanobst.models import build_model
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate

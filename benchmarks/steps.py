@@ -12,12 +12,12 @@ import train
 from benchmarks.reference import HeadLoss, head_loss, reference_step
 from benchmarks.timing import Figure, Setup, fastest, race, race_rivals
 from model_bst import BST
-from model_gpt import LanguageModel
 from nanobst import hardware, models
 from nanobst.batch import Batch, named_losses
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import require, say
+from nanobst.language_model import LanguageModel
 from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
 from nanobst.training.optimizers import build_optimizers

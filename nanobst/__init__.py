@@ -7,29 +7,22 @@ print(model.generate("My lord, ", goal=" and go with me.", length=24)[0].text)
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from nanobst.compat.paths import MOVED, OldPaths
-
 if TYPE_CHECKING:
-    from nanobst.api import BeliefStates, Filled, Model, Request, Sample, UserError, load
+    from nanobst.api import BeliefStates, Filled, Model, Sample, UserError, load
+    from nanobst.sampling.requests import Request
     from nanobst.training.from_python import train
 
 __all__ = ["BeliefStates", "Filled", "Model", "Request", "Sample", "UserError", "load", "train"]
-
-sys.meta_path.insert(0, OldPaths())
+_HOMES = {"train": "nanobst.training.from_python", "Request": "nanobst.sampling.requests"}
 
 
 def __getattr__(name: str) -> Any:
     """Import the API, and torch with it, on first use."""
-    if name in MOVED:
-        return importlib.import_module(f"nanobst.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'nanobst' has no attribute {name!r}")
-    return getattr(
-        importlib.import_module("nanobst.training.from_python" if name == "train" else "nanobst.api"), name
-    )
+    return getattr(importlib.import_module(_HOMES.get(name, "nanobst.api")), name)
 
 
 def __dir__() -> list[str]:

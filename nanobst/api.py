@@ -34,7 +34,6 @@ from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import Sample
 from nanobst.sampling.kv_cache import fits_cache
 from nanobst.sampling.likelihood import likelihoods
-from nanobst.sampling.requests import Request as Request
 from nanobst.sampling.templates import Filled
 from nanobst.sampling.windows import Network, Passage, checked_layer, long_stride, read_passages
 from nanobst.sampling.writing_task import (

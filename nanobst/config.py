@@ -16,7 +16,6 @@ if TYPE_CHECKING:  # this file imports no torch, so that --help comes at once
     from nanobst.batch import Batch
 
 FileKeys = TypeVar("FileKeys")
-RULES_VERSION = 3
 BUILT_IN_ARCHS = ("llama", "gpt2")
 OWN_RATES = ("muon_learning_rate", "embedding_learning_rate", "output_learning_rate")
 SamplingMode = Literal["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]
@@ -63,6 +62,11 @@ class Config(StarGraphKeys, BSTKeys):
     )
     test_fraction: float = key(
         0.0, "the same for the test; left out, 0.1 if a task is tested", least=0, below=1
+    )
+    split_like: str = key(
+        "",
+        "a run whose held-out documents this one holds out too; left out, init_from",
+        traits="launch output",
     )
     shift_windows: bool = key(False, "cut the training windows at a new offset each epoch")
     batch_size: int = key(12, "most sequences in one forward pass", least=1, traits="common")
@@ -240,13 +244,6 @@ class Config(StarGraphKeys, BSTKeys):
     )
     garbage_collect: int = key(
         -1, "collect garbage every N steps and never between; <= 0 leaves it to Python"
-    )
-    rules_version: int = key(
-        RULES_VERSION,
-        "how files are read and split and the schedule fitted; a resumed run keeps its own",
-        least=1,
-        below=RULES_VERSION + 1,
-        traits="fixed",
     )
     callbacks: tuple[Any, ...] = key(
         (), "objects with on_train_batch_end, on_validation_end or on_train_end (config file)", traits="code"

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from nanobst import user_files
 from nanobst.errors import UserError
 
-MAX_CONFIG_BYTES = user_files.MAX_SOURCE_BYTES
-
 
 class Setting(NamedTuple):
     """One flag, or one variable of a config file."""
@@ -42,7 +40,7 @@ def run_config_file(name: str, current: Mapping[str, Any]) -> list[Setting]:
     if not path.is_file():
         hint = f"a key is set as --{name}" if "=" in name else "check the path"
         raise UserError(f"there is no config file {name}; {hint}")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
+    if path.stat().st_size > user_files.MAX_SOURCE_BYTES:
         raise UserError(f"{name} is over 1 MiB, too large for a config file; data goes in --dataset={name}")
 
     source = user_files.read_source(path)

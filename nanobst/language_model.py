@@ -5,7 +5,6 @@ A model is defined once, by `encode` and `predict`. docs/extending.md says what 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -217,14 +216,3 @@ class LanguageModel(nn.Module):
         return sum(
             p.numel() for name, p in self.named_parameters() if embeddings or not name.endswith(tables)
         )
-
-    def crop_block_size(self, block_size: int) -> None:
-        """Shorten the context, as when fine-tuning a pretrained model on shorter windows."""
-        if block_size > self.config.block_size:
-            raise UserError(f"block_size={block_size} exceeds the model's {self.config.block_size}; lower it")
-        self.config = replace(self.config, block_size=block_size)
-        for encoder in self.encoders():
-            encoder.config = replace(encoder.config, block_size=block_size)
-            if encoder.position_embedding is not None:
-                table = encoder.position_embedding.weight.detach()[:block_size].clone()
-                encoder.position_embedding = nn.Embedding.from_pretrained(table, freeze=False)

@@ -8,13 +8,10 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanobst.config_files import MAX_CONFIG_BYTES as MAX_CONFIG_BYTES
 from nanobst.config_files import Setting, Unsaved, refuse_yaml, run_config_file
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import named_schemas, shipped_schemas
 from nanobst.keys import TRUTH, checked, default_of, keys_of
-from nanobst.keys import check_fields as check_fields
-from nanobst.keys import key as key
 from nanobst.saved_config import repeat_settings
 from nanobst.user_files import locate
 

@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from nanobst import upgrade
 from nanobst.atomic import write_text
 from nanobst.config import Config
 from nanobst.errors import UserError
@@ -90,7 +91,7 @@ def launch_folders(run: Path) -> dict[int, Path]:
 
 
 def read_launch(folder: Path) -> Launch:
-    launch = Launch(folder, read_json(folder / LAUNCH), read_json(folder / "config.json"))
+    launch = Launch(folder, read_json(folder / LAUNCH), upgrade.keys(read_json(folder / "config.json")))
     parts = dict.fromkeys(["from", "keys", "digests", "paths", "copies"], dict) | {
         "objects": list,
         "fitted": list,
@@ -98,11 +99,12 @@ def read_launch(folder: Path) -> Launch:
     is_whole = all(isinstance(launch.info.get(name), kind) for name, kind in parts.items())
     if not (launch.config and is_whole and isinstance(launch.info["from"].get("step"), int)):
         raise UserError(f"the record in {folder} is damaged; restore it, or delete {folder.parent}")
+    launch.info["keys"] = upgrade.keys(launch.info["keys"])
     return launch
 
 
 def launches(run: Path) -> list[Launch]:
-    """The first launch and each later one whose steps were kept. There are none in a folder of an earlier release."""
+    """The first launch and each later one whose steps were kept."""
     kept: list[Launch] = []
     for launch in map(read_launch, launch_folders(run).values()):
         while len(kept) > 1 and kept[-1].step >= launch.step:  # it was killed before it saved

@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanobst import run_record, user_files
+from nanobst import run_record, upgrade, user_files
 from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.config_files import Setting, Unsaved
 from nanobst.errors import UserError, first_line, warn
 from nanobst.file_keys import DATA_KEYS
 from nanobst.keys import keys_of, keys_with
 
-FIRST_RELEASE: dict[str, Any] = {"rules_version": 1}  # later keys whose default is not what it did
 BUDGETS = ("max_flops", "max_tokens", "max_seconds")
 
 
@@ -96,7 +95,7 @@ def repeat_settings(name: str) -> list[Setting]:
 def _saved_values(name: str, path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"there is no config file {name}; check the path")
-    saved = run_record.read_json(path)
+    saved = upgrade.keys(run_record.read_json(path))
     if not {"out_dir", "init_from", "use_bst"} <= saved.keys():
         raise UserError(
             f"{name} is broken JSON, or not the config.json of a run; any other config file is Python"
@@ -106,7 +105,7 @@ def _saved_values(name: str, path: Path) -> dict[str, Any]:
             f"{name} has the key {min(unknown)}, which this nanoBST lacks; use the code that wrote it"
         )
     try:
-        config = without_code(Config(**(FIRST_RELEASE | saved)))
+        config = without_code(Config(**saved))
     except UserError as error:
         raise UserError(f"{name}: {first_line(error)}") from None
     of_the_launch = set(keys_with(Config, "launch")) - {"device", "init_from"}

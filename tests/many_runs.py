@@ -30,7 +30,7 @@ def main():
     for keys in json.loads(sys.argv[1]):
         with ExitStack() as cleanup:
             train.launch(with_hooks(keys), world, cleanup)
-    train.leave_ranks(world)
+    world.leave()
 
 
 if __name__ == "__main__":

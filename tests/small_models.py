@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.fast import check
+from nanobst.models import build_model
 
 SMALL = Config(
     vocab_size=11, eos_id=0, n_layer=2, n_head=4, n_embd=16, block_size=10, init_std=0.3, compile=False

@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 
-from model_bst import build_model, model_from_weights
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import UserError
+from nanobst.models import build_model, model_from_weights
 from nanobst.tokenizer.kinds import char_tokenizer
 
 TEXT = "".join(f"The cat sat on mat {i % 7}, and the dog's bowl was {i % 3} feet away.\n" for i in range(200))

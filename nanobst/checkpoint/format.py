@@ -15,17 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanobst import upgrade
 from nanobst.atomic import atomic_file
 from nanobst.checkpoint import sharded
 from nanobst.config import Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, first_line
-from nanobst.saved_config import FIRST_RELEASE, without_code
+from nanobst.saved_config import without_code
 from nanobst.tokenizer.kinds import Tokenizer, tokenizer_from_state
 from nanobst.tokenizer.model_files import refuse_stand_in
 from nanobst.world import fill
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REMAP_AFTER_BYTES = 1 << 26
 
 Weights = dict[str, Tensor]
@@ -207,6 +208,7 @@ def read_checkpoint(path: Path | str, verify: bool = True) -> Checkpoint:
     path = Path(path)
     header = read_header(path, verify)
     with _naming_damage(path):
+        header = upgrade.checkpoint(header)
         config, tokenizer = _saved_config(header["config"], path), tokenizer_from_state(header["tokenizer"])
         # A single file's tensors are mapped, which costs no memory and outlives the file's name.
         weights, optimizer = header.get("model", {}), header.get("optimizer")
@@ -220,7 +222,7 @@ def _saved_config(saved: dict[str, Any], path: Path) -> Config:
             "it, or add the key to Config in nanobst/config.py"
         )
     try:
-        return Config(**(FIRST_RELEASE | saved))
+        return Config(**saved)
     except UserError as error:
         raise NewerFormat(
             f"{path} has a setting that this nanoBST refuses ({error}); use the code that wrote it"

@@ -89,5 +89,5 @@ class Assembler:
                 f"block_size + 1 = {config.block_size + 1}; lower block_size, or {more}"
             )
         split.fingerprint = digest(part.tokens.fingerprint(), part.checksum, len(part))
-        split.holds_eos = config.rules_version > 1 and part.holds_eos(eos_id)
+        split.holds_eos = part.holds_eos(eos_id)
         return split

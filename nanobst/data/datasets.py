@@ -13,8 +13,7 @@ from nanobst.data.fim import Fim
 from nanobst.data.prepared import SPLITS
 from nanobst.data.row_ids import document_opening
 from nanobst.data.spelling import is_task
-from nanobst.data.splits import SHORT_ANSWER_TOKENS
-from nanobst.data.splits import Split as Split
+from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split
 from nanobst.data.tokenizer_choice import choose_tokenizer
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
@@ -149,7 +148,7 @@ def _as_trained(
     has_documents = any((part.tokens.sample() == eos_id).any() for _, part in train)
     if "opening" in part.meta:
         tokenizer.prompt_prefix = list(part.meta["opening"])
-    elif corpus.tokens and document_opening(tokenizer, config.rules_version):
+    elif corpus.tokens and document_opening(tokenizer):
         tokenizer.prompt_prefix = list(tokenizer.bos_ids)
     elif has_documents or not continues:
         tokenizer.prompt_prefix = [eos_id] if has_documents else []

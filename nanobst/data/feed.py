@@ -51,8 +51,7 @@ def batches(
         batch = Batch(
             batch.tokens, batch.scored & real, None if batch.graded is None else batch.graded & real
         )
-        # Dropout draws by shape, so trimming would change the curve of a run that began without it.
-        yield plan_batch(model, batch, row_seeds(seed, chosen), is_real, trim=model.config.rules_version > 1)
+        yield plan_batch(model, batch, row_seeds(seed, chosen), is_real, trim=True)
 
 
 def plan_batch(

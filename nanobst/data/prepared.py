@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nanobst import upgrade
 from nanobst.atomic import publish, write_text
 from nanobst.data.token_files import TokenFile, TokenStream, check_size
 from nanobst.errors import UserError
@@ -92,7 +93,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
         whole = False
     if not whole:
         raise UserError(f"{path} is damaged; prepare the data again")
-    return meta
+    return upgrade.prepared_folder(meta)
 
 
 def open_parts(folder: Path, meta: dict[str, Any], vocab_size: int) -> dict[str, Part]:

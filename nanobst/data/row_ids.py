@@ -21,6 +21,6 @@ def encode_row(tokenizer: Tokenizer, prompt: str, answer: str) -> tuple[list[int
     return [*asked, *answered, tokenizer.eos_id], len(asked)
 
 
-def document_opening(tokenizer: Tokenizer, rules_version: int) -> list[int]:
+def document_opening(tokenizer: Tokenizer) -> list[int]:
     """What stands between an EOS and the next document, and in place of a split's first EOS."""
-    return [token for token in opening(tokenizer) if token != tokenizer.eos_id and rules_version > 1]
+    return [token for token in opening(tokenizer) if token != tokenizer.eos_id]

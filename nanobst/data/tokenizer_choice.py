@@ -1,6 +1,5 @@
 """The one tokenizer that a run's sources of data share."""
 
-from nanobst.compat.plain_template import are_alike
 from nanobst.config import Config
 from nanobst.data.corpus import Corpus
 from nanobst.data.failed_downloads import refuse_failed_download
@@ -27,7 +26,7 @@ def choose_tokenizer(corpora: list[Corpus], config: Config, given: Tokenizer | N
         if corpus.has_chats:
             tokenizer = for_chats(tokenizer)
             template = tokenizer.conventions.chat_template
-            if corpus.tokenizer and not are_alike(corpus.tokenizer.conventions.chat_template, template):
+            if corpus.tokenizer and corpus.tokenizer.conventions.chat_template != template:
                 raise UserError(
                     f"{corpus.name} was prepared with another chat template than the model has; "
                     "point --dataset at its raw chats instead"

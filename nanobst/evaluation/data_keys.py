@@ -18,7 +18,6 @@ class DataKeys:
     )
     prompt_template: str | None = key(None, "makes each row's prompt from its fields")
     encoding: str | None = key(None, "encoding of files that are neither UTF-8 nor marked by a BOM")
-    rules_version: int | None = key(None, "how files are read and split", least=1)
     stargraph_degree: int | None = key(None, "arms of a star graph", least=1)
     stargraph_path_length: int | None = key(None, "nodes from its centre to a tip", least=2)
     block_size: int | None = key(None, "tokens in a window of text, and the most in a row", least=1)

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.errors import UserError, first_line, require, run_script
-from nanobst.overrides import key, nearest, read_overrides
+from nanobst.keys import key
+from nanobst.overrides import nearest, read_overrides
 from nanobst.prelude import before_imports
 from nanobst.sampling.model_keys import ModelKeys
 

@@ -17,7 +17,8 @@ from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.experiments import pictures
 from nanobst.experiments.results import aligned
-from nanobst.overrides import key, read_command
+from nanobst.keys import key
+from nanobst.overrides import read_command
 from nanobst.sampling.model_keys import ModelKeys
 from nanobst.user_files import SAVED
 

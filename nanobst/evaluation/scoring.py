@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nanobst.batch import Batch, Inputs
-from nanobst.data.datasets import Split
 from nanobst.data.feed import batches as planned_batches
+from nanobst.data.splits import Split
 from nanobst.errors import UserError, warn
 from nanobst.fast import check, decodable
 from nanobst.fast.check import uncompiled

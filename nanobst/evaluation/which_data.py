@@ -4,12 +4,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from nanobst.checkpoint.format import Checkpoint
-from nanobst.config import RULES_VERSION, Config
+from nanobst.config import Config
 from nanobst.data import split_keys
 from nanobst.data.datasets import Dataset, load_dataset
 from nanobst.data.spelling import is_task
 from nanobst.data.split_keys import DATA_KEY, HELD_OUT, is_same_data
-from nanobst.errors import UserError, say, warn
+from nanobst.errors import UserError, warn
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.models import own_keys
 
@@ -34,10 +34,6 @@ def data_to_score(trained: Config, keys: DataKeys) -> tuple[Config, str]:
         trained = replace(trained, **{DATA_KEY[split]: named for split in roles})
     elif named:
         trained = replace(trained, val_dataset="", test_dataset="", val_keys=None, test_keys=None)
-        if (keys.rules_version or trained.rules_version) < RULES_VERSION and not is_task(named):
-            say(
-                f"files are read by this run's older rules; --rules_version={RULES_VERSION} reads them by today's"
-            )
     if is_whole_task and name == "val" and name not in roles and trained.val_dataset:
         trained = replace(trained, val_dataset="", val_keys=None)
 

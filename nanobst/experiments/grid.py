@@ -15,7 +15,6 @@ from typing import Any
 from nanobst import code_files, run_record
 from nanobst.atomic import write_text
 from nanobst.checkpoint import run_folder
-from nanobst.compat.grid_records import upgraded
 from nanobst.config import ALIASES, Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say, warn
@@ -25,8 +24,8 @@ from nanobst.key_help import groups_of
 from nanobst.keys import keys_of
 from nanobst.overrides import IGNORE, Given, declared_keys, read_overrides
 from nanobst.run_record import DATA, Facts, differences, in_words
-from nanobst.saved_config import BUDGETS
 from nanobst.training.startup import foreseen_data
+from nanobst.upgrade.grids import facts_of
 
 MAX_RUNS = 10_000
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
@@ -34,7 +33,6 @@ _OPENED = (DATA, run_record.TEST_DATA, run_record.BASE)  # facts that only openi
 _NOT_OF_THE_DATA = {
     spec.name for name in ("Optimizer and schedule", "Stopping") for spec in groups_of(Config)[name]
 }
-LIMITS = ("max_iters", "max_epochs", *BUDGETS)
 
 
 @dataclass
@@ -222,14 +220,7 @@ def changes_of(folder: Path, planned: Facts, plan_first: bool = False) -> list[t
     record, launches = read_json_object(folder / RECORD), run_record.launches(folder)
     if not isinstance(record.get("keys"), dict):
         return [(RECORD, f"it has no {RECORD}")]
-    if launches and launches[0].step == 0:
-        ran_with = launches[0].asked
-    else:  # an earlier release began it
-        config = read_json_object(folder / "config.json")
-        ran_with = upgraded(record, planned, folder)["keys"] | {
-            key: config[key] for key in LIMITS if key in config
-        }
-        ran_with |= launches[0].digests if launches else {}
+    ran_with = facts_of(folder, record, launches, planned)
     if DATA not in planned:  # the data is not at hand, and the table of finished runs does not need it
         ran_with = {name: value for name, value in ran_with.items() if name not in _OPENED}
     before, now = (planned, ran_with) if plan_first else (ran_with, planned)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from nanobst.compat.grid_records import read_alike
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments.results import Result, read_result
 from nanobst.run_record import changes_on_the_way, differences, in_words, is_acceptable
@@ -108,10 +107,8 @@ def _changes(one: Result, other: Result) -> list[tuple[str, str]]:
         found += [change for change in ours + theirs if (change in ours) != (change in theirs)]
         last = differences(*(run.launches[-1].digests for run in (one, other)))
         return found + list(last.items())
-    if one.config and other.config:  # a later release has more keys
+    if one.config and other.config:
         shared = one.settings.keys() & other.settings.keys()
-        if read_alike(one.folder, other.folder, {run.settings.get("rules_version") for run in (one, other)}):
-            shared.remove("rules_version")
         found += differences(
             *({key: run.settings[key] for key in sorted(shared)} for run in (one, other))
         ).items()

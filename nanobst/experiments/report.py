@@ -16,9 +16,7 @@ from nanobst._text import encodable
 from nanobst.atomic import write_text
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.experiments import pictures, summary_files
-from nanobst.experiments.curves import MAX_METRICS_BYTES as MAX_METRICS_BYTES
 from nanobst.experiments.curves import Axis, Curves, along, band, find_metrics
-from nanobst.experiments.curves import read_metrics as read_metrics
 from nanobst.experiments.grouping import read_runs
 from nanobst.experiments.metric import choose_metric
 from nanobst.experiments.results import (
@@ -30,8 +28,8 @@ from nanobst.experiments.results import (
     read_json_object,
 )
 from nanobst.experiments.summary import Summary, summarise
-from nanobst.keys import checked, keys_of
-from nanobst.overrides import key, read_command
+from nanobst.keys import checked, key, keys_of
+from nanobst.overrides import read_command
 
 FAINT = {"alpha": 0.35, "linewidth": 1}
 AXIS_TITLES = {"steps": "step", "tokens": "training tokens", "flops": "training FLOPs", "seconds": "seconds"}

@@ -60,15 +60,14 @@ def corpora_in(paths: list[str], weight: float | None, config: Config, role: str
         raise UserError(f"{folders[0]} is a prepared folder; give it a weight of its own")
     corpora = [Corpus([path], weight, folder=Path(path)) for path in folders]
     if paths := [path for path in paths if path not in folders]:
-        rules = finding.rules_of(config.rules_version)
         files, skipped = finding.find_files(paths)
         if not finding.token_files_among(files):
-            files = rules.without_wrapping(files, skipped)
+            files = finding.without_wrapping(files, skipped)
         if tokens := finding.token_files_among(files):
-            return [*corpora, Corpus(paths, weight, tokens=rules.grouped(tokens, role))]
-        options = config.text_field, config.encoding, paths, config.prompt_template, rules
+            return [*corpora, Corpus(paths, weight, tokens=finding.grouped(tokens, role))]
+        options = config.text_field, config.encoding, paths, config.prompt_template
         corpora.append(
-            RawCorpus(paths, weight, raw=rules.grouped(finding.raw_files(files, skipped, *options), role))
+            RawCorpus(paths, weight, raw=finding.grouped(finding.raw_files(files, skipped, *options), role))
         )
     return corpora
 

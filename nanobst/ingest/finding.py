@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nanobst.config import RULES_VERSION
 from nanobst.data import prepared, token_files
 from nanobst.data.failed_downloads import is_error_page, refuse_failed_download, refuse_pointer
 from nanobst.data.spelling import absolute
@@ -133,35 +132,11 @@ def _is_stray_error_page(path: Path, named: bool) -> bool:
     return is_error_page(path, may_be_a_page)
 
 
-class Rules:
-    """What has changed from one `rules_version` to the next, as it is today."""
-
-    without_wrapping = staticmethod(without_wrapping)
-    is_stray_error_page = staticmethod(_is_stray_error_page)
-
-    @staticmethod
-    def inspect(
-        path: Path, text_field: str, encoding: str, prompt_template: str, sample_rows: int
-    ) -> RawFile | None:
-        return inspect(path, text_field, encoding, prompt_template, sample_rows)
-
-    def grouped(self, files: list[File], role: str) -> dict[str, list[File]]:
-        """`role` is the split whose key named these files, or "whole" to take no notice of splits."""
-        if role == "train":
-            return by_split(files)
-        return {"train": files if role == "whole" else self.meant_for(role, files)}
-
-    def meant_for(self, split: str, files: list[File]) -> list[File]:
-        return meant_for(split, files)
-
-
-def rules_of(version: int) -> Rules:
-    if version == RULES_VERSION:
-        return Rules()
-    from nanobst.compat.first_rules import FirstRules
-    from nanobst.compat.second_rules import SecondRules
-
-    return FirstRules() if version == 1 else SecondRules()
+def grouped(files: list[File], role: str) -> dict[str, list[File]]:
+    """`role` is the split whose key named these files, or "whole" to take no notice of splits."""
+    if role == "train":
+        return by_split(files)
+    return {"train": files if role == "whole" else meant_for(role, files)}
 
 
 def raw_files(
@@ -171,18 +146,16 @@ def raw_files(
     encoding: str,
     paths: list[str],
     prompt_template: str = "",
-    rules: Rules | None = None,
 ) -> list[RawFile]:
     check_encoding(encoding)
-    rules = rules or Rules()
     found, sample_rows = [], min(max(SAMPLE_ROWS_IN_ALL // max(len(files), 1), 20), SAMPLE_ROWS)
     for path, named in files.items():
         if not named and path.name in prepared.FILE_NAMES and prepared.is_ours(path.parent):
             continue
-        if rules.is_stray_error_page(path, named):
+        if _is_stray_error_page(path, named):
             skipped["error page"] += 1
             continue
-        file = rules.inspect(path, text_field, encoding, prompt_template, sample_rows)
+        file = inspect(path, text_field, encoding, prompt_template, sample_rows)
         is_json = suffix(path) == ".json"
         if file is None and named and is_json:
             raise UserError(f"{path} is not a list of rows; write one JSON object a line")

@@ -10,15 +10,15 @@ from nanobst.errors import UserError, first_line, require
 Decode = Callable[[str], Any]  # of JSON
 
 
-def rows(path: Path, columns: Sequence[str], decode: Decode | None) -> Iterator[dict[str, Any]]:
-    """With `decode`, lists such as turns and tools are restored, and so are columns of JSON."""
+def rows(path: Path, columns: Sequence[str], decode: Decode) -> Iterator[dict[str, Any]]:
+    """Lists such as turns and tools are restored, and so are columns of JSON."""
     parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
     try:
         for batch in parquet.ParquetFile(path).iter_batches(1024, columns=list(columns) or None):
             restorers = {
                 field.name: _restorer(field.type, arrow.types, decode)
                 for field in batch.schema
-                if decode and not arrow.types.is_struct(field.type)
+                if not arrow.types.is_struct(field.type)
             }
             for row in batch.to_pylist():
                 yield row | {name: restore(row[name]) for name, restore in restorers.items()}

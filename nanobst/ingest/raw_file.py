@@ -8,20 +8,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from nanobst.config import RULES_VERSION
 from nanobst.data.describing import on_one_line
 from nanobst.errors import UserError, say
 from nanobst.ingest import parquet, quoting, tables
 from nanobst.ingest.chats import Numeral, is_chat
-from nanobst.ingest.examples import example_of
 from nanobst.ingest.fields import Choice, Record, choose
 from nanobst.ingest.prompt_template import fields_in
 from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, numbered_lines, text_blocks
 from nanobst.tasks.line_format import LineFormat
 from nanobst.tasks.task import LINE_FORMATS, line_format_of
-from nanobst.tokenizer import chat
 
 Format = str  # plain, jsonl, array, parquet, table, or the layout of a task's LineFormat
 DataLayout = str  # text, rows, or the layout of a task's LineFormat
@@ -45,15 +42,6 @@ class RawFile:
     fields: tuple[str, ...] = ()  # those of a record that are read
     choice: Choice | None = None  # what they are; if None, the text, or a prompt and its answer
     dialect: tables.Dialect | None = None
-    # What the rules of earlier releases replace:
-    rules_version: ClassVar[int] = RULES_VERSION
-    restores_parquet: ClassVar[bool] = True
-    decode = staticmethod(_DECODER.decode)
-    example = staticmethod(example_of)
-    chat_row = staticmethod(chat.chat_row)
-    chat_text = staticmethod(chat.default_chat_text)
-    with_quoting = staticmethod(quoting.with_quoting)
-    check_header = staticmethod(tables.check_header)
 
     @property
     def line_format(self) -> LineFormat | None:
@@ -93,13 +81,12 @@ def inspect(
     encoding: str = "",
     prompt_template: str = "",
     sample_rows: int = SAMPLE_ROWS,
-    kind: type[RawFile] = RawFile,
 ) -> RawFile | None:
     """How to read a file. None if it holds no text: it is binary, or JSON that is not a list of rows."""
     found = format_of(path, encoding)
     if found is None:
         return None
-    file = kind(path, found, encoding)
+    file = RawFile(path, found, encoding)
     if found == "plain" or file.line_format:
         return file
     if found == "table":
@@ -114,7 +101,7 @@ def inspect(
         and not text_field
         and (choice.kind == "text" or not tables.is_a_name(choice.main[0]))
     ):
-        file.check_header(path, choice.main[0], "add a row that names the columns, or pass --text_field")
+        tables.check_header(path, choice.main[0], "add a row that names the columns, or pass --text_field")
     return replace(file, fields=choice.used, choice=choice)
 
 
@@ -124,7 +111,7 @@ def with_dialect(table: RawFile, asked: list[str]) -> RawFile:
     dialect = tables.find_dialect(path, encoding, asked, suffix(path) != ".csv")
     if dialect.header:
         say(f"{path}: rows above the header are passed over ({dialect.header})")
-    return replace(table, dialect=table.with_quoting(path, encoding, dialect))
+    return replace(table, dialect=quoting.with_quoting(path, encoding, dialect))
 
 
 def first_records(file: RawFile, count: int) -> list[Record]:
@@ -204,7 +191,7 @@ def _json_array(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_rows(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
-    rows = parquet.rows(file.path, file.fields, file.decode if file.restores_parquet else None)
+    rows = parquet.rows(file.path, file.fields, _DECODER.decode)
     for number, row in enumerate(rows, 1):
         yield f"row {number}", row
     progress(file.path.stat().st_size)
@@ -212,7 +199,7 @@ def _parquet_rows(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
 
 def _parse(text: str, file: RawFile, line: int) -> Any:
     try:
-        return file.decode(text)
+        return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
         cause = (

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from nanobst.atomic import PARTIAL, publish, remove
-from nanobst.config import RULES_VERSION
 from nanobst.data import describing, prepared
 from nanobst.data.spelling import parse
 from nanobst.data.token_files import id_type, open_token_file
@@ -18,7 +17,7 @@ from nanobst.errors import UserError, say
 from nanobst.ingest import finding, tokenizing
 from nanobst.ingest.downloads import Remote, download, hub_files
 from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
-from nanobst.ingest.split_names import split_in_name
+from nanobst.ingest.split_names import meant_for, split_in_name
 from nanobst.paths import checkout_root
 from nanobst.tasks import task
 
@@ -82,8 +81,6 @@ def text_parser(
     add("--encoding", default="", help="of files that are neither UTF-8 nor marked by a BOM")
     for name, default, meaning in (option for lines in task.LINE_FORMATS for option in lines.options):
         add(f"--{name}", type=int, default=default, help=f"{meaning} ({default})")
-    versions = range(1, RULES_VERSION + 1)
-    add("--rules_version", type=int, choices=versions, default=RULES_VERSION, help="remakes an older folder")
     add("--overwrite", action="store_true", help="replace token files that another tool made")
     return parser
 
@@ -104,18 +101,17 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
             f"{out / foreign[0]} was not made by nanoBST; choose another --out, or pass --overwrite"
         )
 
-    template = getattr(options, "prompt_template", "")
-    rules = finding.rules_of(getattr(options, "rules_version", RULES_VERSION))
-
     def raw(paths: list[str]) -> list[RawFile]:
         files, skipped = finding.find_files(paths)
-        files = rules.without_wrapping(files, skipped)
-        return finding.raw_files(files, skipped, options.text_field, options.encoding, paths, template, rules)
+        files = finding.without_wrapping(files, skipped)
+        return finding.raw_files(
+            files, skipped, options.text_field, options.encoding, paths, options.prompt_template
+        )
 
-    files = rules.grouped(raw(paths), "train")
+    files = finding.grouped(raw(paths), "train")
     for split, value in ("val", options.val_dataset), ("test", options.test_dataset):
         if value:
-            files[split] = rules.meant_for(split, raw([path for paths, _ in parse(value) for path in paths]))
+            files[split] = meant_for(split, raw([path for paths, _ in parse(value) for path in paths]))
     everything = [file for split in files.values() for file in split]
     for line in how_files_are_read(files):
         say(line)

@@ -6,9 +6,8 @@ from typing import TypeVar
 
 from nanobst.errors import UserError
 from nanobst.ingest import fields
-from nanobst.ingest.examples import Example, text_of
+from nanobst.ingest.examples import Example, example_of, text_of
 from nanobst.ingest.raw_file import RawFile, records_in
-from nanobst.ingest.raw_file import inspect as inspect
 from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, numbered_lines, text_blocks
 from nanobst.tokenizer.base import EOS
 
@@ -26,12 +25,7 @@ def examples(files: Iterable[RawFile], progress: OnRead = int) -> Iterator[Examp
                     )
                 yield Example(row[0], [row[1]], lines.key(row[0]))
         elif file.fields:
-            yield from _taken(file, progress, file.example)
-
-
-def rows(files: Iterable[RawFile], progress: OnRead = int) -> Iterator[tuple[str, str]]:
-    """(prompt, answer) of each example."""
-    return ((example.prompt, example.answers[0]) for example in examples(files, progress))
+            yield from _taken(file, progress, example_of)
 
 
 def _taken(

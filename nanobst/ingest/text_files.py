@@ -46,11 +46,6 @@ def byte_blocks(path: Path, progress: OnRead = int, size: int = 0) -> Iterator[b
             raise UserError(f"{path} is cut off or damaged ({error}); copy or download it again") from None
 
 
-def is_zstd(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return bool(_ZSTD.match(file.read(4)))
-
-
 class _ZstdFile(io.RawIOBase):
     """The library's own reader takes a file that is cut off for a shorter one."""
 

@@ -25,7 +25,7 @@ from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
 from nanobst.ingest.records import Documents
 from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.chat import for_chats
+from nanobst.tokenizer.chat import default_chat_text, for_chats
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer, well_formed
 from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 
@@ -56,7 +56,9 @@ def _texts(files: Sequence[RawFile], progress: OnRead) -> Iterator[str]:
                 yield from chunk.split(EOS)
         else:
             for example in records.examples([file], progress):
-                yield file.chat_text(example.messages, example.tools) if example.messages else example.prompt
+                yield (
+                    default_chat_text(example.messages, example.tools) if example.messages else example.prompt
+                )
                 yield from example.answers
 
 
@@ -88,7 +90,7 @@ def prepare(files: RawSplits, folder: Path, tokenizer: Tokenizer, shares: Shares
                 keys[split] = _write_split(own, path, tokenizer, own_shares, bar.update, tally, omissions)
                 omitted += [f"{Path(writing.name_of(own)).name}: {line}" for line in omissions.lines()]
         paths = [staging / f"{split}.bin" for split in prepared.SPLITS]
-        findings = _findings(files, tokenizer, tally, keys) if everything[0].rules_version > 1 else {}
+        findings = _findings(files, tokenizer, tally, keys)
         first = np.fromfile(paths[0], dtype, 1).tolist()
         prefix = findings.get("opening", first if first == [tokenizer.eos_id] else [])
         meta = {
@@ -130,9 +132,9 @@ def _write_split(
     if keys is not None:
         holdout.split_rows(path, dtype, rows, keys, shares)
         return keys
-    if starts is not None and files[0].rules_version > 1:
+    if starts is not None:
         keys = holdout.document_keys(path, dtype, starts)
-    has_bos = row_ids.document_opening(tokenizer, files[0].rules_version)
+    has_bos = row_ids.document_opening(tokenizer)
     holdout.split_text(
         path, dtype, None if starts is None else tokenizer.eos_id, shares, starts, keys, not has_bos
     )
@@ -156,7 +158,7 @@ def _findings(
         "several_answers": tally["several_answers"],
         "also_in_train": {split: count for split, count in shared.items() if count},
     }
-    if first.layout == "rows" or row_ids.document_opening(tokenizer, first.rules_version):
+    if first.layout == "rows" or row_ids.document_opening(tokenizer):
         findings["opening"] = row_ids.opening(tokenizer)
     return findings
 
@@ -192,9 +194,7 @@ def _stamp(files: Iterable[RawFile]) -> str:
 
 def _reading(files: Iterable[RawFile]) -> list[Any]:
     """The options that the files are read with. Runs that differ in them do not evict each other's cache."""
-    return sorted(
-        {(f.fields, f.encoding, f.rules_version, f.choice.template if f.choice else "") for f in files}
-    )
+    return sorted({(f.fields, f.encoding, f.choice.template if f.choice else "") for f in files})
 
 
 def cached_tokenizer(name: str, files: Sequence[RawFile], sources: list[list[str]]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from nanobst.ingest.omissions import Omissions
 from nanobst.ingest.raw_file import RawFile
 from nanobst.ingest.text_files import OnRead
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.chat import ChatRow
+from nanobst.tokenizer.chat import ChatRow, chat_row
 from nanobst.tokenizer.kinds import Tokenizer
 from nanobst.tokenizer.turns import EMPTIED
 
@@ -45,9 +45,9 @@ def write_text(
         records.Documents(files, progress),
         tokenizer.eos_id,
     )
-    bos = document_opening(tokenizer, files[0].rules_version)
+    bos = document_opening(tokenizer)
     # In plain text the model's own EOS, such as </s>, parts documents. In a record it is part of one.
-    by_record = files[0].rules_version > 1 and all(file.fields for file in files)
+    by_record = all(file.fields for file in files)
 
     def encode(numbered: tuple[int, str]) -> tuple[np.ndarray, np.ndarray]:
         number, chunk = numbered
@@ -98,14 +98,14 @@ def write_rows(
     """Write each row's ids, and beside them its texts and a chat's scored flags. Returns their index and keys."""
     dtype, eos = id_type(tokenizer.plain_size), tokenizer.eos_id
     has_chats = any(file.has_chats for file in files)
-    in_halves = bool(files[0].line_format) or files[0].rules_version == 1
+    in_halves = bool(files[0].line_format)
     first = [] if files[0].line_format else [eos]
 
     def row(example: Example) -> ChatRow:
         if example.unwanted:
             return ChatRow([], [], set())
         if example.messages:
-            ids, scored, lost = files[0].chat_row(tokenizer, example.messages, example.tools)
+            ids, scored, lost = chat_row(tokenizer, example.messages, example.tools)
             if not (any(scored[1:]) or EMPTIED in lost):
                 raise UserError(
                     f"the chat template writes no answer to {example.prompt!r:.60}; check the roles"

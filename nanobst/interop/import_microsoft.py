@@ -9,7 +9,6 @@ from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import UserError, first_line, require, warn
 from nanobst.interop.weight_names import MICROSOFT_BST, MICROSOFT_GPT, from_theirs, without_wrappers
-from nanobst.overrides import MAX_CONFIG_BYTES
 from nanobst.tokenizer.kinds import (
     Tokenizer,
     ids_tokenizer,
@@ -18,6 +17,7 @@ from nanobst.tokenizer.kinds import (
     stargraph_tokenizer,
 )
 from nanobst.tokenizer.model_files import read_json
+from nanobst.user_files import MAX_SOURCE_BYTES
 
 SETTINGS = "materialized_config.yaml"
 DEFAULT_BLOCK_SIZE = 256
@@ -84,7 +84,7 @@ def _read_settings(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `model` and `data` sections; empty if there is no such file."""
     if not path.is_file():
         return {}, {}
-    if path.stat().st_size > MAX_CONFIG_BYTES:
+    if path.stat().st_size > MAX_SOURCE_BYTES:
         raise UserError(f"{path} is over 1 MiB, too large for a run's settings; restore it from the run")
     yaml = require("yaml", "hub")
     try:

@@ -44,10 +44,10 @@ def read_nanogpt(path: Path, saved: dict[str, Any], tokenizer: Tokenizer | None)
         bias="transformer.ln_f.bias" in tensors,
         tie_embeddings=None if head_is_embedding(tensors, "transformer.wte.weight") else False,
         document_mask=False,
-        rules_version=1,  # nanoGPT's schedule: a larger max_iters does not move lr_decay_iters
     )
     weights = from_theirs(tensors, GPT2, config, str(path))
-    loop = {"best_val_loss": float(saved["best_val_loss"])} if "best_val_loss" in saved else {}
+    has_loop = "best_val_loss" in saved
+    loop = {"best_val_loss": float(saved["best_val_loss"]), "keeps_schedule": True} if has_loop else {}
     optimizer = _adamw_state(saved["optimizer"], weights, config) if saved.get("optimizer") else {}
     return Checkpoint(config, tokenizer, weights, int(saved.get("iter_num", 0)), optimizer, loop)
 

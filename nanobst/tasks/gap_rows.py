@@ -75,7 +75,7 @@ class Documents(Split):
         """Each document keeps room for a fim GPT's extra token, so that all models get the same ones, uncut."""
         row, room = [self.tokenizer.eos_id], self.width - 1
         for text in self._texts(number, rng):
-            ids = document_opening(self.tokenizer, self.task.config.rules_version) + self.encode(text)
+            ids = document_opening(self.tokenizer) + self.encode(text)
             if len(ids) + 2 <= room or len(row) == 1:
                 row += [*ids, self.tokenizer.eos_id]
             room -= len(ids) + 2

@@ -9,7 +9,7 @@ from nanobst.data.spelling import BUILT_IN, is_task
 from nanobst.errors import UserError
 from nanobst.tasks import stargraph
 from nanobst.tasks.gap_rows import GapTask
-from nanobst.tasks.interface import Task as Task
+from nanobst.tasks.interface import Task
 from nanobst.tasks.line_format import LineFormat
 from nanobst.tasks.task_file import TaskFile
 from nanobst.tasks.task_rows import ExampleTask

@@ -13,7 +13,6 @@ from nanobst.tokenizer import vocabularies
 from nanobst.tokenizer.base import EOS, FORMAT_VERSION, Tokenizer, well_formed, with_eos_between
 from nanobst.tokenizer.conventions import Conventions, conventions_of
 from nanobst.tokenizer.json_kind import JsonTokenizer
-from nanobst.tokenizer.meta_pkl import read_meta_pkl as read_meta_pkl
 from nanobst.tokenizer.words import WordTokenizer
 
 

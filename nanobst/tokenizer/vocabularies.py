@@ -11,7 +11,6 @@ from typing import Any
 from nanobst.disk_cache import digest, remembered
 from nanobst.errors import UserError, first_line, require
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.model_files import MAX_JSON_BYTES as MAX_JSON_BYTES
 from nanobst.tokenizer.model_files import read_text
 
 GPT2_ON_THE_HUB = "openai-community/gpt2"

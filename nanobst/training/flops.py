@@ -23,9 +23,8 @@ from nanobst.errors import UserError, first_line, warn
 from nanobst.fast import check, tiles
 from nanobst.nn.flop_counter import counting
 from nanobst.randomness import reseed
-from nanobst.training.progress import Progress
 
-Rates = dict[str, float]  # FLOPs for each of the `sizes`; empty in a run that began before they were measured
+Rates = dict[str, float]  # FLOPs for each of the `sizes`
 EACH_STEP = "_step"  # the rate of what does not grow with the rows, such as products of weights alone
 BY_FORMULA: Rates = {"flops": 1}  # the model's own `flops` method is asked about each batch
 MEASURED_ROWS, CANDIDATE_ROWS = 12, 128
@@ -44,18 +43,12 @@ def sizes(model: Any, inputs: Inputs, rates: Rates) -> dict[str, int]:
     found |= (
         inputs.tallies | {"terms": inputs.count} | {f"_terms of {k}": v for k, v in inputs.counts.items()}
     )
-    if not rates:
-        from nanobst.compat.counting import cost
-
-        return found | cost(model, inputs)
     return found | ({"flops": sum_over_lengths(model.flops, inputs, lengths)} if "flops" in rates else {})
 
 
 def of_step(totals: Mapping[str, float], rates: Rates) -> float:
     """From the sizes of all its batches. NaN if the model's FLOPs cannot be counted."""
-    return round(
-        sum(rate * totals.get(name, name == EACH_STEP) for name, rate in (rates or BY_FORMULA).items()), 0
-    )
+    return round(sum(rate * totals.get(name, name == EACH_STEP) for name, rate in rates.items()), 0)
 
 
 def is_tally(name: str) -> bool:
@@ -98,13 +91,8 @@ def count(model: Any, inputs: Inputs, dtype: torch.dtype = torch.float32) -> int
     return counter.total
 
 
-def measure_rates(model: Any, dataset: Dataset, dtype: torch.dtype, progress: Progress) -> Rates:
+def measure_rates(model: Any, dataset: Dataset, dtype: torch.dtype) -> Rates:
     """Under FSDP, all ranks call this together."""
-    # A run that began with a formula keeps it, so that its schedule holds and its totals stay in one unit.
-    if progress.flops and not progress.flop_rates:
-        if not models.is_shipped(model.config) or model.config.freeze:
-            warn("this run keeps the FLOP formula that it began with, which may be wrong for its model")
-        return {}
     has_own_formula = not models.is_ours(type(model).flops)
     try:
         reseed(next(model.parameters()).device, "counting FLOPs")

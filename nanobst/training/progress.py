@@ -48,7 +48,7 @@ class Progress:
     seconds: float = 0.0  # in training steps, so without starting, validating and saving
     fitted: list[str] = field(default_factory=list)  # the schedule's keys that the user left to us
     flop_rates: dict[str, float] = field(default_factory=dict)  # what a token costs, and so on: see flops.py
-    holds_prompts_out: bool = True  # of a val_dataset beside a task; earlier releases trained on them
+    keeps_schedule: bool = False  # as in nanoGPT, a larger max_iters does not move lr_decay_iters
     base_fingerprint: str = ""  # of the model that init_from named
 
     def advance(self, sequences: int, tokens: float, flops: float, seconds: float) -> None:

@@ -9,9 +9,8 @@ from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, read_checkpoint
 from nanobst.config import BUILT_IN_ARCHS, CODE_KEYS, OWN_RATES, SHAPE_KEYS, Config
 from nanobst.data import split_keys
-from nanobst.data.apart import Without
 from nanobst.data.datasets import Dataset
-from nanobst.errors import UserError, say, warn
+from nanobst.errors import UserError, say
 from nanobst.keys import checked, keys_of, keys_with
 from nanobst.training.pretrained import open_source
 from nanobst.training.progress import Progress
@@ -26,7 +25,6 @@ def open_run(path: Path, given: dict[str, Any]) -> tuple[Checkpoint, Progress]:
         raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
     position = checkpoint.step * checkpoint.config.sequences_per_step  # for nanoGPT's, which saves none
     progress = Progress(step=checkpoint.step, sequences=position, metrics={"step": checkpoint.step})
-    progress.holds_prompts_out = False  # unless the checkpoint says so
     saved = {
         spec.name: checkpoint.loop[spec.name] for spec in fields(Progress) if spec.name in checkpoint.loop
     }
@@ -55,9 +53,6 @@ def saved_keys(
 def check_run(
     config: Config, dataset: Dataset, checkpoint: Checkpoint, progress: Progress, path: Path
 ) -> None:
-    if isinstance(dataset.train, Without) and not progress.holds_prompts_out:
-        warn("an earlier release began this run, so the prompts of its held-out data may be trained on")
-        dataset.train = dataset.train.whole
     if config.eval_only:
         from nanobst.evaluation.which_data import require_held_out
 

@@ -62,7 +62,7 @@ def fit_schedule(
     last = last_step(config, dataset, progress)
     if config.max_epochs:
         config = replace(config, lr_decay_iters=last)
-    if before is None and config.rules_version > 1:
+    if before is None:
         progress.fitted = list(FITTED_KEYS)
     progress.fitted = [name for name in progress.fitted if name not in given]
 
@@ -74,7 +74,7 @@ def fit_schedule(
         fitted["warmup_iters"] = min(so_far, _default_warmup(last))
     fitted = {name: value for name, value in fitted.items() if name in progress.fitted}
     ended_with_the_run = before is not None and before.lr_decay_iters == before.max_iters < last
-    if ended_with_the_run and config.rules_version > 1 and "lr_decay_iters" not in given:
+    if ended_with_the_run and not progress.keeps_schedule and "lr_decay_iters" not in given:
         fitted["lr_decay_iters"] = last  # or the longer run would go on at the floor
     config = replace(config, **fitted)
 

@@ -12,7 +12,6 @@ from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.saving import gather
 from nanobst.data.datasets import Dataset
 from nanobst.errors import say
-from nanobst.evaluation.scoring import Stopped as Stopped
 from nanobst.evaluation.scoring import evaluate, spread_rows
 from nanobst.models import model_from_weights
 from nanobst.world import World

@@ -12,11 +12,11 @@ import torch
 from runs import ROOT, At, assert_same_run, column, fit, names
 
 import train
-from model_bst import model_from_weights
 from nanobst.checkpoint import saving
 from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.run_folder import POINTERS, newest_checkpoint, read_pointer, step_in_name
 from nanobst.errors import UserError
+from nanobst.models import model_from_weights
 
 both_formats = pytest.mark.parametrize("kind", ["single", "sharded"])
 

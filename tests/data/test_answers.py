@@ -32,11 +32,9 @@ def test_the_first_answer_is_trained_on_and_any_is_right(tmp_path):
 
 def test_a_checker_sees_the_prompt_and_answer_as_the_file_spells_them(tmp_path):
     path, checker = write(tmp_path / "a.jsonl", json_lines(RECORDS)), write(tmp_path / "check.py", CHECKER)
-    for rules_version, space in (2, " "), (1, ""):
-        data = load(path, block_size=20, checker=checker, rules_version=rules_version)
-        for index, n in enumerate(numbers(data, data.val)):
-            assert data.val.check(index, f"{space}{n}") and not data.val.check(index, f"{space}a{n}")
-        write(tmp_path / "a.jsonl", json_lines(record | {"completion": "a"} for record in RECORDS))
+    data = load(path, block_size=20, checker=checker)
+    for index, n in enumerate(numbers(data, data.val)):
+        assert data.val.check(index, f" {n}") and not data.val.check(index, f" a{n}")
     assert "no answers" in refusal(write(tmp_path / "a.txt", "text " * 99), checker=checker)
     assert "never runs code" in refusal(path, block_size=20, checker=f"saved:{checker}")
 

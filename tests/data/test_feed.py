@@ -9,8 +9,9 @@ import torch
 from data_helpers import json_lines, load, own_cache, write  # noqa: F401
 
 from nanobst.config import Config
-from nanobst.data.feed import deal
+from nanobst.data.feed import batches, plan_batch
 from nanobst.models import build_model
+from nanobst.randomness import row_seeds
 
 LENGTHS = [0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 30, 70]
 
@@ -29,7 +30,7 @@ def step(model, split, ranks, **keys):
     model.config = replace(model.config, **keys)
     loss, pairs, widths = 0.0, 0, []
     for rank in range(ranks):
-        for _, inputs in deal(
+        for _, inputs in batches(
             np.arange(split.size), split.rows, model, 5, SimpleNamespace(size=ranks, rank=rank)
         ):
             loss, pairs = loss + model(inputs).item(), pairs + inputs.tallies.get("avg_sampled_pairs", 0)
@@ -56,10 +57,12 @@ def test_losses_and_pairs_are_those_of_whole_rows_on_any_ranks(make, keys, tmp_p
     shape = dict(n_layer=1, n_head=2, n_embd=8, block_size=200, init_std=0.5, compile=False)
     vocabulary = dict(vocab_size=data.tokenizer.vocab_size, eos_id=data.tokenizer.eos_id)
     model, full = build_model(Config(**shape, **vocabulary, **keys, **data.required)), data.train.width - 1
-    loss, pairs, widths = step(model, data.train, 1, batch_size=12, rules_version=1)
-    assert widths == [full]
+    numbers = np.arange(data.train.size)
+    _, whole = plan_batch(model, data.train.rows(numbers), row_seeds(5, numbers))
+    loss, pairs = model(whole).item(), whole.tallies.get("avg_sampled_pairs", 0)
+    assert whole.scored.size(1) == full
     for ranks, batch_size in (1, 1), (2, 2), (5, 1):
-        found = step(model, data.train, ranks, batch_size=batch_size, rules_version=2)
+        found = step(model, data.train, ranks, batch_size=batch_size)
         assert found[:2] == (pytest.approx(loss, rel=1e-5), pairs)
         assert {full} < set(found[2]) <= {16, 32, 64, 128, full} and min(found[2]) <= 64
         assert min(found[2]) > keys.get("context_length", 0)

@@ -66,7 +66,7 @@ def test_fields_are_found_and_reported(record, keys, row, left_out, tmp_path):
         ([{"a": "x", "b": "y", "c": "z"}], {"prompt_template": "{a}"}, "--text_field=ANSWER"),
         ([{"a": "x", "b": "y"}], {"prompt_template": "{a"}, "prompt_template is not valid"),
         ([{"a": "x", "b": "y"}], {"prompt_template": "{a.__class__}"}, "no 'a.__class__'"),
-        ([{"a": "x", "b": "y"}], {"prompt_template": "{a}", "rules_version": 1}, "has no prompt_template"),
+
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )  # fmt: skip

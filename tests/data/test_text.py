@@ -26,9 +26,10 @@ from data_helpers import (
 
 from data.prepare import main as prepare
 from nanobst.data import prepared
-from nanobst.data.datasets import anchored
+from nanobst.data.spelling import anchored
 from nanobst.errors import UserError
 from nanobst.ingest import holdout, records, text_files, writing
+from nanobst.ingest.raw_file import inspect
 from nanobst.paths import checkout_root
 from nanobst.tokenizer.kinds import EOS, char_tokenizer, load_tokenizer
 
@@ -257,7 +258,7 @@ def test_reading_stays_a_few_chunks_ahead_of_writing():
 
 def test_a_line_with_no_spaces_is_read_in_bounded_chunks(tmp_path):
     path = Path(write(tmp_path / "a.txt", "中" * 1_000_000))
-    sizes = [len(chunk) for chunk in records.Documents([records.inspect(path)])]
+    sizes = [len(chunk) for chunk in records.Documents([inspect(path)])]
     assert sum(sizes) == len(EOS) + 1_000_001 and max(sizes) <= 3 * records.PIECE_CHARS
 
 

@@ -9,7 +9,7 @@ from data_helpers import all_rows, from_hub, ids_of, load, own_cache, refusal, t
 
 from data.prepare import main as prepare
 from nanobst.data import token_files
-from nanobst.data.datasets import anchored
+from nanobst.data.spelling import anchored
 from nanobst.data.splits import epoch_order
 from nanobst.errors import UserError
 from nanobst.tokenizer.kinds import char_tokenizer, ids_tokenizer

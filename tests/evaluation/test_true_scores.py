@@ -156,26 +156,12 @@ def test_the_prompts_of_a_held_out_file_or_task_are_not_trained_on(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_released_run_goes_on_with_the_rows_that_it_had(tmp_path, monkeypatch, capsys):
+def test_a_run_that_draws_held_out_prompts_again_resumes_exactly(tmp_path):
     keys = dict(val_dataset=held_out_file(tmp_path / "val.jsonl", 100), max_iters=4)
     fit("new", "short.py", **keys)
     fit("new_halves", "short.py", **keys | {"max_iters": 2})
     fit("new_halves", "short.py", init_from="resume", **keys)
     assert_same_run(tmp_path / "new_halves", tmp_path / "new")
-    with monkeypatch.context() as released:
-        released.setattr("nanobst.data.datasets.Without", lambda whole, *_: whole)
-        assert (
-            fit("old", "short.py", **keys)["val_loss"]
-            != newest_checkpoint(tmp_path / "new").loop["metrics"]["val_loss"]
-        )
-        fit("old_halves", "short.py", **keys | {"max_iters": 2})
-    saved = torch.load(path := newest_checkpoint(tmp_path / "old_halves").path)
-    del saved["loop"]["holds_prompts_out"]
-    torch.save(saved, path)
-    for steps in 3, 4:
-        fit("old_halves", "short.py", init_from="resume", **keys | {"max_iters": steps})
-    assert_same_run(tmp_path / "old_halves", tmp_path / "old")
-    assert capsys.readouterr().err.count("an earlier release began this run") == 2
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 from tiny_checkpoints import refusal
 
 from nanobst.experiments import report
+from nanobst.experiments.curves import read_metrics
 
 image = pytest.importorskip("matplotlib.image")
 
@@ -29,7 +30,7 @@ def runs(tmp_path):
 
 
 def test_each_curve_is_drawn_from_its_own_steps(runs):
-    curves = [report.read_metrics(path) for path in report.find_metrics(str(runs))]
+    curves = [read_metrics(path) for path in report.find_metrics(str(runs))]
     figure = report.draw(curves, ["a", "b"], report.choose_panels("", curves))
     drawn = {axes.get_title(): [line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes}
     assert drawn == {
@@ -63,12 +64,12 @@ def test_the_command_writes_a_png(runs, tmp_path):
 )
 def test_files_as_people_save_them(runs, text, encoding):
     (runs / "other.csv").write_bytes(text.encode(encoding))
-    assert report.read_metrics(runs / "other.csv") == report.read_metrics(runs / "bst/metrics.csv")
+    assert read_metrics(runs / "other.csv") == read_metrics(runs / "bst/metrics.csv")
 
 
 def test_a_diverged_step_is_a_gap(runs):
     (runs / "other.csv").write_text("step,grad_norm\n1,inf\n2,nan\n3,1.0\n")
-    assert list(map(math.isnan, report.read_metrics(runs / "other.csv")["grad_norm"][1])) == [
+    assert list(map(math.isnan, read_metrics(runs / "other.csv")["grad_norm"][1])) == [
         True,
         True,
         False,

@@ -12,12 +12,12 @@ from tiny_checkpoints import QUICK_RUN, TEXT, logits, random_checkpoint, refusal
 
 import convert
 import train
-from model_bst import build_model
 from nanobst import atomic
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, write_weights
 from nanobst.checkpoint.run_folder import best_checkpoint
 from nanobst.interop.opening import open_model, warm_start
+from nanobst.models import build_model
 from nanobst.tokenizer.kinds import char_tokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -9,10 +9,10 @@ from tiny_checkpoints import QUICK_RUN, TEXT, logits, needs_hub, random_checkpoi
 import convert
 import sample
 import train
-from nanobst import tokenizer as ours
 from nanobst.checkpoint.format import write_weights
 from nanobst.interop.export_tokenizer import to_tokenizers
 from nanobst.interop.opening import open_model
+from nanobst.tokenizer import kinds as ours
 from nanobst.tokenizer.vocabularies import train_bpe
 from nanobst.tokenizer.words import WordTokenizer
 

@@ -9,10 +9,10 @@ from test_known_answers import TOKENS
 from tiny_checkpoints import refusal
 
 import convert
-from model_bst import model_from_weights
 from nanobst.batch import Batch
 from nanobst.checkpoint.format import read_checkpoint
 from nanobst.interop.opening import open_model
+from nanobst.models import model_from_weights
 
 SETTINGS = """\
 use_bst: true

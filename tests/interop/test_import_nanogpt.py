@@ -100,7 +100,7 @@ def test_same_logits_and_settings(tmp_path, bias, prefix):
     torch.testing.assert_close(logits(checkpoint, IDS[:T]), model(IDS[:T]))
     assert checkpoint.tokenizer.encode(TEXT) == IDS
     config = checkpoint.config
-    assert (checkpoint.step, checkpoint.loop) == (3, {"best_val_loss": 2.5})
+    assert (checkpoint.step, checkpoint.loop) == (3, {"best_val_loss": 2.5, "keeps_schedule": True})
     assert (config.learning_rate, config.always_save_checkpoint, config.dtype) == (1e-3, False, "auto")
 
 
@@ -128,7 +128,6 @@ def test_resume_continues_and_leaves_the_file_untouched(tmp_path):
     nanogpt_checkout(tmp_path)
     out = tmp_path / "out"
     before = (out / "ckpt.pt").read_bytes()
-    assert open_model(str(out)).config.rules_version == 1  # or a larger max_iters would stretch its schedule
     for max_iters in (5, 6):  # from nanoGPT's file, then from ours
         train.main([f"--out_dir={out}", "--init_from=resume", f"--max_iters={max_iters}", "--compile=False"])
         resumed = newest_checkpoint(out)

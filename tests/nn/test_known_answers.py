@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
+from nanobst.models import build_model
 
 TOKENS = torch.tensor([[0, 3, 7, 1, 9, 0, 4, 4, 11, 2, 6, 0], [0, 5, 8, 2, 10, 1, 7, 3, 9, 6, 11, 0]])
 # The weights are drawn in the sorted order of the reference's names.

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from examples import minimal_bst as minimal
-from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
+from nanobst.models import build_model
 from nanobst.tasks.stargraph import STAR_GRAPH_DEFAULTS
 
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 
 from benchmarks.reference import head_loss, reference_step
-from model_bst import build_model
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.fast import pair_loss, tiles
+from nanobst.models import build_model
 from nanobst.nn import attention, chunked, pairs
 from nanobst.training.optimizers import build_optimizers
 
@@ -204,15 +204,10 @@ def test_the_benchmarks_baseline_does_the_same_work():
     )
 
 
-def test_parameter_counts_and_cropping():
+def test_parameter_counts():
     with torch.device("meta"):
         gpt2 = build_model(Config(arch="gpt2", bias=True, vocab_size=50257))
     assert (gpt2.num_parameters(), gpt2.num_parameters(embeddings=False)) == (124_439_808, 85_056_000)
-    model, tokens = make(arch="gpt2", use_bst=True), torch.tensor([[3, 1, 4, 1]])
-    before = model.encode(tokens, reverse=True)
-    model.crop_block_size(4)
-    assert torch.equal(model.encode(tokens, reverse=True), before)
-    assert model.backward_encoder.position_embedding.weight.shape == (4, 16)
 
 
 def test_batched_muon_follows_torchs():

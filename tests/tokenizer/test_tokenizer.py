@@ -15,10 +15,10 @@ from nanobst.tokenizer.kinds import (
     ids_tokenizer,
     json_tokenizer,
     load_tokenizer,
-    read_meta_pkl,
     stargraph_tokenizer,
     tokenizer_from_state,
 )
+from nanobst.tokenizer.meta_pkl import read_meta_pkl
 
 TEXTS = documents(60)
 

@@ -15,13 +15,13 @@ import torch
 from runs import At, column, finish, fit, flags, keys_for, names, start
 
 import train
-from model_bst import build_model
 from nanobst import hardware
 from nanobst.batch import Batch
 from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.checkpoint.run_folder import newest_checkpoint, read_pointer
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
+from nanobst.models import build_model
 
 
 def test_schedule():

@@ -1,4 +1,4 @@
-"""compare.json as the second release wrote it, beside a run that has no record of its own."""
+"""What a run in a folder of compare.py ran with. The second release kept that in compare.json alone."""
 
 import json
 import re
@@ -10,14 +10,25 @@ from nanobst.checkpoint.format import read_header
 from nanobst.checkpoint.run_folder import checkpoints_in
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
-from nanobst.run_record import CODE, DATA, OBJECT
+from nanobst.run_record import CODE, DATA, OBJECT, Facts, Launch, read_json
+from nanobst.saved_config import BUDGETS
 from nanobst.user_files import shipped_models
 
+LIMITS = ("max_iters", "max_epochs", *BUDGETS)
 MODEL_CODE, CONFIG_CODE = f"{CODE}its model", f"{CODE}its config"
 _OLD_OBJECT = re.compile(r'"code ([0-9a-f]{16})"')  # a function, by the digest of all the config files
 
 
-def upgraded(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+def facts_of(folder: Path, record: dict[str, Any], launches: list[Launch], planned: Facts) -> Facts:
+    """`record` is the folder's compare.json."""
+    if launches and launches[0].step == 0:
+        return launches[0].asked
+    config = read_json(folder / "config.json")
+    limits = {key: config[key] for key in LIMITS if key in config}
+    return _with_digests(record, planned, folder) | limits | (launches[0].digests if launches else {})
+
+
+def _with_digests(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     """With the digests of `keys` in place of those that it lacks, or that only a new release has changed."""
     old = record["keys"]
     if found := _OLD_OBJECT.search(json.dumps(old)):
@@ -35,12 +46,7 @@ def upgraded(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict
         fingerprint := _saved_fingerprint(folder)
     ):
         old = {DATA: fingerprint} | old
-    return record | {"keys": {name: value for name, value in keys.items() if " " in name} | old}
-
-
-def read_alike(one: Path, other: Path, versions: set[Any]) -> bool:
-    """Whether two runs under these values of rules_version got the same rows. Nothing else sets 2 and 3 apart."""
-    return versions == {2, 3} and _saved_fingerprint(one) == _saved_fingerprint(other) != ""
+    return {name: value for name, value in keys.items() if " " in name} | old
 
 
 def _saved_fingerprint(folder: Path) -> str:
