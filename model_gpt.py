@@ -206,9 +206,9 @@ class Encoder(nn.Module):
     ) -> Layout:
         config, dtype, (B, T, _) = self.config, compute_dtype(x), x.shape
         rotary = rotary_tables(positions, config, dtype) if self.position_embedding is None else None
-        # FlexAttention is fast only when compiled, trains only on CUDA, and has no dropout.
-        flex = x.is_cuda and self.training and config.compile and config.dropout == 0
-        flex = flex and T >= attention.FLEX_FROM_LENGTH and config.head_size >= 16
+        # FlexAttention is fast only when compiled, and has no dropout.
+        flex = self.training and config.compile and config.dropout == 0
+        flex = flex and attention.suits_flex(x.device, dtype, T, config.head_size)
         if callable(masked):
             mask = attention.custom_mask(masked, positions.expand(B, T), config.n_head, dtype, flex)
             return Layout(rotary, mask, lone_last=False)

@@ -5,12 +5,15 @@ import mmap
 import os
 import platform
 import re
+import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import get_args
 
 import torch
 
+from nanobst.config import Precision
 from nanobst.errors import UserError, first_line, warn
 
 # From the makers' data sheets: dense 16-bit FLOP/s, so that MFU means what it does in papers, and bytes of memory.
@@ -29,21 +32,37 @@ DATA_SHEET_MEMORY = {name: memory for name, (_, memory) in _DATA_SHEETS.items()}
 def pick_device(name: str, local_rank: int | None = None) -> torch.device:
     """`local_rank` is given under torchrun, where each rank takes the GPU of that number."""
     if name == "auto":
-        has_mps = local_rank is None and torch.backends.mps.is_available()
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        name = os.environ.get("NANOBST_DEVICE") or _best_device(is_alone=local_rank is None)
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "mps", "cuda") or (number and not number.isdecimal()):
         raise UserError(f"device={name!r} is not valid; it takes auto, cpu, mps, cuda or cuda:N")
     if kind == "mps" and (local_rank is not None or not torch.backends.mps.is_available()):
         raise UserError("device=mps needs an Apple GPU and a single process; use --device=cpu")
+    if kind == "mps" and torch.__version__ < "2.13":
+        raise UserError("before torch 2.13, attention is wrong on Apple GPUs; update it, or use --device=cpu")
     if kind != "cuda":
         return torch.device(kind)
-    if not torch.cuda.is_available():
-        raise UserError(f"device={name}, but PyTorch finds no CUDA GPU; use --device=cpu")
     index, count = int(number or 0) if local_rank is None else local_rank, torch.cuda.device_count()
+    if not count:
+        raise UserError(f"device={name}, but PyTorch finds no CUDA GPU; use --device=cpu")
     if index >= count:
         raise UserError(f"there is no GPU {index}, only {count} in all; lower --nproc_per_node or --device")
+    try:  # it fails if the driver is too old for this build of torch, or if that has no kernels for the chip
+        torch.ones(1, device=f"cuda:{index}")
+    except RuntimeError as error:
+        raise UserError(
+            f"torch {torch.__version__} cannot use GPU {index} ({first_line(error)}); install the build for your "
+            "driver and GPU from pytorch.org, or use --device=cpu"
+        ) from None
     return torch.device("cuda", index)
+
+
+def _best_device(is_alone: bool) -> str:
+    if torch.cuda.device_count():  # unlike is_available, this also sees a GPU whose driver is too old
+        return "cuda"
+    if shutil.which("nvidia-smi") and not torch.backends.cuda.is_built():
+        warn(f"torch {torch.__version__} was built without CUDA, so this runs on the CPU; see pytorch.org")
+    return "mps" if is_alone and torch.backends.mps.is_available() else "cpu"
 
 
 def claim_device(name: str) -> torch.device:
@@ -52,7 +71,7 @@ def claim_device(name: str) -> torch.device:
     device = pick_device(name, None if alone else int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.allow_tf32 = False  # float32 is to mean float32, as it does for matrix products
     if device.type == "cpu":
         tune_allocator(for_speed=alone)
         if alone:
@@ -61,6 +80,10 @@ def claim_device(name: str) -> torch.device:
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        name = os.environ.get("NANOBST_DTYPE") or name
+        if name not in get_args(Precision):
+            raise UserError(f"NANOBST_DTYPE={name} is not valid; it takes {', '.join(get_args(Precision))}")
     if name != "auto":
         if name != "float32" and device.type == "cpu" and not has_fast_bfloat16(device):
             warn(f"this CPU emulates {name}, which can be many times slower; leave dtype at auto")

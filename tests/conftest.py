@@ -21,6 +21,14 @@ torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 hardware.matmul_peak = functools.cache(hardware.matmul_peak)  # each run would measure it again
 
 
+def pytest_configure(config):
+    """The tests, and the processes that they start, see a plain CPU. Only test_cuda.py, run alone, sees a GPU."""
+    if not all("test_cuda.py" in path for path in config.args):
+        os.environ.update(NANOBST_DEVICE="cpu", NANOBST_DTYPE="float32")
+        os.environ["HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"] = "-1"
+        torch.backends.mps.is_available = lambda: False
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     cases = Counter()

@@ -7,13 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from runs import finish, start
 from small_models import LEAN, is_fused, make, random_batch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 from torch._subclasses import FakeTensorMode
+from torch.torch_version import TorchVersion
 
 from nanobst import hardware, world
 from nanobst.batch import named_losses
+from nanobst.errors import UserError
 from nanobst.fast import token_loss
 from nanobst.nn import attention
 
@@ -36,8 +39,77 @@ def test_a_gpu_is_known_by_whole_words(name, known):
 @pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
 def test_no_gpu_is_given_a_bfloat16_that_it_emulates(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.delenv("NANOBST_DTYPE")
     assert hardware.pick_dtype("auto", torch.device("cuda")) == dtype
     assert hardware.has_fast_bfloat16(torch.device("cuda")) == (dtype == torch.bfloat16)
+
+
+def pretend_gpu(monkeypatch, failure=None):
+    """One GPU is listed, as torch finds through NVML whatever the driver. A kernel on it raises `failure`."""
+
+    def ones(*_, device):
+        if failure:
+            raise RuntimeError(failure)
+
+    monkeypatch.delenv("NANOBST_DEVICE")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch, "ones", ones)
+
+
+@pytest.mark.parametrize("failure", ["The NVIDIA driver on your system is too old", "no kernel image"])
+def test_auto_does_not_pass_over_a_gpu_that_this_torch_cannot_use(monkeypatch, failure):
+    pretend_gpu(monkeypatch, failure)
+    with pytest.raises(UserError, match=f"{failure}.*pytorch.org.*--device=cpu"):
+        hardware.pick_device("auto")
+    assert hardware.pick_device("cpu").type == "cpu"
+
+
+def test_a_torch_without_cuda_beside_an_nvidia_driver_is_named(monkeypatch, capsys):
+    monkeypatch.delenv("NANOBST_DEVICE")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    for program in (None, "/bin/nvidia-smi"):
+        monkeypatch.setattr(hardware.shutil, "which", lambda _, found=program: found)
+        assert hardware.pick_device("auto").type == "cpu"
+        assert ("without CUDA" in capsys.readouterr().err) == bool(program)
+
+
+def test_float32_on_a_gpu_is_not_tf32(monkeypatch):
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert hardware.claim_device("auto") == torch.device("cuda", 0)
+    assert not (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+
+
+@pytest.mark.parametrize("name", ["auto", "mps"])
+def test_an_apple_gpu_is_refused_where_its_attention_is_wrong(monkeypatch, name):
+    monkeypatch.delenv("NANOBST_DEVICE")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0"))
+    assert hardware.pick_device(name).type == "mps"
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.12.1"))
+    with pytest.raises(UserError, match="before torch 2.13"):
+        hardware.pick_device(name)
+
+
+@pytest.mark.slow
+def test_a_process_that_a_test_starts_takes_no_accelerator():
+    code = (
+        "import torch; from nanobst import hardware as h; torch.backends.mps.is_available = lambda: True\n"
+        "h.has_fast_bfloat16 = lambda _: True; print(d := h.pick_device('auto'), h.pick_dtype('auto', d))\n"
+        "print(torch.cuda._parse_visible_devices())"
+    )
+    assert finish(start("-c", code))[0].split() == ["cpu", "torch.float32", "[]"]
+
+
+@pytest.mark.parametrize(
+    "major, dtype, sizes",
+    [(8, torch.bfloat16, [16, 64, 128]), (8, torch.float32, [16, 64]), (7, torch.float16, [])],
+)
+def test_flex_attention_is_used_only_where_its_kernel_fits(monkeypatch, major, dtype, sizes):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    suits = partial(attention.suits_flex, torch.device("cuda"), dtype, 1024)
+    assert list(filter(suits, [8, 16, 64, 128, 192, 256])) == sizes
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,16 @@ def planned(positions: Tensor, masked: bool, lone_last: bool = False) -> Tensor:
     return positions
 
 
+def suits_flex(device: torch.device, dtype: torch.dtype, length: int, head_size: int) -> bool:
+    """Otherwise a dense mask is used. FlexAttention trains only on CUDA, and its kernel must fit in shared memory.
+
+    That of an RTX 4090, an L4 or an A10 holds heads of 256 bytes, and a T4 has a third less.
+    """
+    if device.type != "cuda" or length < FLEX_FROM_LENGTH or head_size < 16:
+        return False
+    return head_size * dtype.itemsize <= 256 and torch.cuda.get_device_properties(device).major >= 8
+
+
 def custom_mask(allows: MaskFunction, positions: Tensor, heads: int, dtype: torch.dtype, flex: bool) -> Mask:
     """Each token sees what `allows` says of its own document, which starts where `positions` (B, T) is 0."""
     (B, T), device = positions.shape, positions.device

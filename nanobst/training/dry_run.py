@@ -131,7 +131,7 @@ def _device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:
             "and memory_limit for another size"
         )
     dtype = getattr(torch, "bfloat16" if config.dtype == "auto" else config.dtype)
-    peak = hardware.DATA_SHEET_FLOPS[name] * 2 / dtype.itemsize  # TF32 runs at half the rate
+    peak = hardware.DATA_SHEET_FLOPS[name] / (16 if dtype == torch.float32 else 1)  # no tensor cores
     return name, dtype, peak, hardware.DATA_SHEET_MEMORY[name], True
 
 

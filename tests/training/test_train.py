@@ -324,6 +324,7 @@ def test_a_pass_never_reads_from_the_device(tmp_path, stories, use_bst, monkeypa
 @pytest.mark.parametrize("fast", [False, True])
 def test_emulated_half_precision_is_never_chosen_and_warned_of(monkeypatch, capsys, fast):
     monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda device: fast)
+    monkeypatch.delenv("NANOBST_DTYPE")
     cpu = torch.device("cpu")
     assert hardware.pick_dtype("auto", cpu) == (torch.bfloat16 if fast else torch.float32)
     assert hardware.pick_dtype("float32", cpu) == torch.float32 and not capsys.readouterr().err
