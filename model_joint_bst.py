@@ -83,7 +83,9 @@ class JointBST(BST):
 
     def plan(self, batch: Batch, seeds: np.ndarray) -> JointInputs:
         config, scored, most = self.config, self.scored(batch), span_of(self.config)
-        spans = choose_spans(scored[:, config.context_length :].numpy(), seeds, most)
+        # The compiler wants few shapes, but FLOPs are counted on lone rows, which must stay unpadded.
+        few_widths = config.compile and len(scored) > 1
+        spans = choose_spans(scored[:, config.context_length :].numpy(), seeds, most, few_widths)
         pairs, rows, tallies = choose_pairs(batch.tokens.numpy(), scored.numpy(), seeds, config, spans)
         prefixes, places = pairs.prefix.unique(return_inverse=True)  # the head's first layer reads no others
         pairs.prefix.copy_(places)

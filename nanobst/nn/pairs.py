@@ -48,15 +48,16 @@ class Spans(NamedTuple):
     width: int  # of the backward states, whose column 0 is each row's `end`
 
 
-def choose_spans(scored: np.ndarray, seeds: np.ndarray, most: int) -> Spans:
+def choose_spans(scored: np.ndarray, seeds: np.ndarray, most: int, few_widths: bool = False) -> Spans:
     """All of a row's scored tokens or, if they reach over more than `most`, that many at a random place."""
     S, has_any = scored.shape[1], scored.any(axis=1)
     first, last = scored.argmax(axis=1), (S - scored[:, ::-1].argmax(axis=1)) * has_any
     length = np.minimum(last - first, most)
     centre = first + (uniform(mix(mix(mix(seeds))), 1)[:, 0] * (last - first + 1)).astype(np.int64)
     start = np.clip(centre - length // 2, first, last - length)  # so that a text's two ends are seen too
-    # A power of two gives the compiler few shapes, and rows that have no padding get none.
-    width = min(1 << int(length.max(initial=1) - 1).bit_length(), most, S - start[has_any].min(initial=S - 1))
+    width = min(1 << int(length.max(initial=1) - 1).bit_length(), most)
+    if not few_widths:  # rows that have no padding then get none
+        width = min(width, S - start[has_any].min(initial=S - 1))
     return Spans(start, start + length, int(width))
 
 

@@ -71,6 +71,22 @@ def test_a_span_is_a_whole_short_answer_or_any_part_of_a_long_one():
     assert seen.min() > 0.125 and seen.max() < 0.42  # a quarter on average
 
 
+def test_a_compiled_model_meets_few_widths_of_span_and_has_the_same_loss():
+    plain, compiled = (make(model="joint_bst", compile=on) for on in (False, True))
+    widths = {plain: set(), compiled: set()}
+    for prompt in range(9):
+        batch = random_batch(0, eos_rate=0)
+        batch.scored[:] = torch.arange(10) >= prompt
+        plans = {model: model.plan(batch, np.arange(4)) for model in widths}
+        for model, inputs in plans.items():
+            widths[model].add(inputs.span.size(1))
+        torch.testing.assert_close(*map(plain, plans.values()))
+        assert (
+            compiled.plan(batch.cut(10, [0]), np.arange(1)).span.size(1) == 10 - prompt
+        )  # as FLOPs are counted
+    assert widths == {plain: set(range(2, 11)), compiled: {2, 4, 8, 10}}
+
+
 def test_a_batch_without_pairs_gives_every_weight_a_gradient():
     """DDP and FSDP wait for all of them."""
     model, batch = make(model="joint_bst", bst_told_gaps=3), random_batch(0)
