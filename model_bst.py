@@ -131,8 +131,6 @@ class BST(LanguageModel):
         f = states[0][:, self.config.context_length :]
         return f, torch.zeros_like(f) if self.backward_encoder is None else states[1]
 
-    _states = states  # the name that earlier subclasses call
-
     def pair_loss(self, f: Tensor, b: Tensor, pairs: Pairs | None, scale: Tensor | float) -> Tensor:
         """The weighted sum of `pair_losses` over the chosen pairs."""
         assert pairs is not None

@@ -114,7 +114,7 @@ def test_a_state_changes_only_with_tokens_that_it_may_see(keys):
 
     def states(row):
         batch = Batch(torch.tensor([row]), torch.ones(1, 10, dtype=torch.bool))
-        f, b = model._states(model.plan(batch, np.arange(1)))
+        f, b = model.states(model.plan(batch, np.arange(1)))
         return f[0], b[0]
 
     f, b = states(row)
