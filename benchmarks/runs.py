@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -155,11 +156,20 @@ def cuda_graphs(setup: Setup) -> dict[str, Figure]:
     return _gpu_configs(setup, "_with_cuda_graphs", cuda_graphs=True)
 
 
+def _random_documents(folder: Path) -> dict[str, Any]:
+    """The keys of a folder of tokens. Its documents are as long as OpenWebText's, so every pass needs a mask."""
+    draw = np.random.default_rng(0)
+    for split, count in ("train", 2_000_000), ("val", 100_000):
+        tokens = draw.integers(1, 50_000, count, dtype=np.uint16) * (draw.random(count) > 1 / 1100)
+        tokens.tofile(folder / f"{split}.bin")
+    # With GPT-2's own size here, its tokenizer would be downloaded. The model's size is the config's.
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 50_000}))
+    return dict(dataset=str(folder), eos_id=0)
+
+
 def _gpu_configs(setup: Setup, suffix: str, **keys: Any) -> dict[str, Figure]:
     """GPT-2 on random tokens, with one rank's share of a step on eight; and the paper's star graph."""
-    world, folder, tokens = World(setup.device), setup.scratch / "run", setup.scratch / "tokens.npy"
-    np.save(tokens, np.random.default_rng(0).integers(0, 50257, 2_000_000, dtype=np.uint16))
-    data: dict[str, Any] = dict(dataset=str(tokens), val_dataset=str(tokens), eos_id=50256)
+    world, folder, data = World(setup.device), setup.scratch / "run", _random_documents(setup.scratch)
     mfu = _steady(
         "mfu", world, folder, ["config/train_gpt2.py"], gradient_accumulation_steps=5, **data | keys
     )

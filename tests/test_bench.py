@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,8 @@ import bench
 from benchmarks import bars, runs, timing
 from benchmarks.timing import Figure, Setup
 from nanobst.errors import UserError
+from nanobst.models import build_model
+from nanobst.training.startup import with_data
 
 
 def test_a_miss_names_the_figure_and_its_bar():
@@ -33,6 +36,14 @@ def test_the_gpu_check_does_not_pass_without_a_gpu():
     bench.main(["gpu_configs", "--device=cpu"])
     with pytest.raises(UserError, match="gpu_configs was left out, since it needs a CUDA GPU"):
         bench.main(["gpu_configs", "--device=cpu", "--check"])
+
+
+def test_the_mfu_bar_needs_no_tokenizer_and_has_a_mask_in_every_pass(tmp_path, capsys):
+    keys = runs._random_documents(tmp_path) | dict(vocab_size=50304, n_layer=1, n_embd=8, n_head=2)
+    config, dataset = with_data(keys, None)
+    assert dataset.tokenizer.kind == "ids" and "warning" not in capsys.readouterr().err
+    model, passes = build_model(config), np.arange(150 * 12).reshape(150, 12)
+    assert all(model.plan(dataset.train.training_rows(0, rows), rows).masked[0] for rows in passes)
 
 
 @pytest.mark.slow
