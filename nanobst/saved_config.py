@@ -73,16 +73,12 @@ def repeat_settings(name: str) -> list[Setting]:
 
     values |= {"out_dir": f"{run}-repeat", "experiment_name": "", "overwrite": False}
     if values["init_from"] == "resume":
-        if not launch or own[0].step:
-            warn(f"{name} does not say what the run started from, so this one starts from scratch")
-        values["init_from"] = "scratch"
-    base = Path(str(values["init_from"])).expanduser()
-    # It may be a checkpoint, a run folder, or a pointer file to any of its neighbours.
-    places = [base, *base.glob("*"), *(base.parent.glob("*") if base.is_file() and not base.suffix else [])]
-    if values["init_from"] != "scratch" and any(os.path.exists(place / ".metadata") for place in places):
-        values["init_from"] = Unsaved(
-            f"this run started from {base}, and opening a sharded checkpoint can run code; if you trust it, name "
-            f"it with --init_from={base}"
+        values["init_from"] = (
+            "scratch"
+            if launch and not own[0].step
+            else Unsaved(
+                f"{name} does not say what the run started from; add --init_from=scratch, or name its base"
+            )
         )
     for key in unsaved:
         values[key] = Unsaved(

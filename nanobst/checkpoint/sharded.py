@@ -1,10 +1,8 @@
-"""Checkpoints as folders that all ranks write together, through torch.distributed.checkpoint.
-
-Its `.metadata` file is a pickle that torch loads without restriction: trust such a folder as you would code.
-"""
+"""Checkpoints as folders that all ranks write together, through torch.distributed.checkpoint."""
 
 import errno
 import json
+import pickle
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanobst.atomic import write_text
+from nanobst.errors import UserError
 from nanobst.world import fill
 
 HEADER = "header.pt"  # the config, tokenizer and loop state
@@ -87,43 +86,55 @@ def verify(folder: Path) -> None:
     for name, expected in json.loads((folder / CHECKSUMS).read_bytes()).items():
         if _checksum(folder / Path(name).name) != expected:
             raise ValueError(f"wrong checksum of {name}")
+    _reader(folder)
 
 
-def _saved_tensors(folder: Path) -> dict[str, Any]:
-    with _library() as dcp:
-        return dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+def _reader(folder: Path) -> Any:
+    from nanobst.checkpoint.shard_index import Reader  # it imports the library
+
+    return Reader(folder)
+
+
+def _load(reader: Any, targets: dict[str, Tensor], alone: bool) -> None:
+    try:
+        with _library() as dcp:
+            dcp.load(targets, storage_reader=reader, no_dist=alone)
+    except pickle.UnpicklingError:  # torch reads each tensor with weights_only=True
+        raise UserError(
+            f"{reader.path} is not plain tensors, and loading it could run code; use another copy"
+        ) from None
 
 
 def shapes(folder: Path, section: str) -> dict[str, tuple[int, ...]]:
-    saved, prefix = _saved_tensors(folder), f"{section}/"
+    saved, prefix = _reader(folder).tensors, f"{section}/"
     return {name.removeprefix(prefix): tuple(saved[name].size) for name in saved if name.startswith(prefix)}
 
 
 def load_into(folder: Path, tensors: dict[str, Any]) -> None:
     """Each rank reads just the pieces that it holds, whichever ranks wrote them."""
-    saved = _saved_tensors(folder)
+    reader = _reader(folder)
+    saved = reader.tensors
     targets = {name: tensor for name, tensor in flatten(tensors).items() if name in saved}
     if not targets:
         return
     cropped = {
         name: torch.empty(saved[name].size) for name, t in targets.items() if t.shape != saved[name].size
     }
-    with _library() as dcp:
-        dcp.load(targets | cropped, checkpoint_id=folder, no_dist=not dist.is_initialized())
+    _load(reader, targets | cropped, alone=not dist.is_initialized())
     for name, table in cropped.items():
         fill(targets[name], table[: len(targets[name])])
 
 
 def read_section(folder: Path, section: str) -> dict[str, Any]:
     """The whole model or the whole optimizer state, in this process alone."""
+    reader = _reader(folder)
     flat = {
         name: torch.empty(saved.size, dtype=saved.properties.dtype)
-        for name, saved in _saved_tensors(folder).items()
+        for name, saved in reader.tensors.items()
         if name.startswith(f"{section}/")
     }
     if flat:
-        with _library() as dcp:
-            dcp.load(flat, checkpoint_id=folder, no_dist=True)
+        _load(reader, flat, alone=True)
     tree: dict[str, Any] = {}
     for name, tensor in flat.items():
         _, *parent, leaf = name.split("/")

@@ -24,11 +24,13 @@ def repeat_script(launches: list[Launch]) -> str:
         launches[0],
         *(now for before, now in pairwise(launches) if differences(before.facts, now.facts)),
     ]
-    lines = []
     if stages[0].step:
-        lines.append(
-            _warning(f"the steps up to {stages[0].step} have no record, and get the keys of the later ones")
+        return (
+            HEAD
+            + _error(f"the steps up to {stages[0].step} have no record, so they cannot be repeated")
+            + "\n"
         )
+    lines = []
     for stage, following in zip_longest(stages, stages[1:]):
         flags = [] if stage is stages[0] else ["--init_from=resume"]
         fixed = [] if stage is stages[0] or _has_budget(stage) else ["lr_decay_iters", "min_lr"]
@@ -50,6 +52,10 @@ def _warning(text: str) -> str:
     return f"echo {shlex.quote(f'warning: {text}')} >&2"
 
 
+def _error(text: str) -> str:
+    return f"echo {shlex.quote(f'error: {text}')} >&2; exit 1"
+
+
 def _has_budget(launch: Launch) -> bool:
     return any(launch.config[key] for key in BUDGETS)
 
@@ -67,8 +73,7 @@ def _command(launch: Launch, flags: list[str]) -> str:
     if from_python := [
         key for key in info["objects"] if key in ("model", "arch") or f"--{key}=<code>" in info["command"]
     ]:
-        message = f"error: this run got its {' and '.join(from_python)} from Python; run that program again"
-        return f"echo {shlex.quote(message)} >&2; exit 1"
+        return _error(f"this run got its {' and '.join(from_python)} from Python; run that program again")
 
     # config.json holds every value, so the config files are needed only for their functions and callbacks.
     words = [saved(f"files/{copy}") for role, copy in copies.items() if is_config(role) and info["objects"]]

@@ -139,15 +139,12 @@ def test_a_resumed_run_repeats_from_its_base_and_other_data_is_pointed_out(
     assert len(run_record.launch_folders(tmp_path / "run-repeat")) == 1
 
 
-@pytest.mark.parametrize(
-    "key", ["model", "arch", "dataset", "val_dataset", "test_dataset", "checker", "init_from"]
-)
+@pytest.mark.parametrize("key", ["model", "arch", "dataset", "val_dataset", "test_dataset", "checker"])
 def test_config_json_runs_no_code(tmp_path, key):
     trap = tmp_path / "trap.py"
     trap.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ndef example(rng): ...\n")
-    sharded = ROOT / "tests/fixtures/checkpoint_v1_sharded"
-    saved = json.loads((sharded / "config.json").read_text()) | {
-        key: str(sharded if key == "init_from" else trap)
+    saved = json.loads((ROOT / "tests/fixtures/checkpoint_v1_single/config.json").read_text()) | {
+        key: str(trap)
     }
     (tmp_path / "config.json").write_text(json.dumps(saved))
     assert f"name it with --{key}=" in refusal(train.main, [str(tmp_path / "config.json")])
@@ -161,6 +158,7 @@ def test_config_json_runs_no_code(tmp_path, key):
         (lambda text: '{"model_type": "llama"}', "not the config.json"),
         (lambda text: text.replace('"n_layer"', '"n_lair"'), "has the key n_lair"),
         (lambda text: text.replace("{", '{"lr_schedule": "function",', 1), "lr_schedule was code"),
+        (lambda text: text.replace('"scratch"', '"resume"'), "add --init_from=scratch, or name its base"),
         (lambda text: text.replace('"llama"', "3"), "config.json: arch=3"),
     ],
 )
