@@ -51,16 +51,16 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
 
     start = tokenizer.prompt_prefix[0] if tokenizer.prompt_prefix else config.eos_id
     pieces = [tokenizer.token_bytes(i) for i in range(tokenizer.vocab_size)]
+    if b" " not in pieces:
+        raise UserError("run.c puts a space before each prompt, and this vocabulary has none; use --to=hf")
     order = renumbering(pieces, start)
-    for problem in _tokenizer_problems(tokenizer, pieces, start, config.eos_id):
-        warn(problem)
-    if b" " in pieces and not tokenizer.makes_up_space:
+    # run.c's id 1 both starts and ends a text. So it is read as the BOS, and predicted as the EOS.
+    predicted = [{start: config.eos_id, config.eos_id: start}.get(i, i) for i in order]
+    is_tied = config.tied and predicted == order
+    if differences := list(_differences(tokenizer)):
         # In one long text a space can come anywhere. A model that knows how texts begin has not seen one there.
-        tell = warn if tokenizer.prompt_prefix or tokenizer.conventions.pretrained else say
-        tell(
-            "run.c puts a space before each -i prompt, where this model's tokenizer puts none, so its text "
-            "is that of sample.py --start=' PROMPT'; remove the dummy prefix in run.c's encode() to avoid it"
-        )
+        tell = say if tokenizer.kind in ("char", "byte") and not tokenizer.prompt_prefix else warn
+        tell(f"the weights are exact, but run.c {', and '.join(differences)}")
 
     model_path, tokenizer_path = llama2c_files(out)
     model_path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
         file.write(_tokenizer_bin(pieces, order, special={start, config.eos_id, tokenizer.fim_id}))
     with atomic_file(model_path) as file:
         hidden = checkpoint.model["encoder.blocks.0.mlp.down.weight"].size(1)
-        vocab = len(order) if config.tied else -len(order)
+        vocab = len(order) if is_tied else -len(order)
         header = (
             config.n_embd,
             hidden,
@@ -79,7 +79,7 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
             config.context_size,
         )
         file.write(struct.pack("<7i", *header))
-        for tensor in _tensors(checkpoint, order):
+        for tensor in _tensors(checkpoint, order, [] if is_tied else predicted):
             file.write(tensor.numpy().astype("<f4", copy=False).tobytes())
 
 
@@ -97,18 +97,14 @@ def renumbering(pieces: list[bytes], start: int) -> list[int]:
     return [placed[new] if new in placed else next(rest) for new in range(len(pieces))]
 
 
-def _tokenizer_problems(tokenizer: Tokenizer, pieces: list[bytes], start: int, eos_id: int) -> Iterator[str]:
-    if b" " not in pieces:
-        yield "run.c cannot reproduce this tokenizer: it has no space to put before a prompt, so use no -i"
-    elif tokenizer.kind not in ("char", "byte"):
-        yield (
-            "run.c cannot reproduce this tokenizer exactly: it merges pairs by score and splits no words "
-            "first, so a prompt may get other ids than in training; the weights are exact"
-        )
-    if start != eos_id:
-        yield "this model starts from a BOS that is not its EOS, so run.c will not stop at EOS; use -n"
-    elif len(tokenizer.end_ids) > 1:
-        yield "this model has several end tokens, and run.c stops only at its EOS; use -n"
+def _differences(tokenizer: Tokenizer) -> Iterator[str]:
+    """From sample.py. These are written into run.c, and no file can change them."""
+    if not tokenizer.makes_up_space:
+        yield "reads -i PROMPT as --start=' PROMPT' (remove the dummy prefix in its encode() to avoid that)"
+    if tokenizer.kind not in ("char", "byte"):
+        yield "splits no words before it merges pairs, so a prompt may get other ids than in training"
+    if len(tokenizer.end_ids) > 1:
+        yield "stops only at the first of this model's end tokens"
 
 
 def _tokenizer_bin(pieces: list[bytes], order: list[int], special: set[int | None]) -> bytes:
@@ -124,7 +120,7 @@ def _tokenizer_bin(pieces: list[bytes], order: list[int], special: set[int | Non
     return struct.pack("<I", longest) + b"".join(entries)
 
 
-def _tensors(checkpoint: Checkpoint, order: list[int]) -> Iterator[Tensor]:
+def _tensors(checkpoint: Checkpoint, order: list[int], predicted: list[int]) -> Iterator[Tensor]:
     """In the file's order: each kind for all layers, then the next kind."""
     config, D = checkpoint.config, checkpoint.config.head_size
     tensors = to_theirs(checkpoint.model, LLAMA, config)
@@ -140,5 +136,4 @@ def _tensors(checkpoint: Checkpoint, order: list[int]) -> Iterator[Tensor]:
     yield tensors["model.norm.weight"]
     angles = torch.outer(torch.arange(config.context_size), config.rope_base ** -(torch.arange(0, D, 2) / D))
     yield from (angles.cos(), angles.sin())  # run.c skips these, but counts on their being there
-    if not config.tied:
-        yield tensors["lm_head.weight"][order]
+    yield checkpoint.model["lm_head.weight"][predicted]  # no rows, if it is the embedding

@@ -110,15 +110,31 @@ def test_prompts_get_our_ids(tmp_path, kind, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_tokenizers_that_run_c_cannot_reproduce_are_reported(tmp_path_factory, capsys):
+def test_a_bpe_is_reported_and_a_vocabulary_without_a_space_is_refused(tmp_path_factory, capsys):
     pytest.importorskip("tokenizers")
     bpe = json_tokenizer(train_bpe([TEXT], 290))
     reader, our_ids = exported(random_checkpoint(bpe), tmp_path_factory.mktemp("bpe"))
-    assert "cannot reproduce" in capsys.readouterr().err
+    assert "other ids than in training" in capsys.readouterr().err
     assert [our_ids[i] for i in reader.encode("cat sat é")][1:] == bpe.encode(" cat sat é")  # still close
 
-    exported(random_checkpoint(char_tokenizer("ab")), tmp_path_factory.mktemp("char"))
-    assert "no space" in capsys.readouterr().err
+    folder = tmp_path_factory.mktemp("char")
+    assert "has none" in refusal(exported, random_checkpoint(char_tokenizer("ab")), folder)
+    assert not (folder / "c").exists()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_run_c_starts_from_a_bos_and_stops_at_the_eos(tmp_path, tied):
+    tokenizer = char_tokenizer("^ ab")
+    tokenizer.prompt_prefix = tokenizer.encode("^")
+    checkpoint = random_checkpoint(tokenizer, tie_embeddings=tied)
+    write_weights(tmp_path / "model.pt", checkpoint)
+    convert.main([str(tmp_path / "model.pt"), "--to=llama2c", f"--out={tmp_path}"])
+    reader = Reader(tmp_path / "model.bin", tmp_path / "tokenizer.bin")
+    theirs, ours = reader.logits(reader.encode("ab")), logits(checkpoint, tokenizer.encode("^ ab"))
+    places = [1, *map(reader.pieces.index, (b"a", b"b"))]
+    np.testing.assert_allclose(
+        theirs[:, places], ours[:, [tokenizer.eos_id, *tokenizer.encode("ab")]], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -135,4 +135,4 @@ def test_llama2c_warns_of_a_foreign_leading_space(tmp_path_factory, tmp_path, ca
     tokenizer = load_tokenizer(str(pretrained(tmp_path_factory, family)))
     write_weights(tmp_path / "model.pt", random_checkpoint(tokenizer))
     convert.main([str(tmp_path / "model.pt"), "--to=llama2c", f"--out={tmp_path}"])
-    assert ("warning: run.c puts a space" in capsys.readouterr().err) == is_foreign
+    assert ("--start=' PROMPT'" in capsys.readouterr().err) == is_foreign
