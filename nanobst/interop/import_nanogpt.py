@@ -46,10 +46,12 @@ def read_nanogpt(path: Path, saved: dict[str, Any], tokenizer: Tokenizer | None)
         document_mask=False,
     )
     weights = from_theirs(tensors, GPT2, config, str(path))
-    has_loop = "best_val_loss" in saved
+    step, optimizer = int(saved.get("iter_num", 0)), _adamw_state(saved.get("optimizer"), weights, config)
+    has_loop = "best_val_loss" in saved and (
+        optimizer or not step
+    )  # or a resumed run would not be the same run
     loop = {"best_val_loss": float(saved["best_val_loss"]), "keeps_schedule": True} if has_loop else {}
-    optimizer = _adamw_state(saved["optimizer"], weights, config) if saved.get("optimizer") else {}
-    return Checkpoint(config, tokenizer, weights, int(saved.get("iter_num", 0)), optimizer, loop)
+    return Checkpoint(config, tokenizer, weights, step, optimizer, loop)
 
 
 def _dataset_folders(path: Path, dataset: str) -> list[Path]:
@@ -83,20 +85,22 @@ def _find_tokenizer(path: Path, dataset_folders: list[Path], vocab_size: int) ->
     return ids_tokenizer(vocab_size, -1)
 
 
-def _adamw_state(saved: dict[str, Any], weights: dict[str, Tensor], config: Config) -> dict[str, Any]:
-    """The optimizer knows parameters only by their place in its groups, so put our names in that order."""
+def _adamw_state(saved: dict[str, Any] | None, weights: dict[str, Tensor], config: Config) -> dict[str, Any]:
+    """The optimizer knows parameters only by their place in its groups, so put our names in that order.
+
+    That of a fork with another optimizer is left out.
+    """
+    if not isinstance(saved, dict) or "param_groups" not in saved:
+        return {}
     names = [name for name in weights if name != "lm_head.weight" or not config.tied]
     states = [saved["state"].get(index) for group in saved["param_groups"] for index in group["params"]]
-    if not any(states):
-        return {}
     orders = [
         sorted(names, key=lambda name: weights[name].dim() < 2),  # matrices, then vectors, in module order
         # Before spring 2023: linear weights, then the rest, each sorted by name.
         sorted(names, key=lambda n: (weights[n].dim() < 2 or "embedding" in n, their_names(n, GPT2))),
     ]
-    shapes = [state["exp_avg"].shape if state and "exp_avg" in state else None for state in states]
+    shapes = [state["exp_avg_sq"].shape if state and "exp_avg_sq" in state else None for state in states]
     for order in orders:
         if shapes == [weights[name].shape for name in order]:
             return dict(zip(order, states, strict=True))
-    warn("this checkpoint's optimizer is not nanoGPT's AdamW, so its state is left behind")
     return {}

@@ -135,6 +135,17 @@ def test_resume_continues_and_leaves_the_file_untouched(tmp_path):
     assert (out / "ckpt.pt").read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    "optimizer", [None, [{}, {}], {"state": {0: {"exp_avg": 0}}, "param_groups": [{"params": [0]}]}]
+)
+def test_without_its_adamw_a_run_is_a_start_and_is_not_resumed(tmp_path, optimizer):
+    nanogpt_checkout(tmp_path)
+    path = tmp_path / "out/ckpt.pt"
+    torch.save(torch.load(path) | {"optimizer": optimizer}, path)
+    assert f"--init_from={path}" in refusal(train.main, [f"--out_dir={path.parent}", "--init_from=resume"])
+    assert open_model(str(path)).step == 3
+
+
 def test_the_meta_beside_the_checkpoint_comes_first_and_must_fit(tmp_path):
     nanogpt_checkout(tmp_path)
     out = tmp_path / "out"
