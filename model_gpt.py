@@ -113,7 +113,7 @@ class Attention(nn.Module):
         elif self.config.qk_norm:
             qk = rms_norm(qk, (D,), None, self.config.norm_eps).to(v.dtype)
         if layout.rotary is not None:
-            qk = rotate(qk, *layout.rotary)
+            qk = rotate(qk, *layout.rotary).to(v.dtype)
         q, k, v = (t.transpose(1, 2) for t in (*qk.split([heads, kv_heads], dim=2), v))  # (B, heads, T, D)
 
         dropout = self.config.dropout if self.training else 0.0

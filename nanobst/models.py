@@ -13,8 +13,10 @@ from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.construction import construct, seeded
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import model_schemas
+from nanobst.hardware import autocast
 from nanobst.keys import keys_of
 from nanobst.language_model import LanguageModel
+from nanobst.nn import norms
 from nanobst.randomness import derive_seed
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -163,6 +165,19 @@ def model_from_weights(config: Config, weights: dict[str, Tensor]) -> LanguageMo
     if is_tied:
         model.lm_head.weight = model.token_embedding.weight
     return model.eval()
+
+
+def model_for_decoding(
+    config: Config, weights: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+) -> LanguageModel:
+    """Decoding is bound by reading the weights, so the blocks' are cast once. All else stays in float32, as under
+    FSDP, so the logits are in float32 whatever a model's `predict` does.
+    """
+    model = model_from_weights(config, weights)
+    for block in model.blocks() if dtype != torch.float32 else []:
+        norms.adopt(block.to(device, dtype))
+        block.forward = autocast(device, dtype)(block.forward)
+    return model.to(device)
 
 
 def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:

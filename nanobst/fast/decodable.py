@@ -48,7 +48,7 @@ def is_decodable(model: Any, row: Batch | None = None) -> bool:
 
 def tolerance(model: Any) -> float:
     """Of states that are computed in two ways. Rounding stays far below it."""
-    weight = next(model.parameters())
+    weight = min(model.parameters(), key=Tensor.element_size)
     return 0.15 if compute_dtype(weight) != torch.float32 else 1e-3 if weight.is_cpu else 1e-2
 
 

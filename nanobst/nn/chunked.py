@@ -70,10 +70,12 @@ def sum_in_chunks(
 def score_predictions(
     predict: Callable[[Tensor], Tensor], x: Tensor, targets: Tensor, vocab_size: int
 ) -> tuple[Tensor, Tensor]:
-    """For x (N, C): each target's cross-entropy, and whether it was the top choice."""
+    """For x (N, C): each target's cross-entropy, and whether it was the top choice. `predict` runs in float32."""
     losses, right, size = [], [], rows_per_chunk(x, vocab_size)
     for rows, wanted in zip(x.split(size), targets.split(size), strict=True):
-        logits = predict(rows).float()
+        rows = rows.float() if torch.is_autocast_enabled(x.device.type) else rows
+        with torch.autocast(x.device.type, enabled=False):
+            logits = predict(rows).float()
         losses.append(F.cross_entropy(logits, wanted, reduction="none"))
         right.append(logits.argmax(dim=1) == wanted)
     return torch.cat(losses), torch.cat(right)
