@@ -1,6 +1,6 @@
 """Convert a model for use elsewhere.
 
-    python convert.py CHECKPOINT --to=hf|llama2c|single --out=PATH
+    python convert.py CHECKPOINT --to=hf|llama2c|single|gpt --out=PATH
 
 CHECKPOINT is a run folder (its best checkpoint), a checkpoint of nanoBST, nanoGPT or microsoft/BST,
 gpt2*, or hf:NAME_OR_FOLDER.
@@ -8,8 +8,9 @@ gpt2*, or hf:NAME_OR_FOLDER.
     hf        a folder for transformers' AutoModelForCausalLM and AutoTokenizer
     llama2c   model.bin and tokenizer.bin for llama2.c's run.c
     single    one nanoBST checkpoint file, with no optimizer state
+    gpt       the same, of the plain GPT that a model holds or merges into
 
-Of a GPT with extra layers, hf and llama2c take the plain GPT inside, if it gives the same logits.
+Of a GPT with extra layers, all but single take that plain GPT, if it gives the same logits.
 """
 
 import sys
@@ -23,8 +24,8 @@ from nanobst.prelude import before_imports
 
 @dataclass(frozen=True)
 class Options:
-    to: Literal["hf", "llama2c", "single"] = key("single", "the format to write")
-    out: str = key("", "hf: a folder; llama2c: a folder or the model's .bin; single: a file")
+    to: Literal["hf", "llama2c", "single", "gpt"] = key("single", "the format to write")
+    out: str = key("", "hf: a folder; llama2c: a folder or the model's .bin; single, gpt: a file")
     overwrite: bool = key(False, "replace files that are already there, but never the source or a run's")
     n_head: int = key(0, "head count of a microsoft/BST checkpoint that has lost its settings", least=0)
     tokenizer: str = key(
@@ -47,34 +48,18 @@ from nanobst.interop.export_llama2c import llama2c_files, write_llama2c
 from nanobst.interop.opening import open_model
 from nanobst.interop.plain_gpt import plain_gpt
 from nanobst.overrides import read_command
-from nanobst.tokenizer.kinds import ids_tokenizer, load_tokenizer
+from nanobst.tokenizer.kinds import load_tokenizer
 
 
 def files_to_write(to: str, out: Path) -> list[Path]:
-    if to == "single":
+    if to in ("single", "gpt"):
         if out.is_dir():
-            raise UserError(
-                f"--to=single writes one file, and {out} is a folder; try --out={out / 'model.pt'}"
-            )
+            raise UserError(f"--to={to} writes one file, and {out} is a folder; try --out={out / 'model.pt'}")
         return [out]
     return hf_files(out) if to == "hf" else llama2c_files(out)
 
 
-def load(source: str, options: Options) -> Checkpoint:
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
-    checkpoint = open_model(source, options.n_head, tokenizer)
-    if options.eos_id < 0 or options.eos_id == checkpoint.config.eos_id:
-        return checkpoint
-    size = checkpoint.tokenizer.vocab_size
-    if checkpoint.tokenizer.kind != "ids":
-        raise UserError(f"the tokenizer of {source} already decides its EOS; drop --eos_id")
-    if options.eos_id >= size:
-        raise UserError(f"eos_id={options.eos_id} is outside the vocabulary; use less than {size}")
-    config = replace(checkpoint.config, eos_id=options.eos_id)
-    return Checkpoint(config, ids_tokenizer(size, options.eos_id), checkpoint.model, checkpoint.step)
-
-
-def write_single(out: Path, checkpoint: Checkpoint, model: str, arch: str = "") -> None:
+def write_single(out: Path, checkpoint: Checkpoint, model: str = "", arch: str = "") -> None:
     """Tensors are copied as they are, so the model's file runs only if it is named, to check them."""
     files: Any = {
         name: getattr(checkpoint.config, name).removeprefix(user_files.SAVED) for name in ("model", "arch")
@@ -101,11 +86,16 @@ def main(argv: list[str]) -> None:
     removed = [out / name for name in OUTRANKING_FILES] if options.to == "hf" else []
     check_destinations(files + removed, sources[0], options.tokenizer, options.overwrite)
 
-    checkpoint = load(sources[0], options)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    checkpoint = open_model(sources[0], options.n_head, tokenizer, options.eos_id)
     if options.to == "hf":
         write_hf(out, plain_gpt(checkpoint, options.model, options.arch))
     elif options.to == "llama2c":
         write_llama2c(out, plain_gpt(checkpoint, options.model, options.arch))
+    elif options.to == "gpt":
+        if (gpt := plain_gpt(checkpoint, options.model, options.arch)).config.use_bst:
+            raise UserError("a BST holds no plain GPT that predicts as it does; use --to=single")
+        write_single(out, gpt)
     else:
         write_single(out, checkpoint, options.model, options.arch)
     say(f"wrote {out if options.to == 'hf' else ' and '.join(map(str, files))}")

@@ -16,6 +16,7 @@ from nanobst.keys import key
 class Keys:
     lora_rank: int = key(8, "rank of the update to each attention matrix", least=1)
     lora_alpha: float = key(16.0, "the update is scaled by this over the rank", least=0)
+    lora_train_output: bool = key(False, "also train the output layer, for tokens that the base never saw")
 
 
 class Adapted(nn.Module):
@@ -36,6 +37,7 @@ class LoRA(GPT):
         keys = self.config.own(Keys)
         for block in self.blocks():
             block.attn.qkv, block.attn.out = Adapted(block.attn.qkv, keys), Adapted(block.attn.out, keys)
+        self.lm_head.requires_grad_(keys.lora_train_output)
 
     def gpt_weights(self) -> dict[str, Tensor]:
         weights = {name.replace(".base.", "."): tensor for name, tensor in self.state_dict().items()}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nanobst.checkpoint.format import Checkpoint, load_file
 from nanobst.errors import UserError, first_line, require, warn
+from nanobst.interop.adapters import PEFT_SETTINGS, refuse_peft_adapter
 from nanobst.interop.hf_config import config_from_hf
 from nanobst.interop.weight_names import (
     GPT2,
@@ -27,13 +28,14 @@ from nanobst.tokenizer.model_files import Repository, read_json, read_text, refu
 def holds_model(folder: Path) -> bool:
     """Our run folders have a config.json too, but no model_type in it."""
     settings = folder / "config.json"
-    return settings.is_file() and "model_type" in read_json(settings)
+    return (folder / PEFT_SETTINGS).is_file() or (settings.is_file() and "model_type" in read_json(settings))
 
 
 def read_hf(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
     repository = Repository(name)
     if not repository.folder and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"there is no folder {name!r}, and it is no hub name such as OWNER/MODEL; check it")
+    refuse_peft_adapter(repository)
     settings = read_json(repository.need("config.json"))
     config = config_from_hf(name, settings)  # refuses before the weights are downloaded
     if tokenizer is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
-from nanobst.errors import UserError, first_line, require, warn
+from nanobst.errors import UserError, first_line, require
 from nanobst.interop.weight_names import MICROSOFT_BST, MICROSOFT_GPT, from_theirs, without_wrappers
 from nanobst.tokenizer.kinds import (
     Tokenizer,
@@ -114,13 +114,7 @@ def _find_tokenizer(path: Path, data: dict[str, Any], vocab_size: int) -> Tokeni
     elif data.get("tokenizer_name_or_path"):
         tokenizer = load_tokenizer(str(data["tokenizer_name_or_path"]))
     else:
-        eos_id = int(data.get("tokenizer_eos_id", -1))
-        if eos_id < 0:
-            warn(
-                f"{path} names no tokenizer, so text is token ids and EOS is taken to be 0; to change that, "
-                "put a tokenizer.json beside it or use convert.py --eos_id"
-            )
-        tokenizer = ids_tokenizer(vocab_size, max(eos_id, 0))
+        tokenizer = ids_tokenizer(vocab_size, int(data.get("tokenizer_eos_id", -1)))
     tokenizer.prompt_prefix = [tokenizer.eos_id]  # its documents are packed with an EOS between them
     return tokenizer
 

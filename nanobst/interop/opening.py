@@ -13,17 +13,19 @@ from nanobst.errors import UserError, first_line
 from nanobst.interop import import_hf, import_microsoft
 from nanobst.interop.import_nanogpt import read_nanogpt
 from nanobst.interop.weight_names import weight_shapes
-from nanobst.tokenizer.kinds import Tokenizer, char_tokenizer
+from nanobst.tokenizer.kinds import Tokenizer, char_tokenizer, ids_tokenizer
 from nanobst.tokenizer.model_files import refuse_stand_in
 
 GPT2_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 POINTER_TRIES = 20
 
 
-def open_model(source: str, n_head: int = 0, tokenizer: Tokenizer | None = None) -> Checkpoint:
+def open_model(
+    source: str, n_head: int = 0, tokenizer: Tokenizer | None = None, eos_id: int = -1
+) -> Checkpoint:
     """A run folder, a checkpoint (ours, nanoGPT's or microsoft/BST's), gpt2*, or hf:NAME_OR_FOLDER.
 
-    `n_head` and `tokenizer` stand in for what a foreign checkpoint does not hold.
+    `n_head`, `tokenizer` and `eos_id` stand in for what a foreign checkpoint does not hold.
     """
     try:
         checkpoint = _open(source, n_head, tokenizer)
@@ -39,7 +41,25 @@ def open_model(source: str, n_head: int = 0, tokenizer: Tokenizer | None = None)
             f"the tokenizer has {checkpoint.tokenizer.vocab_size} tokens but {source} has only "
             f"{checkpoint.config.vocab_size}; use the tokenizer that it was trained with"
         )
+    if eos_id not in (-1, checkpoint.config.eos_id):
+        return _with_eos_id(checkpoint, eos_id, source)
+    if checkpoint.path is None and checkpoint.config.document_mask and checkpoint.config.eos_id < 0:
+        raise UserError(
+            f"{source} does not say which id ends a document; put its tokenizer.json beside it, or run "
+            f"convert.py {source} {f'--n_head={n_head} ' * bool(n_head)}--eos_id=N --out=model.pt"
+        )
     return checkpoint
+
+
+def _with_eos_id(checkpoint: Checkpoint, eos_id: int, source: str) -> Checkpoint:
+    size = checkpoint.tokenizer.vocab_size
+    if checkpoint.tokenizer.kind != "ids":
+        raise UserError(f"the tokenizer of {source} already decides its EOS; drop --eos_id")
+    if eos_id >= size:
+        raise UserError(f"eos_id={eos_id} is outside the vocabulary; use less than {size}")
+    tokenizer = ids_tokenizer(size, eos_id)
+    tokenizer.prompt_prefix = [eos_id] if checkpoint.tokenizer.prompt_prefix else []
+    return Checkpoint(replace(checkpoint.config, eos_id=eos_id), tokenizer, checkpoint.model, checkpoint.step)
 
 
 def hub_name(source: str) -> str:
@@ -128,12 +148,11 @@ def warm_start(gpt: Checkpoint) -> Checkpoint:
         raise UserError(f"the GPT has only {config.n_layer} blocks to copy; lower bst_backward_layers")
     weights = {}
     for name, shape in weight_shapes(config).items():
+        old = name.removeprefix("forward_").removeprefix("backward_")
         if name.startswith(("head.down.", "gap_embedding.")):
             weights[name] = torch.zeros(shape)
-        elif name.startswith("backward_"):
-            weights[name] = gpt.model[name.removeprefix("backward_")].clone()
-        elif not name.startswith("head."):
-            weights[name] = gpt.model[name.removeprefix("forward_")]
+        elif old in gpt.model and not name.startswith("head."):
+            weights[name] = gpt.model[old].clone() if name.startswith("backward_") else gpt.model[old]
     return Checkpoint(config, gpt.tokenizer, weights)
 
 

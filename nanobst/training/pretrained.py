@@ -4,11 +4,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nanobst import models
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
+from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
 from nanobst.keys import keys_with
+from nanobst.training.optimizers import freeze
+from nanobst.user_files import SAVED
+
+# Of the usual distance between two rows. SmolLM2-135M's <|im_end|> has a row within 0.01, and its Instruct's in 0.1.
+TWIN_DISTANCE = 0.03
 
 
 def open_source(name: str, given: dict[str, Any]) -> Checkpoint:
@@ -31,11 +39,13 @@ def shape_keys(given: dict[str, Any], source: Checkpoint) -> tuple[dict[str, Any
             key: value for key, value in (source.config.file_keys or {}).items() if key in own
         } | file_keys
     if not models.is_same_kind(source.config, chosen):
+        from nanobst.interop.adapters import with_lora_merged
+
         if models.is_shipped(source.config):  # a user's own file is not at hand to check against
             models.check_tensors(
                 source.shapes(), models.tensor_shapes(source.config), given["init_from"], source.config
             )
-        start = _with_encoders_of(chosen, source, given)
+        start = _with_encoders_of(chosen, with_lora_merged(source), given)
 
     shape = {name: getattr(start.config, name) for name in SHAPE_KEYS} | {"arch": arch}
     shape["document_mask"] = given.get("document_mask", shape["document_mask"])  # no weight depends on it
@@ -69,6 +79,8 @@ def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any])
 
 def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkpoint:
     """What the config's model takes of `start`. Only here may tensors be added or dropped, and each is named."""
+    from nanobst.interop.adapters import lora_layers
+
     if models.is_same_kind(source.config, config):
         models.check_tensors(source.shapes(), models.tensor_shapes(config), config.init_from, config)
         return source
@@ -82,10 +94,15 @@ def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkp
     wrapped = _wrapped(spare, lacking, frozen)
     taken |= wrapped
 
-    used = set(taken.values())
+    used, merged = set(taken.values()), tuple(f"{layer}." for layer in lora_layers(source))
     dropped = [n for n in source.shapes() if not {n, f"forward_{n}", n.removeprefix("forward_")} & used]
+    dropped = [name for name in dropped if not name.startswith(merged)]
+    if dropped and not models.is_shipped(source.config):
+        _refuse_lost_adapter(config, source, dropped)
     new = [name for name in wanted if name not in taken]
     say(f"starting {models.kind_of(config)} from the weights of {models.kind_of(source.config)}")
+    if merged:
+        say(f"  merged into their layers: {len(merged)} adapters")
     if wrapped:
         say(f"  under other names: {models.listed([f'{old} as {name}' for name, old in wrapped.items()], 2)}")
     for what, names, among in (
@@ -101,6 +118,47 @@ def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkp
     if hasattr(model, "after_load"):
         weights = models.blank_model(config, weights)[0].state_dict()
     return Checkpoint(start.config, start.tokenizer, weights)
+
+
+def _refuse_lost_adapter(config: Config, source: Checkpoint, dropped: list[str]) -> None:
+    """A model's own head may go. What it added inside a part that stays may not, and nor may all that it trained."""
+    own = source.config
+    arch = own.arch if own.arch in BUILT_IN_ARCHS else "llama"
+    plain = models.tensor_shapes(replace(own, model="", arch=arch, file_keys=None))
+    parts = {name.partition(".")[0] for name in plain}
+    parts &= {name.partition(".")[0] for name in source.shapes() if name not in dropped}
+    added = set(dropped) - plain.keys()
+    trained = {name.partition("/")[0] for name in source.shapes("optimizer")}
+    lost = {name for name in added if name.partition(".")[0] in parts or (trained and trained <= added)}
+    if lost:
+        flags = f"--model={own.model_name}" + f" --arch={own.arch}" * (own.arch != arch)
+        raise UserError(
+            f"{models.kind_of(config)} has no place for {models.listed(lost, 2)}, and without them these weights "
+            f"are another model; start from what `python convert.py {config.init_from} {flags.replace(SAVED, '')} "
+            "--to=gpt --out=merged.pt` merges, or keep the model and its architecture"
+        )
+
+
+def refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) -> None:
+    """Tokens that a base model never saw, such as the end of a turn, have one row of its output layer between them.
+
+    While that layer is frozen, no other can learn to choose among them.
+    """
+    model, _ = models.blank_model(config, is_stand_in=True)
+    freeze(model, config.freeze)
+    trains = any(p.requires_grad for p in model.lm_head.parameters())
+    if trains or config.eval_only or "lm_head.weight" not in start.shapes():
+        return
+    tokenizer, rows = dataset.tokenizer, dataset.train.training_rows(config.seed, np.arange(256))
+    table = start.model["lm_head.weight"][: tokenizer.vocab_size]
+    for token in filter(tokenizer.is_special, rows.tokens[:, 1:][rows.scored].unique().tolist()):
+        distances = (table - table[token]).norm(dim=1)
+        if twins := int((distances <= TWIN_DISTANCE * distances.quantile(0.9)).sum()) - 1:
+            raise UserError(
+                f"this data teaches {tokenizer.spell([token])}, which the frozen lm_head cannot tell from {twins} "
+                "other tokens; unfreeze lm_head, and a token_embedding that is tied to it: take them out of --freeze, "
+                "or call self.lm_head.requires_grad_() in after_load, as examples/lora.py does with --lora_train_output"
+            )
 
 
 def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) -> dict[str, str]:

@@ -113,6 +113,26 @@ def test_weights_that_do_not_fit_the_config(tmp_path, change, named):
     assert named in refusal(open_model, str(tmp_path))
 
 
+@pytest.mark.parametrize("name", ["{}", "hf:{}"])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_peft_adapter_is_refused_by_name(tmp_path, name, is_alone):
+    if not is_alone:
+        saved(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "peft adapter (adapter_config.json)" in refusal(open_model, name.format(tmp_path))
+
+
+@pytest.mark.slow
+def test_the_line_in_that_refusal_merges_the_adapter(tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    lora = peft.LoraConfig(r=2, target_modules=["k_proj", "up_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(saved(tmp_path / "base"), lora)).save_pretrained("adapter")
+    line = refusal(open_model, "adapter").partition(", run ")[2].partition(", and add")[0]
+    exec(line, dict(peft=peft, transformers=transformers, BASE="base", ADAPTER="adapter"))
+    assert_same_logits("merged", tuned)
+
+
 def test_cut_off_and_missing_files(tmp_path):
     saved(tmp_path, max_shard_size="10KB")
     shard = sorted(tmp_path.glob("*.safetensors"))[1]

@@ -66,7 +66,7 @@ def loss(checkpoint):
 @pytest.mark.parametrize("use_bst, expected", [(True, 2.503726), (False, 2.491688)])
 @pytest.mark.parametrize("settings, n_head", [(SETTINGS, 0), (None, 2)], ids=["yaml", "flag"])
 def test_known_losses(tmp_path, use_bst, expected, settings, n_head):
-    checkpoint = open_model(write_run(tmp_path, use_bst, settings), n_head)
+    checkpoint = open_model(write_run(tmp_path, use_bst, settings), n_head, eos_id=0 if n_head else -1)
     assert loss(checkpoint) == pytest.approx(expected, abs=1e-5)
     assert checkpoint.step == 7
 
@@ -75,6 +75,14 @@ def test_the_head_count_is_never_guessed(tmp_path):
     assert "--n_head" in refusal(open_model, write_run(tmp_path, settings=None))
     assert "says 2" in refusal(open_model, write_run(tmp_path), 4)
     assert "damaged" in refusal(open_model, write_run(tmp_path, settings="model: [1"))
+
+
+@pytest.mark.parametrize("use_bst", [False, True])
+def test_the_eos_is_never_guessed(tmp_path, use_bst):
+    assert "--n_head=2 --eos_id=N" in refusal(open_model, write_run(tmp_path, use_bst, settings=None), 2)
+    assert "--eos_id=N" in refusal(
+        open_model, write_run(tmp_path, use_bst, SETTINGS.replace("id: 0", "id: -1"))
+    )
 
 
 def test_its_out_dir_means_the_best_of_the_newest_run(tmp_path):
@@ -117,3 +125,4 @@ def test_convert_fills_in_what_the_file_lacks(tmp_path):
     )
     checkpoint = read_checkpoint(tmp_path / "m.pt")
     assert (checkpoint.config.n_head, checkpoint.config.eos_id, checkpoint.tokenizer.eos_id) == (2, 11, 11)
+    assert checkpoint.tokenizer.prompt_prefix == [11]

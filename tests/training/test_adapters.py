@@ -1,0 +1,120 @@
+"""A run that starts from an adapted model keeps what the adapter learned, or is refused."""
+
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+from own_models import model_file
+from runs import EXAMPLES, ROOT, column, fit
+
+import convert
+from nanobst.checkpoint.format import read_checkpoint, write_weights
+from nanobst.checkpoint.run_folder import read_pointer
+from nanobst.errors import UserError
+
+LORA = (ROOT / "examples/lora.py").read_text(encoding="utf-8")
+ADAPTER_AFTER_THE_ENCODER = """
+    class Mine(GPT):
+        def after_load(self):
+            self.requires_grad_(False)
+            self.gain = nn.Parameter(torch.ones(self.config.n_embd))
+
+        def predict(self, forward, backward=None, reverse=False):
+            return self.lm_head(forward * self.gain)
+
+        def gpt_weights(self):
+            norm = self.encoder.norm.state_dict(prefix="encoder.norm.")
+            return self.state_dict() | {name: tensor * self.gain for name, tensor in norm.items()}
+"""
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory, stories):
+    fit(folder := tmp_path_factory.mktemp("base"), stories, bias=True, max_iters=3)
+    return folder
+
+
+def tuned(folder, stories, base, model, **keys):
+    """The loss of a run that has moved well away from its base."""
+    keys |= dict(init_from=str(base), model=str(model), learning_rate=0.05, save_best_checkpoint=False)
+    loss = fit(folder, stories, **keys)["val_loss"]
+    assert abs(loss - column(folder, "val_loss")[0]) > 0.01
+    return pytest.approx(loss, abs=1e-5)
+
+
+def first_loss(folder, stories, source, model):
+    metrics = fit(folder, stories, init_from=str(source), model=model, max_iters=0)
+    return metrics.get("val_loss_next_token", metrics["val_loss"])
+
+
+@pytest.mark.parametrize("model", ["bst", "gpt", "joint_bst", "mtp", EXAMPLES["ema_teacher"]["model"]])
+@pytest.mark.mostly_slow
+def test_lora_is_merged_for_another_model_and_its_file_is_not_run(tmp_path, stories, base, model, capsys):
+    (copy := tmp_path / "my_copy.py").write_text(LORA)
+    keys = dict(
+        file_keys=dict(lora_rank=16, lora_alpha=4),
+        checkpoint_format="sharded" if model == "gpt" else "single",
+    )
+    loss = tuned(tmp_path / "lora", stories, base, copy, **keys)
+    copy.write_text(LORA + "raise SystemExit\n")
+    assert first_loss(tmp_path / "next", stories, tmp_path / "lora", model) == loss
+    assert "dropped" not in capsys.readouterr().err
+
+
+def test_a_lora_run_of_a_checkout_that_is_gone_is_merged(tmp_path, stories, base):
+    loss = tuned(tmp_path / "lora", stories, base, EXAMPLES["lora"]["model"])
+    saved = read_checkpoint(read_pointer(tmp_path / "lora", "latest_ckpt"))
+    saved.config = replace(saved.config, model=str(tmp_path / "gone/examples/lora.py"))
+    write_weights(tmp_path / "moved.pt", saved)
+    assert first_loss(tmp_path / "next", stories, tmp_path / "moved.pt", "gpt") == loss
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        LORA.replace("/ keys.lora_rank", "/ keys.lora_rank**0.5").replace(
+            "self.requires_grad_(False)", "pass"
+        ),
+        ADAPTER_AFTER_THE_ENCODER,
+    ],
+    ids=["another scale", "after the encoder"],
+)
+@pytest.mark.mostly_slow
+def test_any_other_adapter_is_refused_with_the_command_that_merges_it(
+    tmp_path, stories, base, source, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    loss = tuned(tmp_path / "own", stories, base, model_file(tmp_path, source, "lora.py"))
+    for model in ("gpt", "bst"):
+        with pytest.raises(UserError, match="another model") as refusal:
+            first_loss(tmp_path / model, stories, "own", model)
+    convert.main(shlex.split(re.search("`python convert.py (.*)`", str(refusal.value))[1]))
+    assert first_loss(tmp_path / "next", stories, "merged.pt", "bst") == loss
+
+
+@pytest.mark.parametrize(
+    "old, new, named",
+    [
+        (dict(arch="speedrun"), dict(arch="llama"), "encoder.bigram_embedding"),
+        (dict(model=str(ROOT / "examples/gated_head.py")), dict(model="bst"), "head.gate"),
+    ],
+)
+@pytest.mark.mostly_slow
+def test_what_a_model_added_to_a_part_that_stays_is_not_dropped(tmp_path, stories, old, new, named):
+    fit(tmp_path / "old", stories, **old, max_iters=0)
+    with pytest.raises(UserError, match=f"no place for {named}"):
+        fit(tmp_path / "new", stories, **new, init_from=str(tmp_path / "old"))
+
+
+def test_a_new_model_may_replace_plain_layers(tmp_path, stories, base, capsys):
+    fit(tmp_path / "old", stories, **EXAMPLES["ema_teacher"], init_from=str(base), max_iters=0)
+    fit(
+        tmp_path / "new",
+        stories,
+        model="gpt",
+        **EXAMPLES["recurrent"],
+        init_from=str(tmp_path / "old"),
+        max_iters=0,
+    )
+    assert "dropped: encoder.blocks.0.attn.qkv.weight" in capsys.readouterr().err
