@@ -10,15 +10,14 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
-from nanobst.checkpoint.format import Checkpoint, Weights
-from nanobst.config import Config, Precision
+from nanobst.checkpoint.format import Checkpoint
+from nanobst.config import Precision
 from nanobst.errors import UserError, warn
 from nanobst.fast import check, decodable
 from nanobst.hardware import can_compile, pick_device, pick_dtype
 from nanobst.interop.opening import open_model
 from nanobst.keys import keys_of
-from nanobst.language_model import LanguageModel
-from nanobst.models import is_ours, is_shipped, model_from_weights, own_keys, with_model
+from nanobst.models import is_ours, is_shipped, model_for_decoding, own_keys, with_model
 from nanobst.nn.output_layer import OutputLayer
 from nanobst.sampling import generation, templates
 from nanobst.sampling.arguments import (
@@ -193,8 +192,10 @@ class Model:
             return self
         network: Any = self.network
         config = with_model(self.config, "", "", own)
-        weight = next(network.parameters())
-        twin = Model(_for_decoding(config, network.state_dict(), weight.device, weight.dtype), self.tokenizer)
+        weight = min(network.parameters(), key=Tensor.element_size)
+        twin = Model(
+            model_for_decoding(config, network.state_dict(), weight.device, weight.dtype), self.tokenizer
+        )
         twin._said = self._said
         return twin
 
@@ -317,7 +318,7 @@ def load(
     precision = pick_precision(dtype, where)
     checkpoint = open_source(source, n_head, tokenizer)
     config = with_model(checkpoint.config, name_of(model), name_of(arch), keys)
-    network: Any = _for_decoding(config, checkpoint.model, where, precision).requires_grad_(False)
+    network: Any = model_for_decoding(config, checkpoint.model, where, precision).requires_grad_(False)
     if where.type == "cpu" and precision == torch.float32 and is_shipped(config):
         for layer in network.modules():
             if type(layer) in (nn.Linear, OutputLayer):  # stored by columns, it multiplies a vector faster
@@ -329,18 +330,6 @@ def load(
             if isinstance(getattr(block, "mlp", None), nn.Module):
                 block.mlp.compile(dynamic=True)
     return Model(network, checkpoint.tokenizer)
-
-
-def _for_decoding(
-    config: Config, weights: Weights, device: torch.device, dtype: torch.dtype
-) -> LanguageModel:
-    """Decoding is bound by reading the weights, so they are cast once rather than under autocast."""
-    network = model_from_weights(config, weights).to(device, dtype)
-    # The output layer keeps its exact weights, unless a user's method may multiply them with 16-bit states.
-    writers = [getattr(network, name, network.predict) for name in ("predict", "draft", "generate_batch")]
-    if dtype != torch.float32 and type(network.lm_head) is OutputLayer and all(map(is_ours, writers)):
-        network.lm_head.weight = nn.Parameter(weights["lm_head.weight"].to(device, torch.float32))
-    return network
 
 
 def open_source(source: Source, n_head: int = 0, tokenizer: str = "") -> Checkpoint:

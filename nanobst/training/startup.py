@@ -60,6 +60,7 @@ def start_run(
         resuming.check_run(config, dataset, checkpoint, progress, path)
     elif source is not None and checkpoint is not None:
         checkpoint = pretrained.weights_for(config, source, checkpoint)
+        pretrained.refuse_frozen_twins(config, checkpoint, dataset)
 
     # 4. Those that are fitted to the run's length and to the machine.
     config = schedule.fit_schedule(

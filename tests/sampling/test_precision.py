@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from own_models import model_file
 from plain_sampling import toy
 from runs import EXAMPLES
 from small_models import random_batch
@@ -28,7 +29,7 @@ def test_with_bfloat16_blocks_scores_and_greedy_tokens_are_those_of_float32(keys
     exact, fast = (nanobst.load(checkpoint, "cpu", dtype) for dtype in ("float32", "bfloat16"))
     states = fast.network.encode(torch.tensor([fast.tokenizer.encode(TEXT)]))
     logits = fast.network.predict(states)
-    assert (states.dtype, logits.dtype) == (torch.bfloat16, torch.float32)
+    assert (fast.network.blocks()[0].mlp.up.weight.dtype, logits.dtype) == (torch.bfloat16, torch.float32)
     assert torch.equal(fast.network.train().predict(states), logits)  # as for dropout while sampling
     fast.network.eval()
     assert logits.min() > -105 and logits.max() < -95
@@ -39,6 +40,29 @@ def test_with_bfloat16_blocks_scores_and_greedy_tokens_are_those_of_float32(keys
     )
     assert [sample.tokens for sample in ours] == [sample.tokens for sample in theirs]
     assert [sample.score for sample in ours] == pytest.approx([sample.score for sample in theirs], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "def predict(self, *given): return super().predict(*given)",
+        "def predict(self, x, *_): return x @ self.lm_head.weight.T",
+        "def __init__(self, c): super().__init__(c); self.lm_head = nn.Linear(c.n_embd, c.vocab_size, False)",
+    ],
+)
+def test_a_models_own_last_layers_are_as_exact_as_a_gpts(tmp_path, body):
+    path = model_file(tmp_path, f"class Mine(GPT):\n    {body}")
+    own, plain = like_gpt2(model=path, tie_embeddings=False), like_gpt2(tie_embeddings=False)
+    ours, theirs = (
+        nanobst.load(own[1], "cpu", "bfloat16", model=path),
+        nanobst.load(plain[1], "cpu", "bfloat16"),
+    )
+    torch.testing.assert_close(ours.score(TEXT), theirs.score(TEXT))
+    batch = random_batch(0)
+    batch.tokens %= ours.config.vocab_size
+    with autocast(torch.device("cpu"), torch.bfloat16):
+        sums = [network.measure(network.plan(batch, torch.arange(4).numpy())) for network, _ in (own, plain)]
+    torch.testing.assert_close(*sums)
 
 
 def test_validation_under_autocast_has_a_float32_output_layer_and_training_has_not():

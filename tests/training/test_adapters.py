@@ -1,17 +1,22 @@
 """A run that starts from an adapted model keeps what the adapter learned, or is refused."""
 
+import json
 import re
 import shlex
 from dataclasses import replace
 
 import pytest
+import torch
 from own_models import model_file
 from runs import EXAMPLES, ROOT, column, fit
+from tiny_pretrained import pretrained
 
 import convert
+import nanobst
 from nanobst.checkpoint.format import read_checkpoint, write_weights
 from nanobst.checkpoint.run_folder import read_pointer
 from nanobst.errors import UserError
+from nanobst.interop.opening import open_model
 
 LORA = (ROOT / "examples/lora.py").read_text(encoding="utf-8")
 ADAPTER_AFTER_THE_ENCODER = """
@@ -118,3 +123,35 @@ def test_a_new_model_may_replace_plain_layers(tmp_path, stories, base, capsys):
         max_iters=0,
     )
     assert "dropped: encoder.blocks.0.attn.qkv.weight" in capsys.readouterr().err
+
+
+@pytest.fixture
+def unseen_end(tmp_path, tmp_path_factory):
+    """A base model in which the end of a turn has nearly the row of eight other tokens, and chats to tune it on."""
+    base = open_model(str(pretrained(tmp_path_factory, "qwen2.5")))
+    [end], table = base.tokenizer.encode("<|im_end|>"), base.model["lm_head.weight"]
+    table[:8] = table[end] * torch.linspace(0.99, 1.01, 8)[:, None]
+    write_weights(tmp_path / "base.pt", base)
+    chats = [[dict(role="user", content=str(n)), dict(role="assistant", content="cat")] for n in range(100)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    return dict(dataset=tmp_path / "chats.jsonl", init_from=str(tmp_path / "base.pt"), block_size=64)
+
+
+@pytest.mark.parametrize("frozen", [EXAMPLES["lora"], dict(freeze=["lm_head"])])
+@pytest.mark.mostly_slow
+def test_a_token_that_a_frozen_output_layer_cannot_single_out_is_refused(
+    tmp_path, stories, unseen_end, frozen
+):
+    with pytest.raises(UserError, match=r"<\|im_end\|>.* 8 other tokens; unfreeze lm_head"):
+        fit(tmp_path / "chats", **unseen_end, **frozen)
+    fit(tmp_path / "text", **unseen_end | {"dataset": stories}, **frozen, max_iters=0)
+
+
+@pytest.mark.slow
+def test_with_its_output_layer_unfrozen_lora_learns_to_stop(tmp_path, unseen_end):
+    keys = dict(file_keys={"lora_train_output": True}, max_iters=80, lr_decay_iters=80, learning_rate=0.1)
+    fit(tmp_path / "run", **unseen_end, **EXAMPLES["lora"], **keys, eval_interval=0)
+    model = nanobst.load(tmp_path / "run", **EXAMPLES["lora"])
+    assert {each.generated for each in model.generate("7", chat=True, num_samples=20, max_new_tokens=9)} == {
+        "cat"
+    }
