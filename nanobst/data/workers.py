@@ -1,5 +1,6 @@
 """Rows that Python is slow to make are made in a DataLoader's processes, where they do not hold up the step."""
 
+import itertools
 import math
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from nanobst.batch import Batch
 from nanobst.config import Config
+from nanobst.data.inherited import Inherited
 from nanobst.data.splits import Split, as_batch
+from nanobst.errors import say
 
 SECONDS_PER_WORKER, MOST_WORKERS = 0.0025, 8  # a worker is started for each 2.5 ms that a batch takes to make
+PATIENCE_SECONDS = 30  # a worker has none of the task's threads, and would wait for one for ever
 
 
 def made_ahead(split: Split, upcoming: Iterator[np.ndarray], config: Config) -> Iterator[Batch]:
@@ -28,22 +33,37 @@ def made_ahead(split: Split, upcoming: Iterator[np.ndarray], config: Config) -> 
 
     started = time.thread_time()
     first = make(next(upcoming))
-    rest: Iterator[Batch] = map(make, upcoming)
-    if count := worker_count(split, config, time.thread_time() - started):
+    seconds = time.thread_time() - started
+    if not (count := worker_count(split, config, seconds)):
+        yield first
+    else:
         # They are forked here, before the training thread goes on. Their seeds must not come from its generator.
-        loader = DataLoader(
-            _Rows(make),
-            batch_size=None,
-            sampler=upcoming,
-            num_workers=count,
-            collate_fn=lambda made: made,
-            worker_init_fn=_outlive_signals,
-            multiprocessing_context="fork",
-            generator=torch.Generator(),
+        (ordered, upcoming), rows = itertools.tee(upcoming), _Rows(make)
+        made = iter(
+            DataLoader(
+                rows,
+                batch_size=None,
+                sampler=ordered,
+                num_workers=count,
+                collate_fn=lambda arrays: arrays,
+                timeout=PATIENCE_SECONDS + 10 * seconds,
+                worker_init_fn=rows.begin,
+                multiprocessing_context="fork",
+                generator=torch.Generator(),
+            )
         )
-        rest = (make(numbers) if arrays is None else as_batch(*arrays) for numbers, arrays in iter(loader))
-    yield first
-    yield from rest
+        yield first
+        for numbers in upcoming:
+            arrays = None
+            with suppress(RuntimeError, OSError):  # a worker has died, hung, or failed to begin
+                arrays = next(made)
+            if arrays is None:
+                del made, ordered  # which ends the workers
+                yield make(numbers)  # an error in these rows is reported as without workers
+                say("this task does not run in a worker process, so the run makes its rows itself")
+                break
+            yield as_batch(*arrays)
+    yield from map(make, upcoming)
 
 
 def worker_count(split: Split, config: Config, seconds: float) -> int:
@@ -59,18 +79,23 @@ def worker_count(split: Split, config: Config, seconds: float) -> int:
 
 class _Rows(Dataset):
     def __init__(self, make: Callable[[np.ndarray], Batch]) -> None:
-        self.make = make
+        self.make, self.inherited = make, Inherited()
 
-    def __getitem__(self, numbers: Any) -> tuple[np.ndarray, list[Any] | None]:
-        """Arrays, which unlike tensors need no shared memory."""
+    def begin(self, _worker: int) -> None:
+        _outlive_signals()
+        self.inherited.detach()
+
+    def __getitem__(self, numbers: Any) -> list[Any] | None:
+        """Arrays, which unlike tensors need no shared memory. None if only the run itself can make these rows."""
         try:
             batch = self.make(numbers)
-        except Exception:  # the run makes these rows again, and so reports the error as its own
-            return numbers, None
-        return numbers, [x if x is None else x.numpy() for x in (batch.tokens, batch.scored, batch.graded)]
+        except Exception:
+            return None
+        arrays = [x if x is None else x.numpy() for x in (batch.tokens, batch.scored, batch.graded)]
+        return None if self.inherited.was_missed() else arrays
 
 
-def _outlive_signals(_: int) -> None:
+def _outlive_signals() -> None:
     """A scheduler signals every process of a job, and the run needs its workers until it has saved."""
 
     def wait_for_the_parent() -> None:

@@ -1,14 +1,19 @@
 """Rows made in other processes are the same rows, and those processes never outlast or upset a run."""
 
+import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import time
 
+import numpy as np
 import pytest
 from runs import assert_same_run, column, finish, fit, flags, start
 
+from nanobst.config import Config
+from nanobst.data import workers
+from nanobst.data.datasets import load_dataset
 from nanobst.errors import UserError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there are no workers")
@@ -60,6 +65,71 @@ def test_a_bad_row_in_a_worker_is_reported_as_without_one(tmp_path, task):
     path = task("if number % 20 == 0: return f'x{number}=', 'y'")
     with pytest.raises(UserError, match=r"^\S+task.py gave the row 'x\d+=y'[^\n]*$"):
         fit(tmp_path / "run", path, data_workers=1, max_iters=50)
+
+
+KEEPS_STATE = """
+import concurrent.futures, os, socket, sqlite3, subprocess, tempfile, threading, time, zipfile
+TOKENS, HELD_OUT_ROWS = list("0123456789="), 4
+{opening}
+
+def example(rng):
+    n = rng.randrange(1000, 2000)
+    {lookup}
+    return f"{{n}}=", answer
+"""
+# What a task opens as it is loaded, how it finds that n's answer is n, and whether workers can do so.
+STATES = {
+    "file": (
+        "open('bank', 'w').write(''.join(map(str, range(1000, 2000)))); FILE = open('bank', 'rb', 16)",
+        "FILE.seek(4 * (n - 1000)); time.sleep(1e-4); answer = FILE.read(4).decode()",
+        True,
+    ),
+    "archive": (
+        "with zipfile.ZipFile('bank', 'w') as z: [z.writestr(str(n), str(n)) for n in range(1000, 2000)]\n"
+        "ZIP = zipfile.ZipFile('bank')",
+        "answer = ZIP.read(str(n)).decode()",
+        True,
+    ),
+    "database": (
+        "DB = sqlite3.connect('bank'); DB.execute('create table t (n integer primary key)')\n"
+        "DB.executemany('insert into t values (?)', zip(range(1000, 2000))); DB.commit()",
+        "answer = str(DB.execute('select n from t where n = ?', [n]).fetchone()[0])",
+        True,
+    ),
+    "scratch file": (
+        "FILE = tempfile.TemporaryFile(buffering=0)",
+        "FILE.seek(0); FILE.write(b'%d' % n); time.sleep(1e-4); FILE.seek(0); answer = FILE.read().decode()",
+        False,
+    ),
+    "program": (
+        "CAT = subprocess.Popen('cat', stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)",
+        "CAT.stdin.write(b'%d' % n); time.sleep(1e-4); answer = CAT.stdout.read(4).decode() or '0'",
+        False,
+    ),
+    "server": (
+        "OURS, THEIRS = socket.socketpair()\n"
+        "threading.Thread(target=lambda: [*map(THEIRS.send, iter(lambda: THEIRS.recv(4), b''))], daemon=True).start()",
+        "OURS.send(b'%d' % n); time.sleep(1e-4); answer = OURS.recv(4).decode() or '0'",
+        False,
+    ),
+    "thread": ("POOL = concurrent.futures.ThreadPoolExecutor(1)", "answer = POOL.submit(str, n).result()", False),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("state", [*list(STATES)[:-1], pytest.param("thread", marks=pytest.mark.slow)])
+def test_what_a_task_keeps_open_gives_the_rows_of_no_workers(state, tmp_path, monkeypatch):
+    opening, lookup, can_fork = STATES[state]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("nanobst.tasks.task_rows.SURVEY_ROWS", 50)
+    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 0.5 if state == "thread" else 30)
+    (tmp_path / "task.py").write_text(KEEPS_STATE.format(opening=opening, lookup=lookup))
+    config = Config(dataset="task.py", data_workers=1 if state == "thread" else 2)
+    split, numbers = load_dataset(config).train, np.arange(400).reshape(20, 20)
+    rows = workers.made_ahead(split, itertools.cycle(numbers), config)
+    made = [next(rows).tokens for _ in numbers]
+    assert bool(multiprocessing.active_children()) == can_fork
+    rows.close()
+    assert all(map(np.array_equal, made, [split.training_rows(config.seed, own).tokens for own in numbers]))
 
 
 @pytest.mark.slow
