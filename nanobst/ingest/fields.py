@@ -31,7 +31,7 @@ _ESSENTIAL = (
     "options",
     "history",
 )
-_ABOUT_THE_ROW = re.compile(
+ABOUT_THE_ROW = re.compile(
     r"(.*[_ .-])?(id|idx|index|uuid|url|title|name|source|date|time|timestamp|year|lang|language|author|label"
     r"|category|subject|topic|type|tags?|level|difficulty|score|count|length|split|license|meta|metadata)"
     r"|column \d+|unnamed: \d+|__index_level_\d+__"
@@ -101,7 +101,8 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
     if template:
         choice = _with_template(columns, asked, template, where)
     elif asked:
-        choice = Choice("chats", tuple(asked)) if _holds_chats(columns.get(asked[0], [])) else named(asked)
+        are_chats = any(_holds_chats(columns.get(name, [])) for name in asked)
+        choice = Choice("chats", tuple(asked)) if are_chats else named(asked)
     elif guess := _guessed(filled or columns, columns):
         choice = guess
     elif [len(_among(filled, usual)) for usual in PUZZLE_FIELDS] == [1, 1] and not _among(
@@ -123,7 +124,8 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
         labels = [name for name in _among(columns, LABEL_FIELDS) if name not in choice.used]
         verdicts = [name for name in labels if None not in map(truth, columns[name])]  # and not classes
         choice = replace(choice, optional=(*choice.optional, *verdicts))
-    left_out = tuple(name for name in columns if name not in choice.used)
+    used = set(choice.used)
+    left_out = tuple(name for name in columns if name not in used)
     return replace(choice, left_out=left_out, weighed=() if asked or template else (*filled, *choice.used))
 
 
@@ -152,7 +154,7 @@ def _with_template(columns: dict[str, list[Any]], asked: list[str], template: st
     prompt = tuple(_spelt(name, columns) for name in fields_in(template))
     if missing := [name for name in prompt if name not in columns]:
         raise UserError(f"{where}: there is no {missing[0]!r}, only {listed(columns)}; fix --prompt_template")
-    others = [name for name in columns if name not in prompt and not _ABOUT_THE_ROW.fullmatch(plain(name))]
+    others = [name for name in columns if name not in prompt and not ABOUT_THE_ROW.fullmatch(plain(name))]
     answers = asked or _among(others, ANSWER_FIELDS) or others
     if len(answers) != 1:
         raise UserError(
@@ -166,13 +168,13 @@ def _guessed(columns: dict[str, list[Any]], names: Collection[str]) -> Choice | 
     """`columns` leaves out those of `names` that are always blank."""
     prompts, answers = _among(columns, PROMPT_FIELDS), _among(columns, ANSWER_FIELDS)
     if chats := [name for name, values in columns.items() if _holds_chats(values)]:
-        halves = [name for name in prompts[:1] + answers[:1] if name in chats]
-        main = _among(chats, CHAT_FIELDS) or (halves if len(halves) == 2 else chats[:1])
+        halves = prompts[:1] + answers[:1] if prompts and answers and answers[0] in chats else []
+        main = _among(chats, CHAT_FIELDS) or halves or chats[:1]
         unplaced = [name for name in chats + answers if name not in main]
         return None if unplaced or _among(main, CHAT_FIELDS)[1:] else Choice("chats", tuple(main))
     if prompts and answers:
         return _prompt_and_answer(columns, names, prompts[0], answers[0])
-    content = [name for name in columns if not _ABOUT_THE_ROW.fullmatch(plain(name))]
+    content = [name for name in columns if not ABOUT_THE_ROW.fullmatch(plain(name))]
     texts = _among(columns, ["text"]) or _among(columns, TEXT_FIELDS) or content or list(columns)
     if len(texts) != 1 or set(_among(names, _ESSENTIAL)) - set(texts):
         return None
@@ -191,7 +193,7 @@ def _prompt_and_answer(
         extra = tuple(_among(names, CONTEXT_FIELDS)) if plain(prompt) != "prompt" else ()
         choice = Choice("rows", (answer,), (*extra, prompt), optional=extra)
         accounted = list(choice.used)
-    others = [name for name in columns if name not in accounted and not _ABOUT_THE_ROW.fullmatch(plain(name))]
+    others = [name for name in columns if name not in accounted and not ABOUT_THE_ROW.fullmatch(plain(name))]
     prose = [name for name in others if any(" " in str(value).strip() for value in columns[name])]
     return None if _among(others, _ESSENTIAL) or (prose and plain(prompt) != "prompt") else choice
 

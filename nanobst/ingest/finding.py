@@ -1,6 +1,7 @@
 """The files behind a dataset's paths, and what kind they are."""
 
 import glob
+import json
 import os
 import re
 from collections import Counter
@@ -10,10 +11,10 @@ from pathlib import Path
 from nanobst.data import prepared, token_files
 from nanobst.data.failed_downloads import is_error_page, refuse_failed_download, refuse_pointer
 from nanobst.data.spelling import absolute
-from nanobst.errors import UserError, say, warn
+from nanobst.errors import UserError, say
 from nanobst.ingest.archives import unzipped
 from nanobst.ingest.fields import listed
-from nanobst.ingest.raw_file import SAMPLE_ROWS, RawFile, format_of, inspect, suffix
+from nanobst.ingest.raw_file import ROW_SUFFIXES, SAMPLE_ROWS, RawFile, format_of, inspect, suffix
 from nanobst.ingest.split_names import File, by_split, meant_for, split_in_name
 from nanobst.ingest.text_files import check_encoding
 
@@ -24,7 +25,6 @@ _DOCUMENTATION = re.compile(
     r"|(dataset_infos?|dataset_dict|dataset-metadata|croissant)\.json"
 )
 _NOT_ROWS = re.compile(_DOCUMENTATION.pattern + r"|.*\.(md|py|sh|ya?ml|toml|cff|ipynb|png|jpe?g|svg|pdf)")
-_ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".zip")
 
 
 def find_files(paths: Sequence[str]) -> tuple[dict[Path, bool], Counter[str]]:
@@ -58,6 +58,9 @@ def _any_case_extension(pattern: str) -> str:
 
 def _walk(folder: Path, skipped: Counter[str], seen: set[Path]) -> Iterator[Path]:
     seen.add(folder.resolve())
+    if shards := _saved_by_datasets(folder):
+        yield from shards
+        return
     for path in sorted(folder.iterdir(), key=lambda path: os.fsencode(path.name)):
         if path.name.startswith("."):
             skipped["hidden"] += 1
@@ -69,6 +72,17 @@ def _walk(folder: Path, skipped: Counter[str], seen: set[Path]) -> Iterator[Path
             yield path
         else:
             skipped["unreadable"] += 1
+
+
+def _saved_by_datasets(folder: Path) -> list[Path]:
+    """The files that `save_to_disk` wrote. Any others beside them are caches of the rows, mapped or shuffled."""
+    try:
+        return [
+            folder / Path(file["filename"]).name
+            for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
+        ]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
 
 
 def token_files_among(files: dict[Path, bool]) -> list[Path]:
@@ -107,7 +121,7 @@ def _without_documentation(files: dict[Path, bool]) -> dict[Path, bool]:
     data, texts = other_than(_NOT_ROWS), other_than(_DOCUMENTATION)
     # A table or a package.json among many notes or programs does not make the folder a dataset of rows.
     are_few = sum(path.suffix in (".md", ".py") for path in set(texts) - set(data)) <= max(len(data), 5)
-    are_rows = all(suffix(path) in _ROW_SUFFIXES for path in data) and any(map(_may_hold_rows, data))
+    are_rows = all(suffix(path) in ROW_SUFFIXES for path in data) and any(map(_may_hold_rows, data))
     are_splits = all(map(split_in_name, data)) and "train" in map(split_in_name, data)
     if not (are_few and (are_rows or are_splits)):
         data = texts if texts and len(by_split(texts)) > 1 else list(files)
@@ -126,7 +140,7 @@ def _is_stray_error_page(path: Path, named: bool) -> bool:
     if suffix(path) in (".html", ".htm", ".xhtml", ".xml"):
         return False
     is_packed = suffix(path) != path.suffix.lower()
-    may_be_a_page = not (is_packed or suffix(path) in _ROW_SUFFIXES)
+    may_be_a_page = not (is_packed or suffix(path) in ROW_SUFFIXES)
     if named or split_in_name(path) or not (may_be_a_page or suffix(path) == ".json"):
         refuse_failed_download(path, may_be_a_page)
     return is_error_page(path, may_be_a_page)
@@ -174,11 +188,8 @@ def raw_files(
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(skipped.items()))
     if not found:
         raise UserError(f"there is no text in {paths[0]}{counts and f' (files: {counts})'}; check the path")
-    if not any(file.fields for file in found):
-        if prompt_template:
-            warn(f"{paths[0]} has no fields, so prompt_template is ignored and all of it is read")
-        if text_field:
-            warn(f"{paths[0]} has no fields, so text_field={text_field} is ignored and all of it is read")
+    if (text_field or prompt_template) and not any(file.fields for file in found):  # as in a mixture
+        say(f"{paths[0]} has no fields to choose from, so all of it is read")
     if counts:
         say(f"skipped files in {paths[0]}: {counts}")
     return found

@@ -1,16 +1,20 @@
 """Whether a table's quotation marks enclose cells. Two stray ones would make one row of all the lines between."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from nanobst.disk_cache import digest, remembered
-from nanobst.errors import say, warn
+from nanobst.errors import UserError, say
 from nanobst.ingest.tables import Dialect, rows_in
 from nanobst.ingest.text_files import all_lines
 
 REMEMBERED_BYTES = 1 << 20  # a larger file is not gone through again at every start
+AS_PLAIN = "so quotation marks are read as text, and each line is a row"
+# A line's delimiters, those before a space as in prose, and whether one starts it as in code or ends it as in verse.
+Shape = tuple[int, int, bool, bool]
 
 
 def with_quoting(path: Path, encoding: str, dialect: Dialect) -> Dialect:
@@ -18,57 +22,70 @@ def with_quoting(path: Path, encoding: str, dialect: Dialect) -> Dialect:
     quoted, stat = replace(dialect, quoted=True), path.stat()
     if stat.st_size > REMEMBERED_BYTES:
         stamp = digest(encoding, repr(quoted), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        name = f"tables/{digest(str(path.absolute()))}.json"
-        is_quoted, note = remembered(name, lambda: _judged(path, encoding, quoted), stamp)
+        name = f"quoting/{digest(str(path.absolute()))}.json"
+        why_plain = remembered(name, lambda: _why_plain(path, encoding, quoted), stamp)
     else:
-        is_quoted, note = _judged(path, encoding, quoted)
-    if note:
-        (warn if is_quoted else say)(f"{path}, {note}")
-    return replace(dialect, quoted=is_quoted)
+        why_plain = _why_plain(path, encoding, quoted)
+    if why_plain:
+        say(f"{path}, {why_plain}, {AS_PLAIN}")
+    return replace(dialect, quoted=not why_plain)
 
 
-def _judged(path: Path, encoding: str, dialect: Dialect) -> tuple[bool, str]:
-    """Whether cells are quoted, and what to tell the user."""
-    may_be_plain, width, needs_quotes = dialect.delimiter == "\t", 0, False
-    as_plain = "so quotation marks are read as text, and each line is a row"
-    merges, first = 0, ""
+def _why_plain(path: Path, encoding: str, dialect: Dialect) -> str:
+    """Empty if cells are quoted. The marks are in doubt if most lines that they join have the shape of a row."""
+    may_be_plain, width, joined = dialect.delimiter == "\t", 0, 0
+    has_quoted_header = needs_quotes = False
+    usual: set[Shape] = set()  # of the rows that take one line
+    suspects: dict[int, Counter[Shape]] = {}  # by their first line
+
     try:
-        for number, (line, cells, lines) in enumerate(_rows_with_their_lines(path, encoding, dialect)):
+        for number, (line, cells, shapes, first, last) in enumerate(_shaped_rows(path, encoding, dialect)):
             if number <= dialect.header:
-                width, needs_quotes = len(cells), lines[0].startswith('"')
-            elif len(lines) > 1 or lines[0].count(dialect.delimiter) >= len(cells):
-                if _look_like_rows(lines, dialect.delimiter, width):
-                    merges, first = merges + 1, first or f"line {line}"
-                else:
-                    needs_quotes = True
+                width, has_quoted_header, usual = len(cells), '"' in first, set(shapes)
+            elif shapes.total() == 1 and (len(cells) >= width or '"' not in first):
+                usual.update(shapes)
+                needs_quotes |= first.count(dialect.delimiter) >= len(cells)
+            else:
+                joined += shapes.total()
+                ends = (_shape(end, dialect.delimiter) for end in (first, last))
+                if all(width - 1 in (count, count - in_prose) for count, in_prose, *_ in ends):
+                    suspects[line] = shapes
+                needs_quotes |= line not in suspects or '"' in "".join(cells)
     except csv.Error as error:  # where it cannot be plain, reading the rows will report it
-        return (False, f"{error}, {as_plain}") if may_be_plain else (True, "")
-    if not merges:
-        return True, ""
-    if may_be_plain and width > 1 and not needs_quotes:
-        return False, f"{first}: a quoted cell would swallow others, {as_plain}"
-    return True, (
-        f"{first}: a quoted cell holds lines that look like rows, and is read as one cell ({merges:,} in all); "
-        'if its quotation marks are part of the text, quote the cell and write each as ""'
+        return str(error) if may_be_plain else ""
+
+    swallowed = {line: sum(own[shape] for shape in usual & own.keys()) for line, own in suspects.items()}
+    if has_quoted_header or width == 1 or 2 * sum(swallowed.values()) <= joined:
+        return ""
+    cause = f"line {max(swallowed, key=swallowed.__getitem__)}: a quotation mark joins what look like rows"
+    if may_be_plain and not needs_quotes:
+        return cause
+    raise UserError(
+        f'{path}, {cause} into one cell; if it is part of the text, write it as "" inside a quoted cell, '
+        'and if that is one cell, say so by quoting the header, as in "prompt"'
     )
 
 
-def _look_like_rows(lines: list[str], delimiter: str, width: int) -> bool:
-    """A line that starts with a tab is indented code, and only a program that quotes writes a doubled mark."""
-    fitting = sum(line.count(delimiter) + 1 == width and line[0] != delimiter for line in lines)
-    return 2 * fitting > len(lines) and not any('""' in line for line in lines)
+def _shape(line: str, delimiter: str) -> Shape:
+    return line.count(delimiter), line.count(delimiter + " "), line[0] == delimiter, line[-2:-1] == delimiter
 
 
-def _rows_with_their_lines(
+def _shaped_rows(
     path: Path, encoding: str, dialect: Dialect
-) -> Iterator[tuple[int, list[str], list[str]]]:
-    taken: list[str] = []
+) -> Iterator[tuple[int, list[str], Counter[Shape], str, str]]:
+    """Each row with its line's number, the shapes of its lines, and the first and the last of those."""
+    shapes: Counter[Shape] = Counter()
+    first = last = ""
 
     def lines() -> Iterator[str]:
+        nonlocal first, last
         for line in all_lines(path, encoding):
-            taken.extend([line] if line.strip(f" \t\n{dialect.delimiter}") else [])
+            if line.strip(f" \t\n{dialect.delimiter}"):
+                shapes[_shape(line, dialect.delimiter)] += 1
+                first, last = first or line, line
             yield line
 
-    for number, cells in rows_in(lines(), dialect):
-        yield number, cells, taken or [""]
-        taken.clear()
+    for number, cells in rows_in(lines(), dialect, with_empty=True):
+        if cells:
+            yield number, cells, shapes, first or "\n", last or "\n"
+        shapes, first, last = Counter(), "", ""

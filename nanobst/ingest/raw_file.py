@@ -1,10 +1,10 @@
-"""What kind of file a path is, and the records of JSON, Parquet and CSV files."""
+"""What kind of file a path is, and the records of JSON, Parquet, Arrow and CSV files."""
 
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +14,16 @@ from nanobst.data.describing import on_one_line
 from nanobst.errors import UserError, say
 from nanobst.ingest import parquet, quoting, tables
 from nanobst.ingest.chats import Numeral, is_chat
-from nanobst.ingest.fields import Choice, Record, choose
+from nanobst.ingest.fields import Choice, Record, choose, plain
 from nanobst.ingest.prompt_template import fields_in
 from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, numbered_lines, text_blocks
 from nanobst.tasks.line_format import LineFormat
 from nanobst.tasks.task import LINE_FORMATS, line_format_of
 
-Format = str  # plain, jsonl, array, parquet, table, or the layout of a task's LineFormat
+Format = str  # plain, jsonl, array, parquet (or Arrow), table, or the layout of a task's LineFormat
 DataLayout = str  # text, rows, or the layout of a task's LineFormat
 
+ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *parquet.SUFFIXES, ".zip")
 MAX_ARRAY_CHARS = 1 << 28
 SAMPLE_ROWS = 1000  # the fields are chosen from this many
 SAMPLE_BYTES = 1 << 24
@@ -83,25 +84,25 @@ def inspect(
     sample_rows: int = SAMPLE_ROWS,
 ) -> RawFile | None:
     """How to read a file. None if it holds no text: it is binary, or JSON that is not a list of rows."""
-    found = format_of(path, encoding)
+    asked = [*filter(None, text_field.split(",")), *(fields_in(prompt_template) if prompt_template else ())]
+    found = format_of(path, encoding, asked)
     if found is None:
         return None
     file = RawFile(path, found, encoding)
     if found == "plain" or file.line_format:
         return file
     if found == "table":
-        asked = [*text_field.split(","), *(fields_in(prompt_template) if prompt_template else ())]
-        file = with_dialect(file, list(filter(None, asked)))
+        file = with_dialect(file, asked)
     sample = first_records(file, sample_rows)
     if not sample:
         return file
+    if found == "table":
+        tables.require_known_column(path, sample[0], [*asked, text_field])
     choice = choose(sample, text_field, prompt_template, str(path))
-    if (
-        found == "table"
-        and not text_field
-        and (choice.kind == "text" or not tables.is_a_name(choice.main[0]))
-    ):
-        tables.check_header(path, choice.main[0], "add a row that names the columns, or pass --text_field")
+    name = choice.main[0]
+    if found == "table" and not text_field and (choice.kind == "text" or not tables.is_a_name(name)):
+        below = [record.get(name, "") for record in sample]
+        tables.check_header(path, name, "add a row that names the columns, or pass --text_field", below)
     return replace(file, fields=choice.used, choice=choice)
 
 
@@ -126,8 +127,9 @@ def first_records(file: RawFile, count: int) -> list[Record]:
     return sample
 
 
-def format_of(path: Path, encoding: str) -> Format | None:
-    if suffix(path) == ".parquet":
+def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> Format | None:
+    """A file that starts with the fields that were `asked` for has rows, whatever its name."""
+    if suffix(path) in parquet.SUFFIXES:
         return "parquet"
     start = head(path, encoding)
     if start is None:
@@ -142,11 +144,13 @@ def format_of(path: Path, encoding: str) -> Format | None:
             return "array"
         is_object = re.match(r'\{\s*"', lines[0])
         return None if suffix(path) == ".json" and not is_object else "jsonl"
+    if asked and re.match(r'\s*\[\s*\{\s*"', start) and f'"{plain(asked[0])}"' in start.lower():
+        return "array"
     for line_format in LINE_FORMATS:
         parsed = [bool(line_format.parse(line)) for line in lines]
         if parsed[0] or 2 * sum(parsed) >= len(lines):
             return line_format.layout
-    if suffix(path) in tables.SUFFIXES or tables.starts_with_a_header(lines[0]):
+    if suffix(path) in tables.SUFFIXES or tables.starts_with_a_header(lines[0], asked):
         return "table"
     with suppress(ValueError, RecursionError):
         if all(isinstance(json.loads(line), dict) for line in lines[:2]):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nanobst.data.prepared import SPLITS
-from nanobst.ingest.raw_file import RawFile, suffix
+from nanobst.ingest.raw_file import ROW_SUFFIXES, RawFile, suffix
 
 File = TypeVar("File", Path, RawFile)
 _SPLIT_OF = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
@@ -14,7 +14,7 @@ _SPLIT_OF = {"train": "train", "training": "train", "test": "test"} | dict.fromk
 )
 _MORE_WORDS = {"eval": "val", "evaluation": "val", "testing": "test"}
 _FILLER = {"of", "part", "shard", "set", "data", "split"}
-_DATA_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".bin", ".npy", ".zip")
+_DATA_SUFFIXES = (*ROW_SUFFIXES, ".txt", ".bin", ".npy")
 
 
 def split_in_name(path: Path, words: dict[str, str] = _SPLIT_OF) -> str | None:

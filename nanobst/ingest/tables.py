@@ -3,12 +3,23 @@
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nanobst.errors import UserError, warn
-from nanobst.ingest.fields import ANSWER_FIELDS, PROMPT_FIELDS, USUAL_FIELDS, listed, plain
+from nanobst.errors import UserError
+from nanobst.ingest.chats import is_chat
+from nanobst.ingest.fields import (
+    ABOUT_THE_ROW,
+    ANSWER_FIELDS,
+    PROMPT_FIELDS,
+    PUZZLE_FIELDS,
+    USUAL_FIELDS,
+    Record,
+    listed,
+    plain,
+)
 from nanobst.ingest.text_files import MAX_LINE_CHARS, OnRead, all_lines
 
 SUFFIXES = (".csv", ".tsv", ".tab")
@@ -25,10 +36,11 @@ class Dialect:
     header: int = 0  # rows before it, not counting the empty ones
 
 
-def starts_with_a_header(line: str) -> bool:
-    """For a table under another name, as Excel's "Unicode text" is a .txt."""
+def starts_with_a_header(line: str, asked: Sequence[str]) -> bool:
+    """For a table under another name, as Excel's "Unicode text" is a .txt. `asked` are names that the user gave."""
     names = {plain(name).strip('"') for name in re.split("[,;\t]", line)}
-    return bool(names & set(PROMPT_FIELDS) and names & set(ANSWER_FIELDS))
+    has_asked = asked and names.issuperset(map(plain, asked))
+    return bool(has_asked or (names & set(PROMPT_FIELDS) and names & set(ANSWER_FIELDS)))
 
 
 def find_dialect(path: Path, encoding: str, asked: Sequence[str], tabs_first: bool) -> Dialect:
@@ -70,14 +82,29 @@ def is_a_name(cell: str) -> bool:
     return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
 
 
-def check_header(path: Path, name: str, fix: str) -> None:
-    """For a column that was not asked for by name: that name may be the first row."""
-    if plain(name) in USUAL_FIELDS:
-        return
+def require_known_column(path: Path, record: Record, asked: Sequence[str]) -> None:
+    """`record` is the first row under the header, and `asked` are the names that the user gave."""
+    names = [name for name in record if not re.fullmatch(r"column \d+", name)]
+    known = {*USUAL_FIELDS, *itertools.chain(*PUZZLE_FIELDS), *map(plain, asked)}
+    if names[1:] and not any(
+        plain(name) in known or _is_usual(name) or is_chat(record[name]) for name in names
+    ):
+        raise UserError(
+            f"{path} starts with {listed(names)}, so its header seems to be missing; add a first line such as "
+            "prompt,answer, or if that is the header, pass --text_field=NAME or --text_field=PROMPT,ANSWER"
+        )
+
+
+def _is_usual(name: str) -> bool:
     words = plain(name).split()
-    if not is_a_name(name) or (words[1:] and not set(words) & set(USUAL_FIELDS)):
-        raise UserError(f"{path} starts with {name!r:.40}, which is no header that is known; {fix}")
-    warn(f"{path} starts with {name!r:.40}, which is taken for its header; if that is a row, {fix}")
+    return is_a_name(name) and bool(set(words) & set(USUAL_FIELDS) or ABOUT_THE_ROW.fullmatch(plain(name)))
+
+
+def check_header(path: Path, name: str, fix: str, below: Sequence[str] = ()) -> None:
+    """For a column that was not asked for by name. An unknown word heads it only if the cells `below` are no words."""
+    stands_out = is_a_name(name) and " " not in name and 10 * sum(map(is_a_name, below)) < len(below)
+    if not (_is_usual(name) or stands_out):
+        raise UserError(f"{path} starts with {name!r:.40}, so its header seems to be missing; {fix}")
 
 
 def table_rows(
@@ -87,9 +114,12 @@ def table_rows(
     try:
         _, header = next(rows, (0, []))
         names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise UserError(f"{path}: two columns are named {repeated[0]!r:.30}; give each its own name")
-        unnamed = [name for name, cell in zip(names, header, strict=True) if not cell.strip()]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise UserError(
+                f"{path}: two columns are named {repeated[0]!r:.30}; give each its own name, "
+                "or add a header if it is missing"
+            )
+        unnamed = {name for name, cell in zip(names, header, strict=True) if not cell.strip()}
         for line, cells in rows:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise UserError(
@@ -103,8 +133,10 @@ def table_rows(
         raise UserError(f'{path}, {error}; quote whole cells, and write a " inside one as ""') from None
 
 
-def rows_in(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, each with its first line's number."""
+def rows_in(
+    lines: Iterable[str], dialect: Dialect, with_empty: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows, each with its first line's number. An empty one has no cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     reader = csv.reader(
         lines,
@@ -118,6 +150,8 @@ def rows_in(lines: Iterable[str], dialect: Dialect) -> Iterator[tuple[int, list[
         for cells in reader:
             if "".join(cells).strip() and not (line == 1 and cells[0].startswith("sep=")):
                 yield line, cells
+            elif with_empty:
+                yield line, []
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(f"line {line}: bad quoting ({error})") from None

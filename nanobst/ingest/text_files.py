@@ -124,7 +124,7 @@ def all_lines(path: Path, encoding: str, progress: OnRead = int) -> Iterator[str
         if lines:
             lines[0], unfinished, length = "".join([*unfinished, lines[0]]), [], 0
         unfinished.append(rest)
-        number, length = number + len(lines), length + len(rest)
+        number, length = number + len(lines), length + len(rest.encode(errors="replace"))
         for line in lines:
             yield line.lstrip("\ufeff") + "\n"
         if length > MAX_LINE_CHARS:

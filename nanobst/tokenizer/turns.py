@@ -10,11 +10,12 @@ from nanobst.errors import UserError
 from nanobst.tokenizer.base import shared_start
 from nanobst.tokenizer.marks import MarkedChat, after_mark
 
-EMPTIED = "a whole answer"
+EMPTIED, REASONING = "a whole answer", "reasoning"
 _LOSSES = {
     "tools": "the list of tools",
-    "reasoning": "reasoning",
+    "reasoning": REASONING,
     "call": "a tool call",
+    "argument": "a tool call",
     "system": "a system prompt",
     "user": "a user's turn",
     "tool": "a tool's result",
@@ -32,7 +33,7 @@ class WrittenChat:
         self, write: Callable[..., str], messages: Sequence[Mapping[str, Any]], tools: list[Any] | None
     ) -> None:
         self.write, self.text, self.marked = write, write(messages, tools), MarkedChat(messages, tools)
-        self.parts = self.marked.parts
+        self.parts, self.messages, self.tools = self.marked.parts, messages, tools
         self.places = self.marked.places(write(self.marked.messages, self.marked.tools), self.text)
         self.answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
         self.parts_of: dict[int, list[int]] = {}  # of each turn that was written, in the text's order
@@ -85,18 +86,37 @@ class WrittenChat:
         return shared_start(text, self.text[place : place + len(text)])
 
     def losses(self, wanted: Sequence[int]) -> set[str]:
-        """In words for the user. EMPTIED if nothing is left of the answer in one of the `wanted` turns."""
-        said = [n for n, part in enumerate(self.parts) if part.kind in _LOSSES and part.text.strip()]
-        lost = {_LOSSES[self.parts[n].kind] for n in said if n not in self.places or self._is_cut(n)}
+        """Up to the last of the `wanted` turns, in words for the user. EMPTIED if nothing is left of one of them."""
+        last = max(wanted, default=len(self.messages))
+        said = [
+            n
+            for n, part in enumerate(self.parts)
+            if part.kind in _LOSSES and part.text.strip() and part.turn <= last
+        ]
+        lost = {_LOSSES[self.parts[n].kind] for n in said if self._is_lost(n)}
+        if any(message.get("tool_calls") for message in self.messages) and "call" not in {
+            p.kind for p in self.parts
+        }:
+            # Calls in a form of their own take no mark.
+            without = [{**message, "tool_calls": None} for message in self.messages]
+            with suppress(UserError):
+                lost |= {_LOSSES["call"]} if self.write(without, self.tools) == self.text else set()
         answers = [n for n in said if self.parts[n].kind in ("assistant", "call")]
         emptied = {self.parts[n].turn for n in answers} - {
             self.parts[n].turn for n in answers if n in self.places
         }
         return lost | {EMPTIED} if emptied.intersection(wanted) else lost
 
-    def _is_cut(self, number: int) -> bool:
-        """Whether an answer has lost more than spaces before its mark, such as reasoning in other tags."""
-        words, end = self.parts[number].text.strip(), self.places[number]
-        if self.parts[number].kind != "assistant" or self.text.endswith(words, 0, end):
+    def _is_lost(self, number: int) -> bool:
+        """Whether a part is not written, or is an answer that has lost more than spaces before its mark."""
+        part, first = self.parts[number], self.messages[0]
+        if number not in self.places:  # some chats list their tools in the system prompt as well
+            return not (
+                part.kind == "tools"
+                and first["role"] == "system"
+                and part.text in (first.get("content") or "")
+            )
+        words, end = part.text.strip(), self.places[number]
+        if part.kind != "assistant" or self.text.endswith(words, 0, end):
             return False
         return "".join(words.split()) not in "".join(self.text[max(end - 2 * len(words), 0) : end].split())

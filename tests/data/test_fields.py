@@ -22,6 +22,28 @@ CHAT = "$user:\nQ\nassistant:\n[A$]"
         ({"id": "x", "conversations": [{"from": "human", "value": "Q"}, ASSISTANT]}, {}, CHAT, "'id'"),
         ({"prompt": "Q", "messages": [USER, ASSISTANT]}, {}, CHAT, "'prompt'"),
         ({"prompt": [USER], "completion": [ASSISTANT]}, {}, CHAT, "nothing"),
+        ({"prompt": "Q", "completion": [ASSISTANT]}, {}, CHAT, "nothing"),
+        ({"prompt": "the gist", "completion": [USER, ASSISTANT]}, {}, CHAT, "nothing"),
+        ({"prompt": [USER], "best": [USER, ASSISTANT]}, {"text_field": "prompt,best"}, CHAT, "nothing"),
+        ({"prompt": [USER], "best": "A"}, {"text_field": "prompt,best"}, CHAT, "nothing"),
+        (
+            {"prompt": [USER, ASSISTANT | {"content": "bad"}, USER], "completion": [ASSISTANT]},
+            {},
+            f"$user:\nQ\nassistant:\nbad{CHAT}",
+            "nothing",
+        ),
+        ({"input": [[1, 0], [2, 2]], "output": [[2], [0]]}, {}, "$[[1, 0], [2, 2]][[[2], [0]]$]", "nothing"),
+        ({"input": [3, 1], "output": [1, 3]}, {}, "$[3, 1][[1, 3]$]", "nothing"),
+        (
+            {"input": [0], "output": ["é", None, {"a": True}]},
+            {},
+            '$[0][["é", null, {"a": true}]$]',
+            "nothing",
+        ),
+        ({"prompt": "A prime:", "completion": [2, 3]}, {}, "$A prime:[2$]", "nothing"),
+        ({"prompt": ["#.", ".G"], "answers": ["RD", "DR"]}, {}, "$#.\n.G[RD$]", "nothing"),
+        ({"context": ["c", "d"], "question": "q", "answer": ["a", "b"]}, {}, "$c\nd\n\nq[a$]", "nothing"),
+        ({"question": "q", "answers": [{"text": "a", "answer_start": 0}]}, {}, "$q[a$]", "nothing"),
         ({"instruction": "Q", "input": "", "output": "A", "text": "all of it"}, {}, CHAT, "'text'"),
         ({"instruction": "Q", "input": float("nan"), "output": "A"}, {}, CHAT, "nothing"),
         ({"instruction": "Q", "input": "i", "output": "A"}, {}, CHAT.replace("Q", "Q\n\ni"), "nothing"),
@@ -53,6 +75,7 @@ def test_fields_are_found_and_reported(record, keys, row, left_out, tmp_path):
         ([{"chosen": [USER, ASSISTANT], "rejected": [USER, ASSISTANT]}], {}, "among 'chosen', 'rejected'"),
         ([QA] * 1000 + [QA | {"context": "c"}], {}, "line 1001: 'context' is filled"),
         ([{"prompt": "p", "completion": c} for c in (["a"], [])], {}, "line 2: 'completion' is an empty list"),
+        ([{"input": ["a", "b"], "output": ["b", "a"]}], {}, "one answer's lines or several right answers"),
         ([{"messages": [USER]}], {}, "no turn of the assistant's"),
         ([{"messages": [USER, {"role": "judge", "content": "x"}]}], {}, "turn 2 has the role 'judge'"),
         ([{"messages": [USER, {"role": "assistant", "content": [{"image": "x"}]}]}], {}, "turn 2 is missing or"),
@@ -83,6 +106,23 @@ def test_numbers_keep_their_spelling(tmp_path):
     numbers = ["2.50", "0.00001", "1E3", "-0", "1" * 50]
     path = write(tmp_path / "a.jsonl", "".join(f'{{"prompt": 1.0, "answer": {n}}}\n' for n in numbers))
     assert rows_in(path) == [f"$1.0[{n}$]" for n in numbers]
+
+
+def test_numbers_in_a_list_keep_their_spelling(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"input": [2.50, "2.50"], "output": [[1E3]]}')
+    assert rows_in(path) == ['$[2.50, "2.50"][[[1E3]]$]']
+
+
+def test_a_list_of_texts_is_a_documents_lines(tmp_path):
+    poems = [[f"line {n}", "", "the end"] for n in range(40)]
+    joined = load(write(tmp_path / "a.jsonl", json_lines("\n".join(poem) for poem in poems)))
+    path = write(tmp_path / "a.json", json.dumps([{"title": "t", "verses": poem} for poem in [[], *poems]]))
+    assert load(path, text_field="verses").fingerprint == joined.fingerprint
+
+
+@pytest.mark.parametrize("content", ["en\tfr\ncat\tchat\n", '[\n {"en": "cat",\n "fr": "chat"}\n]'])
+def test_fields_that_are_asked_for_are_found_under_any_file_name(content, tmp_path):
+    assert rows_in(write(tmp_path / "a.txt", content), text_field="en,fr") == ["$cat[chat$]"]
 
 
 def test_a_tool_call_keeps_its_numbers(tmp_path):

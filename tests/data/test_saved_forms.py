@@ -8,7 +8,7 @@ import random
 import zipfile
 
 import pytest
-from data_helpers import json_lines, load, own_cache, refusal, rows_in, write  # noqa: F401
+from data_helpers import json_lines, load, marked_rows, own_cache, refusal, rows_in, write  # noqa: F401
 
 from nanobst.errors import UserError
 
@@ -48,12 +48,21 @@ def as_parquet(records):
     return out.getvalue()
 
 
+def as_arrow(records, new_writer=pyarrow.ipc.new_stream):
+    out, table = io.BytesIO(), pyarrow.Table.from_pylist(records)
+    with new_writer(out, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return out.getvalue()
+
+
 def saved_forms(records):
     lines, table = json_lines(records).encode(), as_table(records)
     return {
         "a.jsonl": lines,
         "a.json": json.dumps(records, indent=2).encode(),
         "a.parquet": as_parquet(records),
+        "a.arrow": as_arrow(records),
+        "a.feather": as_arrow(records, pyarrow.ipc.new_file),
         "a.csv": table.encode(),
         "excel.CSV": as_table(records, ";", [["Exported rows"], []], spare=2).encode("utf-8-sig"),
         "stated.csv": ("sep=|\n" + as_table(records, "|", quoting=csv.QUOTE_ALL)).encode(),
@@ -157,13 +166,80 @@ def test_stray_quotation_marks_merge_no_rows_wherever_they_stand(stray, at, tmp_
     assert f"line {at + 2}: " in (said := capsys.readouterr().err) and "marks are read as text" in said
 
 
-def test_cells_that_were_quoted_on_purpose_stay_whole_and_doubt_is_said(tmp_path, capsys):
-    code = [{"prompt": "f", "answer": "def f():\n\tx = 1\n\treturn x"}]
-    assert rows_in(write(tmp_path / "a.tsv", as_table(code, "\t"))) == [f"$f[{code[0]['answer']}$]"]
-    assert "quot" not in capsys.readouterr().err
-    assert rows_in(write(tmp_path / "b.tsv", '"prompt"\t"answer"\n"a\tb\nc"\t"d"\n')) == ["$a\tb\nc[d$]"]
-    assert rows_in(write(tmp_path / "a.csv", 'prompt,answer\n"a,b\nc,d\ne",f\n')) == ["$a,b\nc,d\ne[f$]"]
-    assert "a.csv, line 2: a quoted cell holds lines that look like rows" in capsys.readouterr().err
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("between", ["a", '""', 'a""b', "", " a"])
+@pytest.mark.parametrize("column, span", [(0, 1), (1, 1), (0, 30), (1, 30), (1, 250)])
+def test_stray_quotation_marks_give_every_row_or_their_line(delimiter, between, column, span, tmp_path):
+    rows = [[f"what is {n}?", between if n % 4 == 3 else "a"] for n in range(300)]
+    rows[8][column], rows[8 + span][column] = '"So', '12"'
+    lines = "".join(delimiter.join(row) + "\n" for row in rows)
+    path = write(tmp_path / "a.csv", f"prompt{delimiter}answer\n{lines}")
+    try:
+        assert len(rows_in(path)) == 300
+    except UserError as error:
+        assert "a.csv, line 10: a quotation mark joins" in str(error)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "def f(a, b):\n\tx = 1;\n\treturn x, b",
+        "Roses\nare red,\nviolets are blue;\nand so, you",
+        "Dear Ann\nwell, yes\nyours, Bob",
+        "1,2\n3,4\n5,6",
+        "1\t2\n3\t4",
+        'He said:\n\n"Go"\n',
+    ],
+)
+def test_cells_of_several_lines_that_a_program_quoted_stay_whole(delimiter, cell, tmp_path):
+    records = [
+        {"prompt": "p", "answer": "a"},
+        {"prompt": "p", "answer": cell},
+        {"prompt": f"{cell}:", "answer": "a"},
+    ]
+    for number, own in enumerate([records[:2], records[::2], records]):
+        path = write(tmp_path / f"{number}.csv", as_table(own, delimiter))
+        assert rows_in(path) == [f"${record['prompt']}[{record['answer']}$]" for record in own]
+
+
+def test_a_quoted_header_or_other_such_cells_vouch_for_a_cell_that_looks_like_rows(tmp_path):
+    row, expected = '"a,b\nc,d\ne",f\n', "$a,b\nc,d\ne[f$]"
+    assert "quoting the header" in refusal(write(tmp_path / "a.csv", f"prompt,answer\n{row}"))
+    assert rows_in(write(tmp_path / "b.csv", f'"prompt",answer\n{row}')) == [expected]
+    assert rows_in(write(tmp_path / "c.csv", f"prompt,answer\n{row}" + 'p,"x\ny"\n' * 2))[0] == expected
+
+
+def test_an_unknown_word_above_phrases_is_their_header(tmp_path, capsys):
+    texts = [f"it is good {n}" for n in range(40)]
+    expected = load(write(tmp_path / "a.jsonl", json_lines(texts))).fingerprint
+    assert load(write(tmp_path / "a.csv", "review\n" + "\n".join(texts))).fingerprint == expected
+    assert "header" not in capsys.readouterr().err
+
+
+def test_a_folder_that_datasets_saved_is_read_with_its_splits_and_without_its_caches(tmp_path):
+    def rows(name):
+        return [{"prompt": f"{name}{n}=", "answer": "a"} for n in range(3)]
+
+    write(tmp_path / "saved/dataset_dict.json", '{"splits": ["train", "validation", "test"]}')
+    for split, names in {"train": "ab", "validation": "c", "test": "d"}.items():
+        folder, shards = (
+            tmp_path / "saved" / split,
+            [f"data-0000{n}-of-0000{len(names)}.arrow" for n in range(len(names))],
+        )
+        for shard, name in zip([*shards, "cache-1f2e.arrow"], [*names, "z"], strict=True):
+            write(folder / shard, as_arrow(rows(name)))
+        write(
+            folder / "state.json",
+            json.dumps({"_data_files": [{"filename": shard} for shard in shards]}, indent=2),
+        )
+        write(folder / "dataset_info.json", json.dumps({"features": {}}, indent=2))
+    data = load("saved")
+    found = [
+        "".join(row[1] for row in marked_rows(data, split)) for split in (data.train, data.val, data.test)
+    ]
+    assert found == ["aaabbb", "ccc", "ddd"]
+    assert rows_in("saved/test") == ["$d0=[a$]", "$d1=[a$]", "$d2=[a$]"]
 
 
 def test_a_large_table_is_judged_again_when_it_changes(tmp_path, monkeypatch):
@@ -189,9 +265,13 @@ PAGE = "<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells"),
         ("a.csv", 'prompt,answer\na,b\n"c,d\ne,f\n', "line 3: bad quoting"),
         ("a.csv", "prompt,answer,prompt\na,b,c\n", "two columns are named 'prompt'"),
-        ("a.csv", "1+1=,2\n2+2=,4\n", "among '1+1=', '2'"),
-        ("a.csv", "It was a dark night.\nIt rained.\n", "is no header"),
-        ("a.csv", "Ann sang\nBob slept\n", "is no header"),
+        ("a.csv", "1+1=,2\n2+2=,4\n", "starts with '1+1=', '2', so its header seems to be missing"),
+        ("a.csv", "cat,gato\ndog,perro\n", "header seems to be missing"),
+        ("a.csv", "7,7\n8,8\n", "add a header if it is missing"),
+        ("a.csv", "emma\nolivia\nava\n", "header seems to be missing"),
+        ("a.arrow", as_arrow([{"text": "a"}] * 4)[:-8], "not a whole Arrow file"),
+        ("a.csv", "It was a dark night.\nIt rained.\n", "header seems to be missing"),
+        ("a.csv", "Ann sang\nBob slept\n", "header seems to be missing"),
         ("a.xlsx", as_zip({"xl/workbook.xml": ""}), "save the sheet as CSV"),
         ("a.zip", as_zip({"a.txt": "text"})[:-9], "no zip archive"),
         ("a.txt.zst", zstandard.compress(b"text " * 99)[:-3], "cut off"),

@@ -26,6 +26,9 @@ ARGUMENTS = {
 BARE = "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}{{ eos_token }}{% endfor %}"
 BARE += "{{ 'a>' * add_generation_prompt }}"
 USER, ASSISTANT = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+RESULT = {"role": "tool", "content": "T"}
+NAMES_CALLS = BARE.replace("{{ eos", "{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}{{ eos")
+LEFT_OUT = "2 of 3 rows are left out: the chat template has no place for"
 PAIR = {"prompt": "p", "answer": "a"}
 CALL = {"type": "function", "function": {"name": "heat", "arguments": {"to": 3}}}
 
@@ -146,6 +149,10 @@ def after(tag):
     return BARE.replace("content", f"content.split({tag!r})[-1]")
 
 
+def without(role):
+    return BARE.replace("in messages", f"in messages if m.role != {role!r}")
+
+
 def test_the_plain_template_has_a_place_for_everything_and_so_has_its_vocabulary(tmp_path):
     turns = [
         USER,
@@ -166,11 +173,14 @@ def test_the_plain_template_has_a_place_for_everything_and_so_has_its_vocabulary
     [
         ({"reasoning_content": "R"}, {}, BARE, "2 of 3 chats lose reasoning"),
         ({"content": "<think>R</think>A"}, {}, after("</think>"), "lose reasoning"),
-        ({"content": "[T]R[/T]A"}, {}, after("[/T]"), "lose some of an answer"),
-        ({"tool_calls": [CALL]}, {}, BARE, "2 of 3 chats lose a tool call"),
-        ({"tool_calls": [CALL], "content": None}, {}, BARE, "2 of 3 rows are left out: an answer would be empty"),
-        ({}, {"tools": [{"name": "heat"}]}, BARE, "2 of 3 chats lose the list of tools"),
-        ({}, {"system": "S"}, BARE.replace("in messages", "in messages if m.role != 'system'"), "lose a system prompt"),
+        ({"content": "[T]R[/T]A"}, {}, after("[/T]"), f"{LEFT_OUT} some of an answer"),
+        ({"tool_calls": [CALL]}, {}, BARE, f"{LEFT_OUT} a tool call"),
+        ({"tool_calls": [CALL], "content": None}, {}, BARE, f"{LEFT_OUT} a tool call"),
+        ({"tool_calls": [{"n": 7}]}, {}, BARE, f"{LEFT_OUT} a tool call"),
+        ({"tool_calls": [{"name": "say", "arguments": {"words": "hi"}}]}, {}, NAMES_CALLS, f"{LEFT_OUT} a tool call"),
+        ({}, {"tools": [{"name": "heat"}]}, BARE, f"{LEFT_OUT} the list of tools"),
+        ({}, {"system": "S"}, without("system"), f"{LEFT_OUT} a system prompt"),
+        ({}, {"messages": [USER, RESULT, ASSISTANT]}, without("tool"), f"{LEFT_OUT} a tool's result"),
         ({"plan": "P"}, {}, BARE, "does not read these keys of turns: 'plan'"),
         ({"content": "WRONG", "weight": 0}, {}, BARE, "2 of 3 rows are left out: each of their answers has"),
         ({"content": "WRONG"}, {"label": False}, BARE, "2 of 3 rows are left out: their 'label' is false"),
@@ -184,6 +194,15 @@ def test_what_is_lost_is_counted_at_every_start(turn, beside, template, said, tm
     assert said in description and description.count("warning") == 1
     load_whole(Config(dataset=path), tokenizer)
     assert said in capsys.readouterr().err
+
+
+def test_a_chat_is_kept_if_its_answers_depend_on_nothing_that_is_lost(tmp_path):
+    rows = [
+        {"messages": [USER, ASSISTANT, RESULT]},
+        {"system": "Use heat.", "messages": [USER, ASSISTANT], "tools": [{"name": "heat"}]},
+    ]
+    path = write(tmp_path / "a.jsonl", json_lines(rows))
+    assert rows_in(path, with_template(without("tool"))) == ["u>Q$a>[A$]", "s>Use heat.$u>Q$a>[A$]"]
 
 
 def test_a_file_of_which_the_template_empties_every_answer_is_refused(tmp_path):
@@ -222,9 +241,9 @@ def test_a_label_may_be_the_answer(tmp_path):
         ),
         # It takes arguments only as text.
         (
-            BARE.replace("{{ eos", "{% for c in m.tool_calls %}{{ ':' + c.function.arguments }}{% endfor %}{{ eos"),
+            NAMES_CALLS.replace(".name", ".name + c.function.arguments"),
             [USER, ASSISTANT | {"tool_calls": [CALL]}],
-            'u>Q$a>[A:{"to": 3}$]',
+            'u>Q$a>[Aheat{"to": 3}$]',
         ),
         # It ends the reasoning as it ends a turn.
         (

@@ -67,7 +67,7 @@ def test_fields_are_joined_as_training_joins_them(read, capsys):
         ("\n \n", "is empty"),
         ('{"a": "1", "b": "2"}', "which of 'a', 'b' is the prompt"),
         ('{"prompt": "1"}\n{"id": 2}', "line 2: there is no 'prompt'"),
-        ('{"prompt": "1"}\n{"prompt": ["2"]}', "line 2: 'prompt' is not text"),
+        ('{"prompt": "1"}\n{"prompt": {"n": "2"}}', "line 2: 'prompt' is not text"),
         ('{"prompt": "1"}\n{"prompt": ', "line 2: bad JSON"),
         (json.dumps({"messages": CHAT}), "add --chat"),
         ("\1\0\0\0", "holds no prompts"),
@@ -84,8 +84,8 @@ def test_a_table_without_a_header_loses_no_prompt_unsaid(read, capsys):
     assert (
         read("p.csv", "prompt\nAnn sang\n") == [Prompt("Ann sang")] and "warn" not in capsys.readouterr().err
     )
-    assert read("p.csv", "cat\ndog\n") == [Prompt("dog")]
-    assert "'cat', which is taken for its header" in capsys.readouterr().err
+    with pytest.raises(UserError, match="starts with 'cat', so its header seems to be missing"):
+        read("p.csv", "cat\ndog\n")
     assert read("p.csv", "Ann sang\nstory\nBob slept\n") == [Prompt("Bob slept")]
     assert "rows above the header are passed over (1)" in capsys.readouterr().err
 
