@@ -23,7 +23,7 @@ from typing import Any
 from nanobst.errors import UserError, require, run_script, say, warn
 from nanobst.experiments.curves import Axis
 from nanobst.experiments.experiment import USUAL_SEEDS, Experiment, SuiteOptions
-from nanobst.experiments.results import SOLVED_AT, csv_table, markdown_table, result_of
+from nanobst.experiments.results import EXPERIMENT, SOLVED_AT, csv_table, markdown_table, result_of
 from nanobst.keys import TRUTH, key, keys_of
 from nanobst.prelude import before_imports
 
@@ -58,12 +58,12 @@ if __name__ == "__main__" and asks_for_suite(sys.argv):
 elif __name__ == "__main__":
     before_imports(Options, __doc__)
 
-from nanobst.atomic import write_text
 from nanobst.experiments import (
     arms,
     grid,
     intervals,
     launching,
+    outputs,
     pictures,
     protocol,
     report,
@@ -74,6 +74,9 @@ from nanobst.experiments import (
 from nanobst.experiments.summary import summarise
 from nanobst.overrides import read_overrides
 
+GRID_FILES = ("results.csv", "results.md", "results.png")
+EXPERIMENT_FILES = (*GRID_FILES, "results.tex", "summary.csv", EXPERIMENT)
+
 
 def main(argv: list[str]) -> None:
     if asks_for_suite(argv):
@@ -81,16 +84,18 @@ def main(argv: list[str]) -> None:
         return suite.main(SuiteOptions(**read_overrides(SuiteOptions, ours)), shared)
     options, vary, shared = read_arguments(argv)
     out_dir = Path(options.out_dir).expanduser()
+    outputs.claim(out_dir / name for name in (GRID_FILES if options.arms is None else EXPERIMENT_FILES))
     if options.arms is None:
         run_grid(grid.plan(shared, vary, options.seeds, out_dir), out_dir, options)
     else:
-        run_experiment(arms.read_arms(options, shared), out_dir, options)
+        run_experiment(shared, out_dir, options)
 
 
-def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) -> None:
+def run_experiment(shared: list[str], out_dir: Path, options: Options) -> None:
+    seeds = list(dict.fromkeys(options.seeds or USUAL_SEEDS))
+    all_arms = arms.read_arms(options, shared, len(seeds))
     intervals.scipy_stats()  # to ask for it now, and not after the runs
     with_picture = can_draw()
-    seeds = list(dict.fromkeys(options.seeds or USUAL_SEEDS))
     with launching.claim(out_dir) as held_files:
         how = launching.How(
             held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
@@ -105,13 +110,9 @@ def run_experiment(all_arms: list[arms.Arm], out_dir: Path, options: Options) ->
             summary.notes.append(
                 "There is no test split, so these rows also chose the keys; test_dataset gives one."
             )
-        protocol.write_files(
-            summary, results, searches, tuning.tuning_seed(seeds), out_dir, options.solved_at
-        )
-        (out_dir / "results.png").unlink(missing_ok=True)
-        if with_picture:
-            pictures.save(summary_files.draw(summary), out_dir / "results.png")
-    say(f"wrote {', '.join(map(str, [out_dir / 'summary.csv', *sorted(out_dir.glob('results.*'))]))}")
+        files = protocol.tables(summary, results, searches, tuning.tuning_seed(seeds), options.solved_at)
+        picture = pictures.rendered(summary_files.draw(summary)) if with_picture else None
+        write_files(out_dir, {**files, "results.png": picture})
     report.print_table(summary_files.as_text(summary))
     protocol.refuse_failures(runs)
 
@@ -180,18 +181,21 @@ def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list
 def write_results(runs: list[grid.Run], out_dir: Path, options: Options, with_picture: bool) -> None:
     results = [result_of(run) for run in runs]
     table = markdown_table(results, options.solved_at)
-    write_text(out_dir / "results.csv", csv_table(results, options.solved_at))
-    write_text(out_dir / "results.md", table)
-    finished = [result for result in results if result.status == "finished"]
-    (out_dir / "results.png").unlink(missing_ok=True)  # an older picture would not match the table
+    finished, picture = [result for result in results if result.status == "finished"], None
     if finished and with_picture:
         axes: tuple[Axis, ...] = ("flops", "tokens", "seconds")
         budgets = [axis for axis in axes if finished[0].config.get(f"max_{axis}")]
         against = options.against or (budgets[0] if budgets else "steps")
         panels = "loss,accuracy" if any("val_accuracy" in result.curves for result in finished) else "loss"
-        report.save_picture(finished, out_dir / "results.png", panels, against=against)
+        picture = pictures.rendered(report.figure_of(finished, panels, against=against))
     report.print_table(table)
-    say(f"wrote {', '.join(str(path) for path in sorted(out_dir.glob('results.*')))}")
+    rows = csv_table(results, options.solved_at)
+    write_files(out_dir, {"results.csv": rows, "results.md": table, "results.png": picture})
+
+
+def write_files(out_dir: Path, files: dict[str, str | bytes | None]) -> None:
+    outputs.write({out_dir / name: content for name, content in files.items()})
+    say(f"wrote {', '.join(str(out_dir / name) for name, content in files.items() if content)}")
 
 
 def can_draw() -> bool:

@@ -17,6 +17,7 @@ from nanobst.user_files import locate
 
 Options = TypeVar("Options")
 HELP = ("-h", "--help")
+MAX_VALUES = 100_000  # of one key; range(10**9) costs nothing until each of its values is checked
 IGNORE = "ignore_keys"  # a flag that lists keys of other models, so that one command can serve them all
 
 
@@ -156,6 +157,8 @@ def _take_value(spec: Field | None, rest: list[str]) -> str:
 
 def _value(spec: Field, setting: Setting) -> Any:
     try:
+        if isinstance(setting.value, range | list | tuple) and setting.value[MAX_VALUES:]:
+            raise UserError(f"{spec.name} has over {MAX_VALUES:,} values, which is the limit; list fewer")
         return checked(spec, setting.value)
     except UserError as error:
         raise UserError(f"{setting.file}: {error}" if setting.file else str(error)) from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from nanobst.nn.bst_keys import BSTKeys
 from nanobst.overrides import IGNORE, literal, nearest
 
 OURS = ("seed", "out_dir", "experiment_name", "save_best_checkpoint")
+MAX_COMBINATIONS = 10_000
 NO_OTHER_LIMIT = {"max_iters": 10**9, "max_epochs": 0, "max_tokens": 0, "max_seconds": 0}
 
 
@@ -50,7 +52,7 @@ def _blaming(arm: str) -> Iterator[None]:
         raise UserError(f"the arm {arm}: {error}") from error.__cause__
 
 
-def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
+def read_arms(experiment: Experiment, shared: list[str], seeds: int = 1) -> list[Arm]:
     """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
     specs = experiment.arms or {}
     if not specs or not all(
@@ -64,6 +66,7 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
         raise UserError(
             f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}"
         )
+    _refuse_too_many_runs(experiment, seeds)
 
     owns = {
         name: {k: x for k, x in spec.items() if k not in ("config", "tune")} for name, spec in specs.items()
@@ -77,9 +80,9 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
     for name, words in arguments.items():
         with _blaming(name):
             accepted[name] = grid.own_keys(words)
-    arms, has_key = [], {}
+    arms, has_key, everyones = [], {}, set().union(*accepted.values())
     for name, words in arguments.items():
-        if foreign := set().union(*accepted.values()) - accepted[name] - set(owns[name]):
+        if foreign := everyones - accepted[name] - set(owns[name]):
             words.append(f"--{IGNORE}={','.join(sorted(foreign))}")
         with _blaming(name):
             has_key[name] = accepted[name] - _unread_keys(words)
@@ -100,6 +103,36 @@ def read_arms(experiment: Experiment, shared: list[str]) -> list[Arm]:
             f"tune names {name}, which no arm has; " + (f"did you mean {near}?" if near else "drop it")
         )
     return arms
+
+
+def _refuse_too_many_runs(experiment: Experiment, seeds: int) -> None:
+    """Before any arm's files are read, so each counts as having every key of `tune`."""
+    budgets, runs = max(len(set(experiment.budgets)), 1), 0
+    shared = _counts(experiment.tune)
+    for spec in (experiment.arms or {}).values():
+        if (combinations := math.prod((shared | _counts(spec.get("tune"))).values())) > MAX_COMBINATIONS:
+            raise UserError(
+                f"tune has over {MAX_COMBINATIONS:,} combinations, which is the limit; list fewer values"
+            )
+        trials = min(experiment.trials, combinations)
+        runs += seeds * budgets + (trials if trials > 1 else 0) * (1 if experiment.tune_once else budgets)
+        if runs > grid.MAX_RUNS:
+            raise UserError(
+                f"this experiment has over {grid.MAX_RUNS:,} runs, which is the limit; use fewer arms, seeds or trials"
+            )
+
+
+def _counts(choices: Mapping[str, Any] | None) -> dict[str, int]:
+    """How many values each key has, counted only to just past the limit."""
+    counts = {}
+    for name, values in (choices or {}).items():
+        first = values[: MAX_COMBINATIONS + 1] if isinstance(values, list | tuple | range) else ()
+        if not 0 < len(first) == len(set(map(repr, first))):
+            raise UserError(
+                f"tune gives {name} {values!r:.100}; list its values once each, as in [1e-3, 3e-3]"
+            )
+        counts[name] = len(first)
+    return counts
 
 
 def from_vary(vary: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]:
@@ -128,9 +161,6 @@ def from_flags(flag: str, specs: Sequence[str]) -> dict[str, Any]:
 
 
 def _candidates(arm: str, choices: Mapping[str, Any], trials: int) -> list[dict[str, Any]]:
-    for name, values in choices.items():
-        if not (isinstance(values, list | tuple | range) and 0 < len(values) == len(set(map(repr, values)))):
-            raise UserError(f"tune gives {name} {values!r}; list its values once each, as in [1e-3, 3e-3]")
     if choices and not trials:
         say(f"with trials=0, {arm} does not tune {', '.join(choices)}")
     return tuning.spread(choices, trials) or [{}]
@@ -169,7 +199,8 @@ def _files(config: Any) -> list[str]:
 def _flags(keys: Mapping[str, Any]) -> list[str]:
     specs = keys_of(Config)
     for name, value in keys.items():
-        if callable(value) or (name in specs and checked(specs[name], value) != _as_a_flag(name, value)):
+        is_code = callable(value) or isinstance(value, range)
+        if is_code or (name in specs and checked(specs[name], value) != _as_a_flag(name, value)):
             raise UserError(
                 f"{name}={value!r} cannot be a flag; set it in a config file, and name that as a `config`"
             )

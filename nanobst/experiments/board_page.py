@@ -12,7 +12,7 @@ from typing import Any
 
 from nanobst.atomic import write_text
 from nanobst.errors import UserError, require, run_script, say
-from nanobst.experiments import board, pictures, summary_files, tuning
+from nanobst.experiments import board, outputs, pictures, summary_files, tuning
 from nanobst.experiments.board import Board
 from nanobst.experiments.results import aligned
 from nanobst.experiments.summary import Row, Summary, summarise
@@ -171,8 +171,12 @@ def main(argv: list[str]) -> None:
         raise UserError(f"this command takes no {words[0]}; its one flag is --out_dir")
     out_dir = Path(options.out_dir).expanduser() if options.out_dir else checkout_root() / "docs"
     boards = [board.read(task) for task in board.TASKS]
-    pictures.save(draw(boards), out_dir / "leaderboard.png")
-    write_text(out_dir / "results.md", page(boards))
+    if out_dir.resolve() == checkout_root() / "docs":  # these two are ours, and git keeps their history
+        pictures.save(draw(boards), out_dir / "leaderboard.png")
+        write_text(out_dir / "results.md", page(boards))
+    else:
+        picture = pictures.rendered(draw(boards))
+        outputs.write({out_dir / "leaderboard.png": picture, out_dir / "results.md": page(boards)})
     say(f"wrote {out_dir / 'results.md'}, {out_dir / 'leaderboard.png'}")
     print(overview(boards), end="")
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from nanobst import code_files, run_record
 from nanobst.atomic import write_text
@@ -143,7 +143,8 @@ def plan(shared: list[str], vary: Mapping[str, list[str]], seeds: Sequence[int],
                 )
     if len(errors) == len(arms):
         raise errors[0]
-    return sorted(runs, key=lambda run: seeds.index(run.seed) if seeds else 0)
+    places = {seed: place for place, seed in enumerate(dict.fromkeys(seeds))}
+    return sorted(runs, key=lambda run: places.get(run.seed, 0))
 
 
 def _arms(shared: list[str], vary: Mapping[str, list[str]]) -> list[tuple[dict[str, str], list[str]]]:
@@ -234,6 +235,8 @@ def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool =
     outdated, accepted = [], []
     for run in runs:
         is_finished = run_folder.is_finished_run(run.folder)
+        if (run.folder / RECORD).exists() and "keys" not in read_json_object(run.folder / RECORD):
+            _refuse_to_replace(run.folder / RECORD)
         if run.failure or not (is_finished or run_folder.holds_a_run(run.folder)):
             continue
         seed = read_json_object(run.folder / "config.json").get("seed", run.seed)
@@ -247,6 +250,8 @@ def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool =
             run.threads, run.finished = read_json_object(run.folder / RECORD).get("threads", 0), is_finished
             accepted += [(run, changes)] if changes else []
         elif overwrite:
+            if stranger := run_folder.foreign_file(run.folder):
+                _refuse_to_replace(stranger)
             outdated.append((run, change))
         else:
             raise UserError(
@@ -267,11 +272,15 @@ def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool =
             run_folder.clear(run.folder)
 
 
+def _refuse_to_replace(path: Path) -> NoReturn:
+    raise UserError(f"a run would replace {path}, which nanoBST did not write; use another --out_dir")
+
+
 def _warn_of_other_seeds(runs: Sequence[Run]) -> None:
     """This command leaves them alone, but the user may take them for more seeds of the same arm."""
     ours, keys = {run.folder for run in runs}, {run.label: run.keys for run in runs if not run.failure}
     for path in sorted(runs[0].folder.parent.glob(f"*/{RECORD}")):
-        label = None if path.parent in ours else read_json_object(path).get("label")
+        label = None if path.parent in ours else run_record.read_json(path).get("label")
         if label in keys and (change := in_words(text for _, text in changes_of(path.parent, keys[label]))):
             warn(
                 f"{path.parent} is from another command ({change}) and is not in these results; move it elsewhere"

@@ -1,5 +1,7 @@
 """Which runs share a label, and so a row and a band: only those that differ in nothing but their seed."""
 
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanobst.errors import UserError, say, warn
@@ -43,19 +45,19 @@ def _each_once(paths: list[list[Path]]) -> list[list[Result]]:
 def _label(results: list[Result]) -> None:
     """Give runs whose keys differ only in the seed one label, and say which keys tell the others apart."""
     has_several_homes = len({result.folder.resolve().parent for result in results}) > 1
-    firsts: list[Result] = []
+    firsts: dict[str, tuple[str, set[int]]] = {}  # by settings: the label, and the seeds that have it
     for result in results:
         if result.label != str(result.folder) and result.config:  # compare.py named it
             result.label = f"{result.folder.parent}: {result.label}" if has_several_homes else result.label
         elif result.seed is not None:
-            first = next((first for first in firsts if first.settings == result.settings), None)
-            if first is None:
-                firsts.append(result)
-            elif result.seed not in [other.seed for other in results if other.label == first.label]:
-                result.label = first.label
+            label, seeds = firsts.setdefault(
+                json.dumps(result.settings, sort_keys=True), (result.label, set())
+            )
+            result.label = result.label if result.seed in seeds else label
+            seeds.add(result.seed)
     settings = [result.settings for result in results]
     known = [own for own in settings if own]
-    differing = [name for own in known for name in own if own[name] != known[0].get(name, own[name])]
+    differing = dict.fromkeys(name for own in known for name, x in own.items() if x != known[0].get(name, x))
     for result, own in zip(results, settings, strict=True):
         result.varied = {name: own.get(name) for name in differing} | result.varied
 
@@ -71,45 +73,51 @@ def _relabel(results_of_each: list[list[Result]], text: str) -> None:
         result.label = label
 
 
+@dataclass
+class _Row:
+    first: Result
+    seeds: set[int | None] = field(default_factory=set)
+    kinds: dict[str, Result] = field(default_factory=dict)  # one run for all that differ only in their seed
+
+
 def _keep_apart(results: list[Result], accept_changes: bool) -> None:
     """Split each label into rows of runs that agree. A row after the first is named after a folder of its own."""
 
-    def stands_between(result: Result, row: list[Result]) -> list[tuple[str, str]]:
-        found = [change for other in row for change in _changes(other, result)]
+    def stands_between(result: Result, row: _Row) -> list[tuple[str, str]]:
+        found = [("seed", f"both have seed {result.seed}")] * (
+            result.seed is not None and result.seed in row.seeds
+        )
+        found += [change for other in row.kinds.values() for change in _changes(other, result)]
         return [(name, text) for name, text in found if not (accept_changes and is_acceptable(name))]
 
-    rows_of: dict[str, list[list[Result]]] = {}
+    rows_of: dict[str, list[_Row]] = {}
     for result in results:
-        rows = rows_of.setdefault(result.label, [[]])
+        rows = rows_of.setdefault(result.label, [_Row(result)])
         row = next((row for row in rows if not stands_between(result, row)), None)
         if row is None:
             changes = stands_between(result, rows[0])
             is_only_code = all(is_acceptable(name) for name, _ in changes)
             warn(
-                f"{result.folder} is not averaged with {rows[0][0].folder} ({in_words(text for _, text in changes)})"
+                f"{result.folder} is not averaged with {rows[0].first.folder} ({in_words(text for _, text in changes)})"
                 + "; add --accept_changes if that cannot change the result" * is_only_code
             )
-            rows.append(row := [])
+            rows.append(row := _Row(result))
             result.label = f"{result.label} ({result.folder})"
-        elif row:
-            if accepted := _changes(row[0], result):
-                say(f"{result.folder}: accepting that {in_words(text for _, text in accepted)}")
-            result.label = row[0].label
-        row.append(result)
+        elif accept_changes and (accepted := _changes(row.first, result)):
+            say(f"{result.folder}: accepting that {in_words(text for _, text in accepted)}")
+        result.label = row.first.label
+        row.seeds.add(result.seed)
+        kind = [result.settings, *((launch.step, launch.facts | {"seed": 0}) for launch in result.launches)]
+        row.kinds.setdefault(repr(kind), result)
 
 
 def _changes(one: Result, other: Result) -> list[tuple[str, str]]:
     """Why two runs are not two seeds of one experiment, as far as their folders tell."""
-    found = [("seed", f"both have seed {one.seed}")] if one.seed == other.seed is not None else []
     if one.launches and other.launches:
-        found += differences(*(run.launches[0].facts | {"seed": 0} for run in (one, other))).items()
+        found = list(differences(*(run.launches[0].facts | {"seed": 0} for run in (one, other))).items())
         ours, theirs = (changes_on_the_way(run.launches) for run in (one, other))
         found += [change for change in ours + theirs if (change in ours) != (change in theirs)]
-        last = differences(*(run.launches[-1].digests for run in (one, other)))
-        return found + list(last.items())
-    if one.config and other.config:
-        shared = one.settings.keys() & other.settings.keys()
-        found += differences(
-            *({key: run.settings[key] for key in sorted(shared)} for run in (one, other))
-        ).items()
-    return found
+        return found + list(differences(*(run.launches[-1].digests for run in (one, other))).items())
+    shared = sorted(one.settings.keys() & other.settings.keys())
+    ours_and_theirs = (run.settings for run in (one, other))
+    return list(differences(*({key: own[key] for key in shared} for own in ours_and_theirs)).items())

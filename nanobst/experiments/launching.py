@@ -93,9 +93,11 @@ def choose_slots(runs: Sequence[Run], jobs: int) -> list[Slot]:
     """By default, a run on each GPU or, without any, as many as the cores have room for."""
     devices = {run.keys.get("device", "auto") for run in runs}
     if devices <= {"auto", "cuda"} and (count := torch.cuda.device_count()):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        # ROCm reads both, and its own variable wins.
+        names = ["HIP_VISIBLE_DEVICES"] * bool(torch.version.hip) + ["CUDA_VISIBLE_DEVICES"]
+        visible = next(filter(None, map(os.environ.get, names)), "")
         gpus = visible.split(",")[:count] if visible else [str(number) for number in range(count)]
-        return [{"CUDA_VISIBLE_DEVICES": gpus[job % count].strip()} for job in range(jobs or count)]
+        return [dict.fromkeys(names, gpus[job % len(gpus)].strip()) for job in range(jobs or len(gpus))]
     has_accelerator = torch.cuda.device_count() > 0 or torch.backends.mps.is_available()
     room = cores() // max(run.threads for run in runs) if devices == {"cpu"} or not has_accelerator else 1
     return [{} for _ in range(jobs or room or 1)]

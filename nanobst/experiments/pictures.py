@@ -1,5 +1,6 @@
 """What the pictures of reports, experiments and probes have in common."""
 
+import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -42,7 +43,12 @@ def finish(figure: Any, handles: Sequence[Any], names: Sequence[str], columns: i
         text.set_parse_math(False)  # a $ in a name is a dollar sign
 
 
+def rendered(figure: Any, suffix: str = ".png") -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format=suffix[1:].lower(), bbox_inches="tight")
+    return buffer.getvalue()
+
+
 def save(figure: Any, out: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(out) as file:
-        figure.savefig(file, format=out.suffix[1:].lower(), bbox_inches="tight")
+        file.write(rendered(figure, out.suffix))

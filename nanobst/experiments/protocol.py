@@ -4,6 +4,7 @@ It follows AlgoPerf (Dahl et al., 2023) in giving each arm as many trials, and W
 arm and budget alone and judging only whole runs.
 """
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanobst.atomic import write_text
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments import grid, launching, summary_files, tuning
 from nanobst.experiments.arms import Arm
@@ -89,10 +89,6 @@ def trial_runs(arms: Sequence[Arm], budgets: Sequence[float], seed: int, out_dir
 
 def announce(arms: Sequence[Arm], trials: int, tuning_runs: int, seeds: int, budgets: int) -> None:
     reported = len(arms) * seeds * budgets
-    if tuning_runs + reported > grid.MAX_RUNS:
-        raise UserError(
-            f"this experiment has over {grid.MAX_RUNS:,} runs, which is the limit; use fewer seeds or trials"
-        )
     say(
         f"this experiment makes {tuning_runs + reported} runs: {tuning_runs} to tune, and {reported} to report "
         f"({len(arms)} arm{'s' * (len(arms) > 1)}, {seeds} seeds"
@@ -113,15 +109,16 @@ def choose_winners(
     """`trials` as `trial_runs` orders them. Their test scores are dropped unseen."""
     results = [_without_test(result_of(run)) for run in trials]
     metric, searches = choose_metric(results, metric_name, higher_is_better), []
-    while results:
-        arm = next(arm for arm in arms if arm.name == results[0].varied["arm"])
-        own, results = results[: len(arm.candidates)], results[len(arm.candidates) :]
+    by_name = {arm.name: arm for arm in arms}
+    for first in (rest := iter(results)):
+        arm = by_name[first.varied["arm"]]
+        own = [first, *itertools.islice(rest, len(arm.candidates) - 1)]
         scores = [metric.last(result, "val") for result in own]
-        search = Search(arm, float(own[0].varied.get("max_flops", 0)), scores, tuning.best_trial(own, metric))
-        say(f"{search.name} keeps {_spelled(search.winner)}")
+        search = Search(arm, float(first.varied.get("max_flops", 0)), scores, tuning.best_trial(own, metric))
         if all(map(has_diverged, own)):
-            warn(f"every trial of {search.name} diverged; give it lower rates to choose from")
-        elif search.edges:
+            raise UserError(f"every trial of {search.name} diverged; give it lower rates to choose from")
+        say(f"{search.name} keeps {_spelled(search.winner)}")
+        if search.edges:
             warn(f"{search.name} may do better outside its range: {'; '.join(search.edges)}")
         searches.append(search)
     return searches, metric
@@ -141,9 +138,12 @@ def reported_runs(
     out_dir: Path,
 ) -> list[grid.Run]:
     """Seed by seed. A budget that was not tuned keeps the keys of the one that was."""
+    winners: dict[str, list[dict[str, Any]]] = {}
+    for search in searches:
+        winners.setdefault(search.arm.name, []).append(search.winner)
 
     def tuned_keys(arm: Arm, place: int) -> dict[str, Any]:
-        own = [search.winner for search in searches if search.arm is arm] or arm.candidates
+        own = winners.get(arm.name, arm.candidates)
         return own[min(place, len(own) - 1)]
 
     return [
@@ -162,24 +162,16 @@ def refuse_failures(runs: Sequence[grid.Run]) -> None:
         )
 
 
-def write_files(
-    summary: Summary,
-    results: Sequence[Result],
-    searches: Sequence[Search],
-    seed: int,
-    out_dir: Path,
-    solved_at: float,
-) -> None:
+def tables(
+    summary: Summary, results: Sequence[Result], searches: Sequence[Search], seed: int, solved_at: float
+) -> dict[str, str]:
+    """The text of each file of results."""
     heading = ["## Tuning\n", f"Each trial is a whole run on seed {seed}, which is not reported.\n"]
     markdown = [
         summary_files.as_markdown(summary),
         *heading * bool(searches),
         tuning_table(searches, summary.metric),
     ]
-    write_text(out_dir / "results.md", "\n".join(markdown))
-    write_text(out_dir / "results.tex", summary_files.as_latex(summary))
-    write_text(out_dir / "results.csv", csv_table(results, solved_at))
-    write_text(out_dir / "summary.csv", summary_files.as_csv(summary))
     facts = {  # from these, `nanobst report` gives the same summary
         "baseline": summary.baseline,
         "metric": summary.metric.name,
@@ -187,7 +179,13 @@ def write_files(
         "solved_at": solved_at,
         "runs": [result.folder.name for result in results],
     }
-    write_text(out_dir / EXPERIMENT, json.dumps(facts, indent=2) + "\n")
+    return {
+        "summary.csv": summary_files.as_csv(summary),
+        "results.csv": csv_table(results, solved_at),
+        "results.md": "\n".join(markdown),
+        "results.tex": summary_files.as_latex(summary),
+        EXPERIMENT: json.dumps(facts, indent=2) + "\n",
+    }
 
 
 def tuning_table(searches: Sequence[Search], metric: Metric) -> str:

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanobst._text import encodable
-from nanobst.atomic import write_text
 from nanobst.errors import UserError, require, run_script, say, warn
-from nanobst.experiments import pictures, summary_files
+from nanobst.experiments import outputs, pictures, summary_files
 from nanobst.experiments.curves import Axis, Curves, along, band, find_metrics
 from nanobst.experiments.grouping import read_runs
 from nanobst.experiments.metric import choose_metric
@@ -89,16 +88,17 @@ def draw(
 ) -> Any:
     """A matplotlib Figure. It is made without pyplot, so it needs no display."""
     figures, lines = require("matplotlib.figure", "plot"), require("matplotlib.lines", "plot")
-    names = list(dict.fromkeys(labels))
-    colours = pictures.colours(len(names))
+    runs_of: dict[str, list[Curves]] = {}
+    for curves, label in zip(runs, labels, strict=True):
+        runs_of.setdefault(label, []).append(curves)
+    colours = pictures.colours(len(runs_of))
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = math.ceil(len(panels) / across)
     figure = figures.Figure(figsize=(4.8 * across, 3.4 * down + 0.5), dpi=130, layout="constrained")
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, number, title=panel.title, xlabel=AXIS_TITLES[against])
         shown = {}
-        for name, colour in zip(names, colours, strict=True):
-            own = [curves for curves, label in zip(runs, labels, strict=True) if label == name]
+        for own, colour in zip(runs_of.values(), colours, strict=True):
             for column, line in panel.columns.items():
                 if seeds := [along(curves, column, against) for curves in own if column in curves]:
                     x, mean, low, high = band(seeds)
@@ -113,16 +113,14 @@ def draw(
         if "val_accuracy" in shown:
             axes.set_ylim(-0.03, 1.03)
     handles = [lines.Line2D([], [], color=colour, linewidth=3) for colour in colours]
-    names = [f"{name} ({labels.count(name)} runs)" if labels.count(name) > 1 else name for name in names]
+    names = [f"{name} ({len(own)} runs)" if len(own) > 1 else name for name, own in runs_of.items()]
     pictures.finish(figure, handles, names, columns=2 * across)
     if title:
         figure.suptitle(title, parse_math=False)
     return figure
 
 
-def save_picture(
-    results: Sequence[Result], out: Path, panels: str, title: str = "", against: Axis = "steps"
-) -> None:
+def figure_of(results: Sequence[Result], panels: str, title: str = "", against: Axis = "steps") -> Any:
     """A metric that means nothing for a run's data is drawn only if `panels` names that very column."""
     named = {name.strip() for name in panels.split(",")}
     runs = [
@@ -133,8 +131,7 @@ def save_picture(
         has_trained = any(steps[-1] > 0 for steps, _ in result.curves.values())
         if against != "steps" and against not in result.curves and has_trained:
             raise UserError(f"{result.folder} has no {against} column in its metrics; use --against=steps")
-    figure = draw(runs, [result.label for result in results], choose_panels(panels, runs), title, against)
-    pictures.save(figure, out)
+    return draw(runs, [result.label for result in results], choose_panels(panels, runs), title, against)
 
 
 def print_table(table: str) -> None:
@@ -183,7 +180,7 @@ def _summary(results: Sequence[Result], options: Options, is_needed: bool) -> Su
 
 def main(argv: list[str]) -> None:
     folders, options = read_command(Options, argv, __doc__)
-    out, table = Path(options.out).expanduser(), Path(options.table).expanduser()
+    out, table, verdicts = (Path(name).expanduser() for name in (options.out, options.table, options.summary))
     pictures.check_name(out)
     kind = table.suffix.lower()
     if options.table and kind not in (".md", ".csv", ".tex"):
@@ -192,9 +189,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--summary={options.summary} must end in .csv; --table writes .md and .tex")
     check_threshold(options.solved_at)
     paths = [find_metrics(folder) for folder in folders or ["out"]]
-    for flag, file in ("table", table), ("summary", Path(options.summary).expanduser()):
-        if file.name == "metrics.csv" or file.resolve() in [path.resolve() for own in paths for path in own]:
-            raise UserError(f"--{flag}={file} would replace a run's metrics; choose another name")
+    outputs.claim(path for path in (out, table, verdicts) if path.name)
     if len(folders) == 1:
         paths[0], options = _as_in_its_experiment(Path(folders[0]).expanduser(), paths[0], options)
 
@@ -212,16 +207,12 @@ def main(argv: list[str]) -> None:
             ".tex": summary_files.as_latex(summary),
         }
     files = {table: tables[kind]} if options.table else {}
-    files |= (
-        {Path(options.summary).expanduser(): summary_files.as_csv(summary)}
-        if options.summary and summary
-        else {}
-    )
+    files |= {verdicts: summary_files.as_csv(summary)} if options.summary and summary else {}
     for file, contents in files.items():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_text(file, contents)
+        outputs.write({file: contents})
         say(f"wrote {file}")
-    save_picture(results, out, options.panels, options.title, options.against)
+    figure = figure_of(results, options.panels, options.title, options.against)
+    outputs.write({out: pictures.rendered(figure, out.suffix)})
     say(f"wrote {out}")
 
 

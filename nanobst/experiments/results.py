@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import math
 import re
 import statistics
@@ -11,16 +10,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanobst.errors import warn
+from nanobst.errors import UserError
 from nanobst.experiments.curves import Curves, read_metrics
-from nanobst.run_record import MAX_JSON_BYTES, Launch, launches, settings_of
+from nanobst.run_record import Launch, launches, read_json, settings_of
 from nanobst.saved_config import BUDGETS
 
 if TYPE_CHECKING:
     from nanobst.experiments.grid import Run
 
 RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
-EXPERIMENT = "experiment.json"  # beside the runs of an experiment: see protocol.write_files
+EXPERIMENT = "experiment.json"  # beside the runs of an experiment: see protocol.tables
 SOLVED_AT = 0.9
 SPENT = 0.99  # a run that got this far has had its budget
 TOTALS = ("flops", "tokens", "seconds", "peak_memory")
@@ -81,16 +80,9 @@ class Result:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or, with a warning, damaged."""
-    if not path.is_file():
-        return {}
-    try:
-        value = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_JSON_BYTES else None
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        warn(f"{path} is not the JSON that we wrote, so it is ignored")
-        return {}
+    """Empty if the file is missing. Without what a damaged one said, a table could be wrong."""
+    if not (value := read_json(path)) and path.is_file():
+        raise UserError(f"{path} is damaged, or not the JSON that we wrote; restore it, or move it away")
     return value
 
 
@@ -101,7 +93,7 @@ def read_result(metrics: Path) -> Result:
     config, info, record = (read_json_object(folder / name) if is_a_run else {} for name in beside)
     label = str(record.get("label") or (folder if is_a_run and folder.name else metrics))
     curves = read_metrics(metrics) if metrics.exists() else {}
-    # A bare file, or a run from before they said so, gets the benefit of the doubt.
+    # A file with no run_info.json beside it gets the benefit of the doubt.
     status = (
         "finished" if info.get("finished", not record) else "failed" if info.get("diverged") else "unfinished"
     )
@@ -175,8 +167,10 @@ def markdown_table(results: Sequence[Result], solved_at: float) -> str:
     costs = [name for name in _COSTS if name in present]
     has_accuracy = "val_accuracy" in present
     rows = [["label", "seeds", *["solved"] * has_accuracy, *scores, *costs]]
-    for label in dict.fromkeys(result.label for result in results):
-        own = [(result, figures) for result, figures in finished if result.label == label]
+    runs_of: dict[str, list[tuple[Result, dict[str, float]]]] = {result.label: [] for result in results}
+    for result, figures in finished:
+        runs_of[result.label].append((result, figures))
+    for label, own in runs_of.items():
         values = {name: [figures[name] for _, figures in own if name in figures] for name in present}
         verdicts = [solved for result, _ in own if (solved := result.solved(solved_at)) is not None]
         row = [markdown_text(label), str(len(own))]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from nanobst.atomic import write_text
-from nanobst.experiments import board, protocol, summary_files
+from nanobst.errors import UserError
+from nanobst.experiments import board, outputs, protocol, summary_files
 from nanobst.experiments.board import Board, StoredRun
 from nanobst.experiments.results import Result, aligned, csv_text, markdown_text
 from nanobst.experiments.summary import Summary, summarise
@@ -61,20 +61,33 @@ def as_text(name: str, standings: Mapping[str, Standing], escaped: Callable[[str
     return "\n".join([*aligned([list(map(escaped, row)) for row in rows]), "", METHOD, "", *sentences, ""])
 
 
+def claim_files(name: str, out_dir: Path) -> None:
+    """A folder holds the verdicts of one newcomer."""
+    outputs.claim([page := out_dir / "results.md", out_dir / "summary.csv"])
+    if page.exists() and not _heading(name).startswith(page.read_text("utf-8", "replace").partition("\n")[0]):
+        raise UserError(
+            f"{page} holds other results than those of {name}; give it a folder of its own, as in "
+            f"--out_dir={out_dir}-{Path(name.partition(' on ')[0]).stem}"
+        )
+
+
+def _heading(name: str) -> str:
+    return f"# {markdown_text(name)} on suite version {board.VERSION}\n"
+
+
 def write_files(name: str, flags: list[str], standings: Mapping[str, Standing], out_dir: Path) -> None:
     records = [
         {"task": task, "rival": rival} | summary_files.csv_records(summary)[0]
         for task, standing in standings.items()
         for rival, summary in standing.summaries.items()
     ]
-    write_text(out_dir / "summary.csv", csv_text(records))
     command = shlex.join(["python", "compare.py", "--suite", *flags, f"--tasks={','.join(standings)}"])
-    parts = [f"# {markdown_text(name)} on suite version {board.VERSION}\n", markdown_text(command) + "\n"]
+    parts = [_heading(name), markdown_text(command) + "\n"]
     parts.append(as_text(name, standings, markdown_text))
     for task, standing in standings.items():
         metric = next(iter(standing.summaries.values())).metric
         parts += [f"## Tuning on {task}\n", protocol.tuning_table(standing.searches, metric)]
-    write_text(out_dir / "results.md", "\n".join(parts))
+    outputs.write({out_dir / "results.md": "\n".join(parts), out_dir / "summary.csv": csv_text(records)})
 
 
 def side_by_side(stored: Board, before: Sequence[StoredRun], now: Sequence[Result]) -> str:

@@ -85,6 +85,7 @@ def refuse_outdated(stored: Board) -> None:
 def join(boards: Sequence[Board], flags: list[str], out_dir: Path, how: launching.How) -> None:
     """A task on which it fails does not stop the others."""
     name, choices = read_newcomer(flags)
+    standings.claim_files(name, out_dir)
     plans = []
     for stored in boards:
         refuse_outdated(stored)

@@ -1,9 +1,11 @@
 """From the runs of several arms to a mean, an interval and a verdict for each arm and budget."""
 
+import functools
+import itertools
 import math
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +35,7 @@ class Row:
     missing: int  # runs that failed in another way, or have yet to end
     solved: int | None  # None if there is no accuracy
     costs: dict[str, float]  # means over the runs that got to their end
+    sample: Result | None  # one of those runs
     difference: Interval = field(default_factory=Interval)
     verdict: str = ""  # better, worse or undecided; empty for the baseline
     obstacle: str = ""  # what rules out a verdict, other than an interval around 0
@@ -50,7 +53,7 @@ class Summary:
     rows: list[Row]
     notes: list[str]
 
-    @property
+    @functools.cached_property
     def has_several_budgets(self) -> bool:
         return len({row.budget for row in self.rows}) > 1
 
@@ -66,6 +69,7 @@ def summarise(
     """`baseline` names an arm, by default the first. Each other arm is compared with it."""
     scipy_stats()  # which says how to install it
     arms = list(dict.fromkeys(map(arm_of, results)))
+    places = {arm: place for place, arm in enumerate(arms)}
     if (baseline := baseline or arms[0]) not in arms:
         raise UserError(
             f"there is no arm {baseline!r} for a baseline; use one of {', '.join(map(repr, arms))}"
@@ -75,25 +79,27 @@ def summarise(
 
     groups: dict[tuple[float, int], list[Result]] = defaultdict(list)
     for result in results:
-        groups[result.config.get("max_flops") or 0.0, arms.index(arm_of(result))].append(result)
+        groups[result.config.get("max_flops") or 0.0, places[arm_of(result)]].append(result)
     worst = _worst_score(results, metric)
     rows = [
         _row(arms[arm], budget, groups[budget, arm], metric, split, worst, solved_at)
         for budget, arm in sorted(groups)
     ]
-    for row in rows:
-        peers = {peer.arm: peer for peer in _peers(row, rows)}
-        if row.arm != baseline:
-            _judge(row, peers.get(baseline), len(peers) - 1, metric.higher_is_better)
+    for peers in _peers(rows):
+        base = next((row for row in peers if row.arm == baseline), None)
+        for row in peers:
+            if row is not base:
+                _judge(row, base, len(peers) - 1, metric, split)
     summary = Summary(metric, split, baseline, rows, [])
     summary.notes += [*_method(summary, whole, worst, solved_at), *dict.fromkeys(_cautions(summary, whole))]
     return summary
 
 
-def _peers(row: Row, rows: list[Row]) -> list[Row]:
-    """The rows of its budget; or all, if each arm has only one budget."""
-    has_one_each = len({peer.arm for peer in rows}) == len(rows)
-    return [peer for peer in rows if has_one_each or peer.budget == row.budget]
+def _peers(rows: list[Row]) -> list[list[Row]]:
+    """The rows of each budget; or all together, if each arm has only one budget."""
+    if len({row.arm for row in rows}) == len(rows):
+        return [rows]
+    return [list(own) for _, own in itertools.groupby(rows, lambda row: row.budget)]
 
 
 def _worst_score(results: Sequence[Result], metric: Metric) -> float:
@@ -115,18 +121,21 @@ def _row(
     arm: str, budget: float, runs: list[Result], metric: Metric, split: str, worst: float, solved_at: float
 ) -> Row:
     ended = [run for run in runs if run.status == "finished" or has_diverged(run)]
-    whole = [run for run in ended if math.isfinite(metric.last(run, split))]
-    seeds = [run.seed for run in ended]
+
+    def is_whole(run: Result) -> bool:
+        return math.isfinite(metric.last(run, split))
+
+    whole, seeds = list(filter(is_whole, ended)), Counter(run.seed for run in ended)
     scores: dict[object, float] = {  # a run with no seed of its own is paired with none
-        run.seed if run.seed is not None and seeds.count(run.seed) == 1 else (arm, number): (
-            metric.last(run, split) if run in whole else worst
+        run.seed if run.seed is not None and seeds[run.seed] == 1 else (arm, number): (
+            metric.last(run, split) if is_whole(run) else worst
         )
         for number, run in enumerate(ended)
     }
     mean = mean_interval(list(scores.values()))
     if metric.is_share and len(scores) > 1:
         mean = Interval(mean.value, max(mean.low, 0.0), min(mean.high, 1.0))
-    has_accuracy = any(ACCURACY.column(run, split if run in whole else "val") for run in ended)
+    has_accuracy = any(ACCURACY.column(run, split if is_whole(run) else "val") for run in ended)
     columns = {name: name for name in ("parameters", "steps", "flops", "seconds")}
     columns |= {name: f"{split}_{name}" for name in ("passes_per_answer", "flops_per_answer")}
     figures = [run.figures() for run in whole]
@@ -144,18 +153,26 @@ def _row(
             for name, column in columns.items()
             if figures and all(column in own for own in figures)
         },
+        sample=whole[0] if whole else None,
     )
 
 
-def _judge(row: Row, baseline: Row | None, rivals: int, higher_is_better: bool) -> None:
+def _judge(row: Row, baseline: Row | None, rivals: int, metric: Metric, split: str) -> None:
     row.verdict = "undecided"
     if baseline is None:
         row.obstacle = "it has no run at this budget"
         return
+    if (
+        row.sample
+        and baseline.sample
+        and (unlike := _what_is_unlike([row.sample, baseline.sample], metric, split))
+    ):
+        row.obstacle = unlike
+        return
     if row.scores and baseline.scores:
         row.difference = difference_interval(row.scores, baseline.scores, rivals)
     is_above, is_below = row.difference.low > 0, row.difference.high < 0
-    is_better, is_worse = (is_above, is_below) if higher_is_better else (is_below, is_above)
+    is_better, is_worse = (is_above, is_below) if metric.higher_is_better else (is_below, is_above)
     if missing := row.missing + baseline.missing:  # they need not be like those that did finish
         row.obstacle = f"{missing} of their runs did not finish"
     elif math.isnan(row.difference.low):
@@ -164,6 +181,17 @@ def _judge(row: Row, baseline: Row | None, rivals: int, higher_is_better: bool) 
         row.obstacle = "the higher loss is only an upper bound"
     elif is_better or is_worse:
         row.verdict = "better" if is_better else "worse"
+
+
+def _what_is_unlike(runs: list[Result], metric: Metric, split: str) -> str:
+    """Why the scores of two runs have no difference worth printing, if so."""
+    if metric == LOSS and has_unlike_tokens(runs):
+        return "their tokens differ, so their losses do not compare (metric=bits_per_byte does)"
+    asked = {max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs}
+    read = {run.info.get("val_rows") for run in runs}  # a split may have fewer rows than either asked for
+    if split == "val" and len(asked) > 1 and (len(read) > 1 or None in read):
+        return "they validate on other rows (eval_iters=0 takes all)"
+    return ""
 
 
 def _method(summary: Summary, runs: Sequence[Result], worst: float, solved_at: float) -> Iterator[str]:
@@ -195,15 +223,7 @@ def _cautions(summary: Summary, runs: Sequence[Result]) -> Iterator[str]:
     digests = [run.launches[0].digests for run in runs if run.launches]
     if rivals and len({(own.get(DATA), own.get(TEST_DATA)) for own in digests}) > 1:
         yield "The arms do not have the same data, or it is tokenized in other ways."
-    for row in rivals:
-        spent = [peer.costs["flops"] for peer in _peers(row, summary.rows) if "flops" in peer.costs]
+    for peers in _peers(summary.rows):
+        spent = [peer.costs["flops"] for peer in peers if "flops" in peer.costs]
         if spent and max(spent) > 1.1 * min(spent):
             yield f"The arms did not get equal compute: they spent from {min(spent):.3g} to {max(spent):.3g} FLOPs."
-    if summary.metric == LOSS and has_unlike_tokens(runs):
-        yield "The arms' tokens differ, so their losses do not compare; metric=bits_per_byte does."
-    if rivals and summary.split == "val":
-        rows_read = {
-            max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs
-        }
-        if len(rows_read) > 1:
-            yield "The arms validate on other rows, since their batches differ; eval_iters=0 takes all rows."

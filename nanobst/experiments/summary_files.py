@@ -184,9 +184,13 @@ def draw(summary: Summary) -> Any:
     figure = figures.Figure(figsize=(6.4, 4.2), dpi=130, layout="constrained")
     axes, scale = figure.add_subplot(xscale="log"), 100 if summary.metric.is_share else 1
     rows = [row for row in summary.rows if row.scores and row.costs.get("flops")]
-    arms, handles, names = list(dict.fromkeys(row.arm for row in rows)), [], []
-    for number, (arm, colour) in enumerate(zip(arms, pictures.colours(len(arms)), strict=True)):
-        own = [row for row in rows if row.arm == arm]
+    arms: dict[str, list[Row]] = {}
+    for row in rows:
+        arms.setdefault(row.arm, []).append(row)
+    handles, names = [], []
+    for number, ((arm, own), colour) in enumerate(
+        zip(arms.items(), pictures.colours(len(arms)), strict=True)
+    ):
         x, means = [row.costs["flops"] for row in own], [scale * row.mean.value for row in own]
         drawn = axes.plot(x, means, "o-", color=colour)
         for place, row in zip(x, own, strict=True):

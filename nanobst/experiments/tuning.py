@@ -1,17 +1,16 @@
 """Which of its choices an arm tries, and which of those it keeps."""
 
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nanobst.errors import UserError
 from nanobst.experiments.metric import LOSS, Metric
 from nanobst.experiments.results import Result
 
 FIRST_TUNING_SEED = 1_000_000  # far from the reported ones, so that adding seeds needs no new tuning
-MAX_COMBINATIONS = 10_000
 
 
 def tuning_seed(seeds: Sequence[int]) -> int:
@@ -24,12 +23,14 @@ def spread(choices: Mapping[str, Sequence[Any]], trials: int) -> list[dict[str, 
     The first is in the middle. Each next one has the values that were tried least, and is far from the others.
     """
     ordered = {name: sorted(values) if _are_numbers(values) else values for name, values in choices.items()}
-    sizes = [len(values) for values in ordered.values()]
-    if math.prod(sizes) > MAX_COMBINATIONS:
-        raise UserError(
-            f"tune has over {MAX_COMBINATIONS:,} combinations, which is the limit; list fewer values"
-        )
+    points = _points(tuple(len(values) for values in ordered.values()), trials)
+    return [
+        {name: ordered[name][index] for name, index in zip(ordered, point, strict=True)} for point in points
+    ]
 
+
+@functools.cache  # most arms have the same choices
+def _points(sizes: tuple[int, ...], trials: int) -> list[tuple[int, ...]]:
     def distance(one: Sequence[float], other: Sequence[float]) -> float:
         return round(sum(((a - b) / size) ** 2 for a, b, size in zip(one, other, sizes, strict=True)), 9)
 
@@ -44,9 +45,7 @@ def spread(choices: Mapping[str, Sequence[Any]], trials: int) -> list[dict[str, 
         }
         chosen.append(best)
         uses.update(enumerate(best))
-    return [
-        {name: ordered[name][index] for name, index in zip(ordered, point, strict=True)} for point in chosen
-    ]
+    return chosen
 
 
 def best_trial(results: Sequence[Result], metric: Metric) -> int:

@@ -13,6 +13,7 @@ from nanobst.checkpoint.metrics_file import MetricsFile
 from nanobst.config import Config
 from nanobst.data.datasets import Dataset
 from nanobst.errors import say, warn
+from nanobst.evaluation.scoring import spread_rows
 from nanobst.training.terminal import Terminal
 from nanobst.training.trackers import TensorBoard, Wandb, never_fatal
 from nanobst.world import World, choose_parallelism
@@ -79,6 +80,7 @@ class Log:
         info = {
             "model": config.model_name,
             "parameters": count,
+            "val_rows": len(spread_rows(dataset.val, config.eval_iters * config.batch_size)),
             "meaningless_metrics": hidden,
             "bounds": self.terminal.bounds,
             "finished": False,

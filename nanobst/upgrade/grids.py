@@ -1,7 +1,9 @@
-"""What a run in a folder of compare.py ran with. The second release kept that in compare.json alone."""
+"""Folders of compare.py: what their runs ran with, and which of their files are its own tables."""
 
+import itertools
 import json
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,32 @@ from nanobst.user_files import shipped_models
 LIMITS = ("max_iters", "max_epochs", *BUDGETS)
 MODEL_CODE, CONFIG_CODE = f"{CODE}its model", f"{CODE}its config"
 _OLD_OBJECT = re.compile(r'"code ([0-9a-f]{16})"')  # a function, by the digest of all the config files
+_TABLE_BEGINNINGS = {
+    "results.md": rb"\| (label|Arm) +\| (seeds|Seeds|Budget) |# .* on suite version \d",
+    "results.csv": rb".*\blabel,status,folder\b",
+    "results.tex": rb"\\documentclass\{article\}\n\\usepackage\[paperwidth=42cm",
+    "results.png": rb"(?s)\x89PNG.{0,80}Matplotlib",
+    "summary.csv": rb"(task,rival,)?arm,budget,mean,low,high,",
+    "experiment.json": rb'\{\n  "baseline": ',
+}
+
+
+def unlisted_tables(folder: Path) -> list[bytes]:
+    """Those that compare.py wrote before it kept a list of them. They may have been edited, so copies are kept."""
+    present = {name: (folder / name).read_bytes() for name in _TABLE_BEGINNINGS if (folder / name).is_file()}
+    ours = {name: content for name, content in present.items() if re.match(_TABLE_BEGINNINGS[name], content)}
+    if "results.md" not in ours or not any(any(folder.glob(f"{d}*seed=*/compare.json")) for d in ("", "*/")):
+        return []
+    copies = next(path for n in itertools.count(1) if not (path := folder / f"earlier_results_{n}").exists())
+    copies.mkdir()
+    for name in ours:
+        shutil.copy2(folder / name, copies)
+    say(f"the results that {folder} held are kept in {copies}")
+    return list(ours.values())
 
 
 def facts_of(folder: Path, record: dict[str, Any], launches: list[Launch], planned: Facts) -> Facts:
-    """`record` is the folder's compare.json."""
+    """`record` is the folder's compare.json, which is all that the second release kept."""
     if launches and launches[0].step == 0:
         return launches[0].asked
     config = read_json(folder / "config.json")

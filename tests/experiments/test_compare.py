@@ -185,3 +185,7 @@ def test_cores_and_gpus_are_shared_out(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,3")
     for jobs, gpus in [(0, "63"), (3, "636")]:
         assert launching.choose_slots(runs, jobs) == [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus]
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    for inherited, gpus in [("4,5", "45"), ("", "63")]:
+        monkeypatch.setenv("HIP_VISIBLE_DEVICES", inherited)
+        assert [slot["HIP_VISIBLE_DEVICES"] for slot in launching.choose_slots(runs, 0)] == list(gpus)

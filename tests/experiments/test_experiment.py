@@ -143,6 +143,12 @@ def test_a_bad_experiment_is_refused_before_any_run(experiment, tmp_path, names,
     assert not (tmp_path / "out").exists()
 
 
+def test_an_arm_whose_every_trial_diverges_is_not_judged(experiment, tmp_path, runs_in_process):
+    command = experiment(arms={"A": {}}, tune={"learning_rate": [1e30, 1e31]})
+    assert "every trial of A diverged" in refusal(compare.main, command)
+    assert len(runs_in_process.arguments) == 2 and not (tmp_path / "out/summary.csv").exists()
+
+
 def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, monkeypatch, capsys):
     """In place of training, each run gets scores by which the test split and the reported seeds would choose badly."""
     launched = []

@@ -72,6 +72,17 @@ def test_a_renamed_gpt_ties_with_the_stored_one_and_no_rival_is_trained(run, run
     assert printed.endswith(run("--model=mine.py")) and len(runs_in_process.arguments) == 4
 
 
+def test_a_second_newcomer_is_sent_to_a_folder_of_its_own(run, runs_in_process, tmp_path):
+    for name in "first.py", "second.py":
+        shutil.copy(ROOT / "model_gpt.py", name)
+    run("--model=first.py")
+    before = {path: path.read_bytes() for path in (tmp_path / "out-suite").glob("*.*")}
+    runs_in_process.arguments.clear()
+    assert refusal(run, "--model=second.py", "--overwrite").endswith("--out_dir=out-suite-second")
+    assert before == {path: path.read_bytes() for path in before} and not runs_in_process.arguments
+    assert "second.py on maze" in run("--model=second.py", "--out_dir=out-suite-second")
+
+
 def test_a_file_says_what_to_tune(run, runs_in_process):
     runs_in_process.arguments.clear()
     run("--model=examples/token_order.py", "--order_window=2")

@@ -139,8 +139,6 @@ def test_the_metric_is_one_that_compares_all_arms():
     assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1)) == ("loss", False)
     assert choose_metric(arm("A", 1) + arm("B", 3)) == ("bits_per_byte", False)
     assert choose_metric(arm("A", 1, val_reward=1), "test_reward", True) == ("reward", True)
-    unlike = arm("A", 1) + arm("B", 3)
-    assert "losses do not compare" in " ".join(summarise(unlike, choose_metric(unlike, "loss")).notes)
     pairs_only = arm("B", 1, val_loss_next_token=3.0)
     pairs_only[0].info["meaningless_metrics"] = ["val_loss_next_token"]
     assert "B0 has no next-token loss" in refusal(choose_metric, arm("A", 1) + pairs_only)
@@ -171,6 +169,27 @@ def test_each_budget_is_judged_on_the_test_split():
     pytest.importorskip("matplotlib")
     mean = next(line for line in summary_files.draw(summary).axes[0].lines if line.get_color() == "C1")
     assert mean.get_xydata() == pytest.approx(np.array([[1e9, 50.4], [4e9, 62.5]]))
+
+
+def test_scores_that_do_not_compare_get_no_verdict_and_no_difference():
+    def sentence(bytes_a_token=1, batch_size=4, val_rows=(None, None)):
+        results = []
+        for arm, loss, size, batch, rows in (
+            ("A", 2, 1, 4, val_rows[0]),
+            ("B", 1, bytes_a_token, batch_size, val_rows[1]),
+        ):
+            for seed in range(6):
+                x, config = loss + seed / 99, dict(eval_iters=2, batch_size=batch)
+                results.append(run(arm, seed, config=config, val_loss=x, val_bits_per_byte=x / size))
+                results[-1].info["val_rows"] = rows
+        return summary_files.sentences(summarise(results, choose_metric(results, "loss")))[1]
+
+    assert sentence().startswith("B: better") and sentence(batch_size=8, val_rows=(5, 5)).startswith(
+        "B: better"
+    )
+    assert sentence(bytes_a_token=3).endswith("so their losses do not compare (metric=bits_per_byte does).")
+    for rows in (8, 16), (None, None):
+        assert sentence(batch_size=8, val_rows=rows).endswith("on other rows (eval_iters=0 takes all).")
 
 
 def test_unequal_compute_is_pointed_out():
