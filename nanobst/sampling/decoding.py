@@ -16,7 +16,7 @@ class Decoding:
     temperature: float = key(0.8, "below 1 is more predictable; 0 = greedy", least=0)
     top_k: int | None = key(200, "draw from the k likeliest tokens; 0 or None = all", least=0)
     top_p: float = key(1.0, "then from the fewest whose probabilities add up to this", least=0)
-    seed: int = key(1337, "with a sample's number, decides its draws", least=0, below=2**63)
+    seed: int = key(1337, "with a sample's prompt and number, decides its draws", least=0, below=2**63)
     rollout_count: int = key(200, "texts that a search tries", least=1)
     rollout_batch_size: int = key(100, "rollouts, samples or prompts written at once", least=1)
     window_stride: int = key(

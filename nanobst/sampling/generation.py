@@ -68,7 +68,7 @@ def generate_many(
     """`count` samples for each task in turn, written as padded batches. All share one model and `Decoding`.
 
     A task gets the samples that it would get alone. `advance` hears how many more samples are done.
-    With `numbers`, each task's samples count from its own, so that the tasks share no random draws.
+    With `numbers`, those decide the tasks' random draws, and not their prompts.
     """
     if tasks and tasks[0].decoding.searches:  # a search fills its batches with its own rollouts
         for task in tasks:
@@ -76,12 +76,11 @@ def generate_many(
             advance(count)
         return
     drafts = []
-    seen: Counter[tuple] = Counter()  # a repeated prompt goes on to new samples
+    seen: Counter[int] = Counter()  # a repeated prompt goes on to new samples
     for index, task in enumerate(tasks):
-        key = (tuple(task.prompt), tuple(task.goal))
-        first = numbers[index] if numbers else seen[key]
+        first = numbers[index] if numbers else task.first_number + seen[task.first_number]
         drafts.append([Draft(first + number, task=task) for number in range(count)])
-        seen[key] += count
+        seen[task.first_number] += count
     size = tasks[0].decoding.rollout_batch_size if tasks else 1
     per_round = max(1, BATCHES_PER_ROUND * size // count)
     for first in range(0, len(tasks), per_round):
@@ -134,7 +133,7 @@ def _events(task: WritingTask, count: int, progress: bool) -> Iterator[str | Dra
         return
     size = task.decoding.rollout_batch_size
     for first in range(0, count, size):
-        drafts = [Draft(number) for number in range(first, min(first + size, count))]
+        drafts = [Draft(task.first_number + number) for number in range(first, min(first + size, count))]
         ticks = _write(task, drafts)
         if task.reverse:
             with progress_bar(task.limit, " tokens", progress) as tokens:

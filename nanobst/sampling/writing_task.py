@@ -18,6 +18,7 @@ from torch import Tensor
 from nanobst.config import SamplingMode
 from nanobst.errors import UserError
 from nanobst.fast import decodable
+from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.windows import Network, Window, long_stride
@@ -123,6 +124,11 @@ class WritingTask:
         if self.tokenizer.rows_fill_context and not self.model.config.stargraph_min_path_length:
             return self.model.config.block_size - 1 - len(self.prompt)
         return self.model.config.answer_length or None
+
+    @functools.cached_property
+    def first_number(self) -> int:
+        """Its samples are numbered from here, so that their random draws are no other prompt's."""
+        return derive_seed(*self.prompt, "goal", *self.goal) // 2  # which leaves room to count on
 
     @functools.cached_property
     def end_ids(self) -> list[int]:

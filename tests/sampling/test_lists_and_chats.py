@@ -12,7 +12,7 @@ from nanobst.api import Model
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.models import build_model
-from nanobst.tokenizer.kinds import json_tokenizer, load_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer, json_tokenizer, load_tokenizer
 
 KINDS = [{}, {"use_bst": True}, {"gpt_mode": "fim"}, {"arch": "gpt2", "block_size": 8}]
 
@@ -45,6 +45,16 @@ def test_a_prompt_in_a_list_gets_what_it_gets_alone(keys, temperature):
             (s.text, s.prompt, s.tokens, s.ending) for s in alone
         ]
         assert [s.score for s in batched] == pytest.approx([s.score for s in alone], abs=1e-3)
+
+
+@pytest.mark.parametrize("name, keys", [("gpt", {}), ("diffusion", {}), ("mtp", {"draft_tokens": 1})])
+def test_each_prompt_has_random_draws_of_its_own(name, keys):
+    model = around(CharTokenizer("0123456789"), model=name)
+    model.network.lm_head.weight.data.zero_()  # all digits are equally likely, so only the draws decide
+    starts, asked = [f"{n:03}" for n in range(200)], dict(length=1, temperature=1, **keys)
+    written = [sample.generated for sample in model.generate(starts, **asked)]
+    assert all(8 <= written.count(digit) <= 35 for digit in "0123456789")
+    assert [model.generate(start, **asked)[0].generated for start in starts[:9]] == written[:9]
 
 
 def test_lists_in_other_modes_and_of_other_kinds():
