@@ -172,7 +172,7 @@ def raw_files(
         file = inspect(path, text_field, encoding, prompt_template, sample_rows)
         is_json = suffix(path) == ".json"
         if file is None and named and is_json:
-            raise UserError(f"{path} is not a list of rows; write one JSON object a line")
+            raise UserError(f"{path} is not a list of rows; start it with [, or write one JSON object a line")
         if file is None and named and suffix(path) in (".xlsx", ".xls", ".ods", ".numbers"):
             raise UserError(f"{path} is a spreadsheet's binary file; save the sheet as CSV")
         if file is None and named:

@@ -28,7 +28,7 @@ MAX_ARRAY_CHARS = 1 << 28
 SAMPLE_ROWS = 1000  # the fields are chosen from this many
 SAMPLE_BYTES = 1 << 24
 MAX_READINGS = 4  # sets of fields that are described to the user
-_CONSTANTS = {"Infinity": "Infinity", "-Infinity": "-Infinity"}  # NaN is how pandas writes no value
+_CONSTANTS = {name: Numeral(name) for name in ("Infinity", "-Infinity")}  # NaN is how pandas writes no value
 # A tab typed inside a string is a tab, and numbers keep their spelling.
 _DECODER = json.JSONDecoder(
     strict=False, parse_float=Numeral, parse_int=Numeral, parse_constant=_CONSTANTS.get
@@ -209,9 +209,8 @@ def _parse(text: str, file: RawFile, line: int) -> Any:
         cause = (
             f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
         )
-        raise UserError(
-            f"{file.path}, line {line}: bad JSON ({cause}); write one whole object a line"
-        ) from None
+        fix = "mend it there" if file.format == "array" else "write one whole object a line"
+        raise UserError(f"{file.path}, line {line}: bad JSON ({cause}); {fix}") from None
 
 
 def how_files_are_read(files: Mapping[str, list[RawFile]]) -> list[str]:

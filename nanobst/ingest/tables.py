@@ -24,8 +24,9 @@ from nanobst.ingest.text_files import MAX_LINE_CHARS, OnRead, all_lines
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 DELIMITERS = ",\t;|"
-SAMPLE_LINES = 200
+SAMPLE_LINES, SAMPLE_CHARS = 200, 1 << 24
 MAX_TITLE_ROWS = 20
+MAX_ROW_BREAKS = 1_000_000  # delimiters and line ends, so that an unclosed quotation mark is soon found
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,12 @@ def starts_with_a_header(line: str, asked: Sequence[str]) -> bool:
 
 def find_dialect(path: Path, encoding: str, asked: Sequence[str], tabs_first: bool) -> Dialect:
     """The one under which the first lines have a header with known names, and rows that fit it."""
-    lines = list(itertools.islice(all_lines(path, encoding), SAMPLE_LINES))
+    lines, room = [], SAMPLE_CHARS
+    for line in itertools.islice(all_lines(path, encoding), SAMPLE_LINES):
+        lines.append(line[:room])
+        if (room := room - len(line)) <= 0:
+            break
+    is_cut = len(lines) == SAMPLE_LINES or room <= 0
     known = {*USUAL_FIELDS, *map(plain, asked)}
     delimiters = sorted(DELIMITERS, key=lambda each: each != "\t") if tabs_first else DELIMITERS
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
@@ -57,9 +63,10 @@ def find_dialect(path: Path, encoding: str, asked: Sequence[str], tabs_first: bo
             for _, cells in rows_in(lines, Dialect(delimiter, quoted)):
                 rows.append(cells)
         except csv.Error as error:
-            is_valid = "end of data" in str(error) and len(lines) == SAMPLE_LINES  # the sample ends in a cell
-        if not rows:
-            return (0, 0, 0, 0), Dialect(delimiter, quoted)
+            is_valid = "end of data" in str(error) and is_cut  # the sample ends in a cell
+        if not rows:  # if this is the header's delimiter, reading the table will say what is wrong with it
+            first = "".join(lines[:1]).split(delimiter, SAMPLE_LINES)
+            return (len(known.intersection(map(plain, first))), 0, 0, 0), Dialect(delimiter, quoted)
         filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
         names = [sum(plain(cell).strip('"') in known for cell in cells) for cells in rows[:MAX_TITLE_ROWS]]
         # A title fills fewer cells than the rows below it do.
@@ -138,20 +145,27 @@ def rows_in(
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows, each with its first line's number. An empty one has no cells."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+    line, breaks = 1, 0
+
+    def counted(text: str) -> str:
+        nonlocal breaks
+        if (breaks := breaks + 1 + text.count(dialect.delimiter)) > MAX_ROW_BREAKS:
+            raise csv.Error(f"a row has over {MAX_ROW_BREAKS:,} delimiters and lines, which needs JSON Lines")
+        return text
+
     reader = csv.reader(
-        lines,
+        map(counted, lines),
         delimiter=dialect.delimiter,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         skipinitialspace=dialect.padded,
         strict=True,
     )
-    line = 1
     try:
         for cells in reader:
             if "".join(cells).strip() and not (line == 1 and cells[0].startswith("sep=")):
                 yield line, cells
             elif with_empty:
                 yield line, []
-            line = reader.line_num + 1
+            line, breaks = reader.line_num + 1, 0
     except csv.Error as error:
         raise csv.Error(f"line {line}: bad quoting ({error})") from None

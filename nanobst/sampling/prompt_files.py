@@ -11,7 +11,7 @@ from nanobst.errors import UserError, say
 from nanobst.ingest import chats, fields, prompt_template, tables
 from nanobst.ingest.examples import as_text
 from nanobst.ingest.raw_file import RawFile, format_of, records_in, suffix, with_dialect
-from nanobst.ingest.text_files import all_lines, check_encoding
+from nanobst.ingest.text_files import all_lines, byte_blocks, check_encoding
 
 MAX_PROMPTS, MAX_FILE_BYTES = 1_000_000, 1 << 28
 CONTEXT_FIELDS = (*fields.CONTEXT_FIELDS, "input")
@@ -28,7 +28,7 @@ def read_prompts(path: Path, encoding: str, chat: bool, template: str, config: C
     check_encoding(encoding)
     if not path.is_file():
         raise UserError(f"there is no file {path}; check --prompts, and save piped prompts in a file first")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if any(size > MAX_FILE_BYTES for size in itertools.accumulate(map(len, byte_blocks(path)))):
         raise UserError(f"{path} is over 256 MiB, too large for prompts; cut it into several files")
     refuse_failed_download(path)
     kind = format_of(path, encoding)

@@ -38,7 +38,7 @@ def read_conventions(repository: Repository) -> Conventions:
         tokenizer = GPT2_SPECIAL_TOKENS | tokenizer
     template = tokenizer.get("chat_template") or ""
     if path := repository.find("chat_template.jinja"):
-        template = read_text(path).replace("\r\n", "\n")
+        template = read_text(path).replace("\r\n", "\n") or None  # a failed download may be empty
     if isinstance(template, list):  # several, by name
         template = next((one.get("template") for one in template if _is_default(one)), None)
     if not isinstance(template, str):

@@ -109,8 +109,8 @@ def test_numbers_keep_their_spelling(tmp_path):
 
 
 def test_numbers_in_a_list_keep_their_spelling(tmp_path):
-    path = write(tmp_path / "a.jsonl", '{"input": [2.50, "2.50"], "output": [[1E3]]}')
-    assert rows_in(path) == ['$[2.50, "2.50"][[[1E3]]$]']
+    path = write(tmp_path / "a.jsonl", '{"input": [2.50, "2.50"], "output": [[1E3, Infinity]]}')
+    assert rows_in(path) == ['$[2.50, "2.50"][[[1E3, Infinity]]$]']
 
 
 def test_a_list_of_texts_is_a_documents_lines(tmp_path):

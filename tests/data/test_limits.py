@@ -5,10 +5,12 @@ import tracemalloc
 from datetime import datetime
 
 import pytest
-from data_helpers import own_cache, refusal, write  # noqa: F401
+from data_helpers import own_cache, refusal, rows_in, write  # noqa: F401
 
+from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.ingest import tables
+from nanobst.sampling import prompt_files
 from nanobst.tokenizer.templates import render
 
 
@@ -70,6 +72,33 @@ def test_a_line_or_an_array_is_limited_in_bytes(name, start, pack, tmp_path, mon
     monkeypatch.setattr("nanobst.ingest.text_files.MAX_LINE_CHARS", 1 << 20)
     monkeypatch.setattr("nanobst.ingest.raw_file.MAX_ARRAY_CHARS", 1 << 20)
     assert "over 256 MiB" in refusal(write(tmp_path / name, pack((start + "中" * 600_000).encode())))
+
+
+@pytest.mark.parametrize("row", ['"' + "b\n" * 200, "b," * 200], ids=["unclosed", "wide"])
+def test_a_row_of_a_table_is_limited_and_the_table_is_not(row, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW_BREAKS", 100)
+    table = "prompt,answer\n" + "".join(f"{n},a\n" for n in range(300))
+    assert len(rows_in(write(tmp_path / "a.csv", table))) == 300
+    message = refusal(write(tmp_path / "b.csv", f"{table}q,{row}\n"))
+    assert "line 302" in message and "over 100 delimiters and lines" in message
+
+
+def test_a_header_past_that_limit_is_not_taken_for_one_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROW_BREAKS", 100)
+    assert "line 1: " in refusal(write(tmp_path / "a.csv", f"prompt,answer{',' * 200}\nq,a\n"))
+
+
+def test_the_sample_that_decides_a_tables_dialect_may_end_inside_a_cell(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "SAMPLE_CHARS", 30)
+    path = write(tmp_path / "a.csv", f'prompt;answer\nq;"{"a, " * 20};"\n')
+    assert rows_in(path) == [f"$q[{'a, ' * 20};$]"]
+
+
+def test_a_file_of_prompts_is_limited_as_it_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 10_000)
+    write(path := tmp_path / "prompts.txt.gz", gzip.compress(b"a prompt\n" * 2000))
+    with pytest.raises(UserError, match="too large for prompts"):
+        prompt_files.read_prompts(path, "", False, "", Config())
 
 
 def test_a_table_does_not_search_its_names_for_each_of_them(tmp_path, monkeypatch):
