@@ -161,6 +161,14 @@ def refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) -> 
             )
 
 
+def refuse_untrained_plain_writing(config: Config, has_base: bool) -> None:
+    if config.model_name == "bst" and config.bst_head_only_with_goal and not (has_base and config.freeze):
+        raise UserError(
+            "with bst_head_only_with_goal, a BST never learns to write without a goal; start from a GPT with "
+            "--init_from and --freeze=forward_encoder,token_embedding,lm_head, or use --model=joint_bst"
+        )
+
+
 def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) -> dict[str, str]:
     """New name -> old, for layers that a wrapper has moved, as from qkv.weight to qkv.base.weight or back."""
 

@@ -61,6 +61,8 @@ def start_run(
     elif source is not None and checkpoint is not None:
         checkpoint = pretrained.weights_for(config, source, checkpoint)
         pretrained.refuse_frozen_twins(config, checkpoint, dataset)
+    if path is None and not config.eval_only:
+        pretrained.refuse_untrained_plain_writing(config, has_base=source is not None)
 
     # 4. Those that are fitted to the run's length and to the machine.
     config = schedule.fit_schedule(
@@ -147,8 +149,6 @@ def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, D
         raise UserError(
             f"eos_id={eos_id} is not a token of this vocabulary; set it to one below {vocab_size}"
         )
-    if config.bst_head_only_with_goal and not config.freeze:
-        warn("bst_head_only_with_goal never trains writing without a goal; freeze a trained forward encoder")
     paths = {name: anchored(getattr(config, name)) for name in DATA_KEYS}  # to resume from anywhere
     checker = config.checker and user_files.spelled(config.checker)
     config = replace(config, vocab_size=vocab_size, eos_id=eos_id, checker=checker, **paths)

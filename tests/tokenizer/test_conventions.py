@@ -182,6 +182,8 @@ def test_a_template_reads_alike_however_it_is_saved(tmp_path_factory, tmp_path, 
     expected, file = load_tokenizer(str(folder)).conventions, folder / "chat_template.jinja"
     file.write_text(expected.chat_template, encoding, newline="\r\n")
     assert load_tokenizer(str(folder)).conventions == expected
+    file.write_text("", encoding)
+    assert "chat_template" in refusal(load_tokenizer, str(folder))
     file.unlink()
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     for template in expected.chat_template, [{"name": "default", "template": expected.chat_template}]:

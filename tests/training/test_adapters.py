@@ -125,6 +125,19 @@ def test_a_new_model_may_replace_plain_layers(tmp_path, stories, base, capsys):
     assert "dropped: encoder.blocks.0.attn.qkv.weight" in capsys.readouterr().err
 
 
+def test_a_head_that_is_skipped_without_a_goal_needs_a_frozen_gpt(tmp_path, stories, base):
+    keys, frozen = (
+        dict(model="bst", bst_head_only_with_goal=True),
+        ["forward_encoder", "token_embedding", "lm_head"],
+    )
+    for lacking in dict(init_from=str(base)), dict(freeze=frozen):
+        with pytest.raises(UserError, match="never learns to write without a goal"):
+            fit(tmp_path / "refused", stories, **keys, **lacking)
+    fit(tmp_path / "run", stories, **keys, init_from=str(base), freeze=frozen)
+    first, *_, last = column(tmp_path / "run", "val_loss_next_token").values()
+    assert last == pytest.approx(first)
+
+
 @pytest.fixture
 def unseen_end(tmp_path, tmp_path_factory):
     """A base model in which the end of a turn has nearly the row of eight other tokens, and chats to tune it on."""
