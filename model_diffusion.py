@@ -1,14 +1,14 @@
 """Masked diffusion (Sahoo et al., 2024, arXiv 2406.07524): hide some tokens, and predict them from both sides.
 
 State t predicts token t + 1, as in a GPT, so a GPT's weights are a good start (Gong et al., arXiv 2410.17891).
-A slot is a token that may be hidden: any token of running text, or a place on an answer's canvas.
+A slot is a token that may be hidden: any token of running text, or a place on a canvas, which is padded with EOS.
 Shapes: B rows, T positions. docs/objectives.md explains the loss, the canvas and the orders.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class Keys:
     diffusion_order: Literal["margin", "confidence", "random"] = key("margin", "which slots to reveal first")
     diffusion_passes: int = key(0, "passes in which to reveal all slots; 0 = one for each", least=0)
     diffusion_canvas: int = key(0, "slots for an answer and its EOS; raised to fit the longest", least=0)
+    diffusion_row: int = key(0, "slots for a row of a task's documents; raised to fit the longest", least=0)
+    diffusion_mixed: bool = key(False, "whether it learned running text beside answers; set from the data")
     diffusion_val_masks: int = key(4, "masks for each row over which validation averages the bound", least=1)
 
 
@@ -44,6 +46,17 @@ class Noise(Inputs):
     share: Tensor  # (B, 1) in [0, 1): decides k
     lengths: Tensor  # (B, 1) positions before the padding
     is_text: Tensor  # (B, 1) False for a prompt with its answer
+    turns: Tensor  # (B, 1) how many answers of a chat the drawn one stands for
+
+
+class Window(NamedTuple):
+    tokens: list[int]
+    length: int  # how many of them are read
+    is_text: bool
+
+
+def rows_per_pass(width: int) -> int:
+    return max(1, 2**22 // width**2)  # each row has a (width, width) mask
 
 
 def both_ways(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -65,8 +78,14 @@ class Diffusion(GPT):
 
     @classmethod
     def keys_for_data(cls, config: Config, splits: Sequence[Split]) -> dict[str, Any]:
-        canvas = max(config.own(Keys).diffusion_canvas, *(split.longest_answer for split in splits))
-        return {"diffusion_canvas": canvas if splits[0].longest_answer else 0}
+        own, first = config.own(Keys), splits[0]
+        canvas = max(own.diffusion_canvas, *(split.longest_answer for split in splits))
+        row = max(own.diffusion_row, *(split.longest_documents for split in splits))
+        return {
+            "diffusion_canvas": canvas if first.longest_answer else 0,
+            "diffusion_row": row if any(split.longest_documents for split in splits) else 0,
+            "diffusion_mixed": first.is_mixed,
+        }
 
     def embed(self, tokens: Tensor) -> Tensor:
         """An EOS belongs to the next document, so the token before it carries the news that its own ends."""
@@ -85,37 +104,44 @@ class Diffusion(GPT):
     # ---- The loss
 
     def plan(self, batch: Batch, seeds: np.ndarray) -> Noise:
-        tokens, slots = batch.tokens, self.scored(batch)
-        has_answer = (slots & (False if batch.graded is None else batch.graded)).any(dim=1, keepdim=True)
-        count = int(slots.sum())
-        if has_answer.any():
-            tokens, slots, count = self.on_canvas(tokens, slots, has_answer, uniform(~seeds, 1))
+        tokens, slots, turns, has_answer, count = self.on_canvas(batch, uniform(~seeds, 1))
         draws = torch.from_numpy(uniform(seeds, 1 + slots.size(1)))
         order = draws[:, 1:].masked_fill(~slots, 1).argsort(dim=1).argsort(dim=1)
         lengths = (slots * torch.arange(1, slots.size(1) + 1)).amax(dim=1)
         return Noise(
-            tokens, slots, None, count, masked=(True,), unpadded_lengths=lengths,
-            order=order, share=draws[:, :1].float(), lengths=lengths[:, None], is_text=~has_answer,
+            tokens, slots, None, count, masked=(True,), unpadded_lengths=lengths, order=order,
+            share=draws[:, :1].float(), lengths=lengths[:, None], is_text=~has_answer, turns=turns,
+            stands_for=batch.tokens[:, 1:][self.scored(batch)],
         )  # fmt: skip
 
-    def on_canvas(
-        self, tokens: Tensor, scored: Tensor, has_answer: Tensor, draws: np.ndarray
-    ) -> tuple[Tensor, Tensor, int]:
-        """Pad each answer with EOS to the canvas, and drop what follows. Of a chat's answers, one is drawn."""
-        (B, T), size, eos = scored.shape, self.config.block_size, self.config.eos_id
+    def on_canvas(self, batch: Batch, draws: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
+        """Pad with EOS to a fixed number of slots, or their number would tell the model where a text ends.
+
+        Of a chat's answers one is drawn, and what follows it is dropped. Running text needs no padding.
+        """
+        scored, size, eos = self.scored(batch), self.config.block_size, self.config.eos_id
+        (B, T), is_used = scored.shape, scored.any(dim=1, keepdim=True)
+        is_graded = has_answer = torch.zeros_like(is_used)
+        if (
+            batch.graded is not None
+        ):  # a mixture's text fills its rows, and a piece of a long row is not graded
+            is_graded = (scored & batch.graded).any(dim=1, keepdim=True)
+            has_answer = is_graded | (is_used & ~batch.scored.all(dim=1, keepdim=True))
         turn = (scored & ~F.pad(scored, (1, -1))).cumsum(dim=1)
-        chosen = 1 + (torch.from_numpy(draws) * turn[:, -1:]).long()
+        turns = torch.where(has_answer, turn[:, -1:], 1)
+        chosen = 1 + (torch.from_numpy(draws) * turns).long()
         start = (turn < chosen).sum(dim=1, keepdim=True)
-        end = (start + (self.keys.diffusion_canvas or size)).clamp(max=size)
-        width = max(T, int(end[has_answer].max()))
+        end = torch.where(has_answer, start + (self.keys.diffusion_canvas or size), self.keys.diffusion_row)
+        end = end.clamp(max=size) * is_used
+        width = max(T, int(end.max()))
         # The compiler wants few shapes, but FLOPs are counted on lone rows, which must stay unpadded.
         if width > T and B > 1 and self.config.compile:
             width = min(size, 1 << (width - 1).bit_length())
         place, more = torch.arange(width), (0, width - T)
         real = F.pad(scored & ((turn == chosen) | ~has_answer), more)
-        slots = torch.where(has_answer, (place >= start) & (place < end), real)
-        tokens = F.pad(tokens, more, value=eos).masked_fill(F.pad(slots & ~real, (1, 0)), eos)
-        return tokens, slots, int((real & slots).sum())
+        slots = ((place >= start) & (place < end)) | (real & ~is_graded)
+        tokens = F.pad(batch.tokens, more, value=eos).masked_fill(F.pad(slots & ~real, (1, 0)), eos)
+        return tokens, slots, turns, has_answer, int(scored.sum() - (real & ~slots).sum())
 
     def terms(self, inputs: Noise, share: Tensor) -> list[Tensor]:
         """Flat states, targets and weights. With k of n slots hidden, n / k times their loss estimates the bound."""
@@ -123,7 +149,8 @@ class Diffusion(GPT):
         k = ((share * n).long() + 1).minimum(n)
         hidden = inputs.order < k
         tokens = inputs.tokens[:, :-1].masked_fill(F.pad(hidden, (1, -1)), self.mask_id)
-        states, weights = self.read(tokens, inputs.lengths, inputs.is_text), hidden * n / k.clamp(min=1)
+        states = self.read(tokens, inputs.lengths, inputs.is_text)
+        weights = hidden * n * inputs.turns / k.clamp(min=1)
         first = self.config.context_length
         return [t[:, first:].flatten(0, 1) for t in (states, inputs.tokens[:, 1:], weights)]
 
@@ -155,19 +182,24 @@ class Diffusion(GPT):
 
     def score_batch(self, requests: list[Request], texts: list[list[int]]) -> list[Tensor]:
         """The exact log-probability of each text, if its slots are revealed from left to right."""
-        scores, device = [], self.lm_head.weight.device
+        scores, step = [], rows_per_pass(self.config.block_size)
         for request, text in zip(requests, texts, strict=True):
-            windows = [self.window(*self.lay_out(request), text[:n]) for n in range(len(text))]
-            tokens = nn.utils.rnn.pad_sequence([*map(torch.tensor, windows)], batch_first=True).to(device)
-            lengths = torch.tensor([[len(window)] for window in windows], device=device)
-            states = self.read(tokens, lengths, torch.tensor(not self.keys.diffusion_canvas, device=device))
-            before_slots = [window.index(self.mask_id) - 1 for window in windows]
-            scores.append(request.score(self.predict(states[range(len(text)), before_slots]), text))
+            row, parts = self.lay_out(request), []
+            for first in range(0, len(text), step):
+                part = text[first : first + step]
+                windows = [self.window(*row, text[: first + n]) for n in range(len(part))]
+                before_slots = [window.tokens.index(self.mask_id) - 1 for window in windows]
+                states = torch.stack([*self.read_rows(*self.stacked(windows))])[
+                    range(len(part)), before_slots
+                ]
+                parts.append(request.score(self.predict(states), part))
+            scores.append(torch.stack(parts).sum())
         return scores
 
     def lay_out(self, request: Request) -> tuple[list[int], int, list[int]]:
         """The tokens before the slots, the number of slots, and the tokens after them."""
-        size, eos, canvas = self.config.block_size, self.config.eos_id, self.keys.diffusion_canvas
+        size, eos = self.config.block_size, self.config.eos_id
+        canvas = 0 if self.keys.diffusion_mixed else self.keys.diffusion_canvas
         least, most = request.min_new_tokens, request.max_new_tokens
         before = request.opening + request.prompt or [max(eos, 0)]
         room = size - len(before) if size > len(before) else size // 2
@@ -176,43 +208,87 @@ class Diffusion(GPT):
             warn_once("diffusion needs to know how long a gap is, and draws that at random; length=N sets it")
             most = max(least, min(most, room - len(request.goal)))
             least = most = int(torch.randint(least, most + 1, (), generator=request.generator))
-        if not canvas:
-            return before, most, request.goal and request.goal + request.closing
-        slots = most if least == most else max(least, room)
-        return before, slots, request.goal + [eos] * (room - slots - len(request.goal))
+        if canvas:
+            slots = most if least == most else max(least, room)
+            return before, slots, request.goal + [eos] * (room - slots - len(request.goal))
+        if request.goal:
+            return before, most, request.goal + request.closing
+        return (
+            before,
+            max(most, self.keys.diffusion_row - len(before)),
+            [],
+        )  # a short row would look like padding
 
-    def window(self, before: list[int], slots: int, after: list[int], written: list[int]) -> list[int]:
+    def window(self, before: list[int], slots: int, after: list[int], written: list[int]) -> Window:
         """What the next passes read. Where not all fits, the text so far keeps half of the context."""
-        size, left = self.config.block_size, slots - len(written)
+        size, left, canvas = self.config.block_size, slots - len(written), self.keys.diffusion_canvas
+        if self.keys.diffusion_mixed and not (after or written) and len(before) <= size:
+            # Only the model can tell a question from a text, which goes on if no EOS comes on the canvas.
+            tokens = (before + [self.mask_id] * (canvas or size))[: size + 1]
+            return Window(tokens, len(tokens) - 1, False)
         before = (before + written)[-max(1, size // 2, size - left - len(after)) :]
         if after and len(before) + left + len(after) > size and left > max(1, size // 4):
             left, after = left - max(1, size // 4), []  # the gap's end waits for a window that shows its goal
-        return (before + [self.mask_id] * left + after)[: max(2, size)]
+        tokens = (before + [self.mask_id] * min(left, size) + after)[: max(2, size)]
+        return Window(tokens, len(tokens), self.keys.diffusion_mixed or not canvas)
 
-    def reveal(self, windows: list[list[int]], requests: list[Request], done: list[int]) -> list[list[int]]:
+    def stacked(self, windows: list[Window]) -> list[Tensor]:
+        """As the arguments of `read`."""
+        rows, *others = zip(*windows, strict=True)
+        tokens = nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], batch_first=True)
+        columns = tokens, *(torch.tensor(each)[:, None] for each in others)
+        return [column.to(self.lm_head.weight.device) for column in columns]
+
+    def read_rows(self, tokens: Tensor, lengths: Tensor, is_text: Tensor) -> Iterator[Tensor]:
+        """Each row's states, read in passes whose memory does not grow with the batch."""
+        step = rows_per_pass(tokens.size(1))
+        for part in zip(tokens.split(step), lengths.split(step), is_text.split(step), strict=True):
+            yield from self.read(*part)
+
+    def reveal(self, windows: list[Window], requests: list[Request], done: list[int]) -> list[list[int]]:
         """What fills the hidden slots of each window. Its request has `done` tokens from earlier windows."""
-        device, order, width = self.lm_head.weight.device, self.keys.diffusion_order, max(map(len, windows))
-        tokens = torch.tensor([window + [0] * (width - len(window)) for window in windows], device=device)
-        lengths = torch.tensor([[len(window)] for window in windows], device=device)
-        slots, is_text = tokens == self.mask_id, torch.tensor(not self.keys.diffusion_canvas, device=device)
-        passes = self.keys.diffusion_passes or width
-        # Prompts share their seeds, so the text goes in too. Or one order would decide a whole evaluation.
-        seeds = [[r.generator.initial_seed(), *window] for r, window in zip(requests, windows, strict=True)]
-        shufflers = list(map(np.random.default_rng, seeds))
+        tokens, lengths, is_text = self.stacked(windows)
+        slots, passes = tokens == self.mask_id, self.keys.diffusion_passes or tokens.size(1)
         while len(busy := (tokens == self.mask_id).any(dim=1).nonzero()[:, 0]):
-            for n, states in zip(busy.tolist(), self.read(tokens[busy], lengths[busy], is_text), strict=True):
+            rows = self.read_rows(tokens[busy], lengths[busy], is_text[busy])
+            for n, states in zip(busy.tolist(), rows, strict=True):
                 request, hidden = requests[n], (tokens[n] == self.mask_id).nonzero()[:, 0]
-                written_before = done[n] + hidden - windows[n].index(self.mask_id)
+                written_before = done[n] + hidden - windows[n].tokens.index(self.mask_id)
                 may_end = ((written_before >= request.min_new_tokens) & (not request.goal)).tolist()
                 log_probs = request.log_probs(self.predict(states[hidden - 1]), may_end)
-                drawn = request.choose(log_probs)
-                if order == "margin":  # the lead of the likeliest token over the second
-                    merit = -log_probs.topk(2).values.exp().diff()[:, 0]
-                elif order == "confidence":
-                    merit = log_probs.gather(1, drawn[:, None])[:, 0]
-                else:
-                    merit = torch.from_numpy(shufflers[n].permutation(len(hidden))).to(device)
-                first = merit.argsort(descending=True, stable=True)[: -(-len(hidden) // passes)]
+                drawn = self.choose(request, log_probs)
+                first = self.in_order(request, log_probs, drawn)[: -(-len(hidden) // passes)]
                 tokens[n, hidden[first]] = drawn[first]
             passes -= 1
         return [row[own].tolist() for row, own in zip(tokens, slots, strict=True)]
+
+    def choose(self, request: Request, log_probs: Tensor) -> Tensor:
+        """Whether a slot is an EOS is drawn apart: temperature and top_k would favour it over any one word."""
+        eos = self.config.eos_id
+        if not request.temperature or eos < 0 or log_probs[:, eos].isinf().all():
+            return request.choose(log_probs)
+        words = log_probs.clone()
+        words[:, eos] = -torch.inf
+        ends = request.choose(torch.stack([words.logsumexp(dim=1), log_probs[:, eos]], dim=1))
+        return request.choose(words).masked_fill(ends == 1, eos)
+
+    def in_order(self, request: Request, log_probs: Tensor, drawn: Tensor) -> Tensor:
+        """The hidden slots, with those first that are to be revealed first."""
+
+        def shuffled() -> Tensor:
+            return torch.randperm(len(drawn), generator=request.generator).to(drawn.device)
+
+        if self.keys.diffusion_order == "random":
+            return shuffled()
+        if self.keys.diffusion_order == "margin":  # the lead of the likeliest token over the second
+            merit = -log_probs.topk(2).values.exp().diff()[:, 0]
+        else:
+            merit = log_probs.gather(1, drawn[:, None])[:, 0]
+        order = merit.argsort(descending=True, stable=True)
+        # Padding is the surest of all, and a model that is shown nothing else pads on until little text is left.
+        # So when sampling, padding and text take turns at random, as they show in training.
+        is_padding = log_probs.argmax(dim=1)[order] == self.config.eos_id
+        if request.temperature and is_padding.any():
+            pads, ranked = is_padding[shuffled()], order.clone()
+            order[pads], order[~pads] = ranked[is_padding], ranked[~is_padding]
+        return order

@@ -228,8 +228,8 @@ class Model:
         tools = as_tools(tools or []) or None
         if tools or any(message["role"] == "tool" for message in messages):
             for lost in sorted(lost_from_prompt(tokenizer, messages, tools)):
-                self._warn_once(
-                    lost, f"this model's chat template has no place for {lost}, which the model does not see"
+                raise UserError(
+                    f"this model's chat template has no place for {lost}; put that in a message's text instead"
                 )
         task = self._task(tokenizer, chat_prompt(tokenizer, messages, tools), goal, decoding)
         return task, messages[-1]["content"], goal
@@ -265,7 +265,8 @@ class Model:
         return task
 
     def _warn_of_window(self, task: WritingTask) -> None:
-        hint = "; a larger window_stride is faster" if task.window.stride == 1 else ""
+        is_slow = task.window.stride == 1 and not decodes_itself(self.network)
+        hint = "; a larger window_stride is faster" if is_slow else ""
         rightward, leftward = self.network.encoder_context(), self.network.encoder_context(reverse=True)
         span = f" ({leftward} for a goal or for writing leftward)" if leftward < rightward else ""
         self._warn_once(

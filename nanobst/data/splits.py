@@ -23,6 +23,7 @@ class Split(ABC):
     endless = False  # generated on the fly, so it has no epochs
     fingerprint: str
     holds_eos = False  # inside its rows, where a document mask would hide the prompt from the answer
+    is_mixed = False  # it has both running text and answers
     first_answer = 0  # the earliest place in any row at which an answer starts
     # check(row index, generated text): is it right? None where only the row's own answer is.
     check: Callable[[int, str], bool] | None = None
@@ -44,6 +45,11 @@ class Split(ABC):
     def longest_answer(self) -> int:
         """The most tokens that an answer can take, with its EOS; 0 for running text."""
         return 0 if self.rows(np.arange(1)).graded is None else self.width - max(self.first_answer, 1)
+
+    @cached_property
+    def longest_documents(self) -> int:
+        """Where a row holds whole documents and then padding: the most tokens that they can take. Else 0."""
+        return 0
 
 
 def epoch_order(seed: int, numbers: np.ndarray, size: int) -> np.ndarray:
@@ -162,6 +168,7 @@ class Chain(Split):
     def __init__(self, parts: Sequence[Split], eos_id: int) -> None:
         self.parts, self.eos_id, self.width = parts, eos_id, max(part.width for part in parts)
         self.graded = any(isinstance(part, Rows) for part in parts)
+        self.is_mixed = self.graded and any(isinstance(part, Windows) for part in parts)
         self.first_answer = min(part.first_answer for part in parts)
         self.holds_eos = any(part.holds_eos for part in parts)
         self.check = self._check if any(part.check for part in parts) else None

@@ -104,9 +104,11 @@ def score_fill_ins(
         )
         goal = gap.ending if gets_goal(model) else []
         own = replace(decoding, seed=derive_seed(decoding.seed, "gap", number))
-        [sample] = generate(WritingTask(model, tokenizer, gap.start, goal, own))
+        [sample] = generate(task := WritingTask(model, tokenizer, gap.start, goal, own))
+        # Diffusion's text ends where its slots do, which is no choice to stop.
+        stopped = task.ending(task.in_reading_order(sample.tokens)) == "eos"
         written = [token for token in sample.tokens if token != tokenizer.eos_id]
-        measured |= {"stop_rate": sample.ending == "eos", "generated_tokens": len(written)}
+        measured |= {"stop_rate": stopped, "generated_tokens": len(written)}
         measured["empty_rate"] = not sample.generated.strip()
         if judge is not None:
             for name, middle in (("generated", written), ("true", gap.middle)):
@@ -115,7 +117,7 @@ def score_fill_ins(
                 )
         measures.append(measured)
         texts = {name: tokenizer.decode(tokens) for name, tokens in gap._asdict().items()}
-        samples.append(texts | {"generated": sample.generated, "stopped": sample.ending == "eos"})
+        samples.append(texts | {"generated": sample.generated, "stopped": stopped})
     return {name: fmean(measured[name] for measured in measures) for name in measures[0]}, samples
 
 

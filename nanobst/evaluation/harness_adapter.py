@@ -20,6 +20,7 @@ from nanobst.tokenizer.json_kind import JsonTokenizer
 
 MAX_NEW_TOKENS, TOP_K = 256, 50  # the defaults of the harness's own model
 FOLLOWED = {"until", "max_gen_toks", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p"}
+NEUTRAL = {"num_beams=1", "repetition_penalty=1", "repetition_penalty=1.0"}
 Cut = tuple[list[int], list[int]]  # the ids of a context, and of the text to score after it
 
 
@@ -148,9 +149,11 @@ class _Adapter:
         for number, (context, asked) in enumerate(request.args for request in requests):
             keys = utils.normalize_gen_kwargs(asked, MAX_NEW_TOKENS)
             keys = {name: value for name, value in keys.items() if value is not None}
-            if ignored := ", ".join(f"{name}={keys[name]}" for name in sorted(keys.keys() - FOLLOWED)):
-                self.warn_once(
-                    f"a task asks for {ignored}, which is ignored, so its score may differ from others'"
+            others = {f"{name}={keys[name]}" for name in keys.keys() - FOLLOWED} - NEUTRAL
+            if others:
+                raise UserError(
+                    f"a task asks for {', '.join(sorted(others))}, which the sampler lacks; leave that task out, "
+                    "or export the model with convert.py --to=hf and run the harness on that"
                 )
             decoding = Decoding(
                 max_new_tokens=keys["max_gen_toks"],

@@ -171,7 +171,8 @@ def _measure(
     for inputs in passes:
         for name, pair in model.measure(inputs.to(world.device)).items():
             sums[name] += pair.cpu()
-        text_bytes += byte_lengths[inputs.tokens[:, 1:]][inputs.scored].sum()
+        ids = inputs.tokens[:, 1:][inputs.scored] if inputs.stands_for is None else inputs.stands_for
+        text_bytes += byte_lengths[ids].sum()
 
     totals = dict(zip(sums, world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
     metrics = {name: total / count for name, (total, count) in totals.items() if count}

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 from types import ModuleType
 from typing import NamedTuple
@@ -55,6 +56,11 @@ class Documents(Split):
         self.fim = Fim(tokenizer.eos_id, tokenizer.plain_size, config.goal_range, True)
         shares = [config.val_fraction, config.test_fraction] if self.endless else []
         self.fingerprint = digest("documents", name, texts, [*map(task.file.hold_out_key, texts)], shares)
+
+    @cached_property
+    def longest_documents(self) -> int:
+        are_alike = len({len(self.encode(text)) for text in self.texts}) == 1
+        return int(self.rows(np.arange(1)).scored.sum()) if are_alike else self.width - 1
 
     def rows(self, indices: np.ndarray) -> Batch:
         return self._batch(0, np.asarray(indices))

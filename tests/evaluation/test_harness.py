@@ -164,7 +164,7 @@ def test_answers_are_spelt_as_in_the_harness_without_special_tokens(tmp_path_fac
     assert ours.generate_until(requests) == theirs.generate_until(requests)
 
 
-def test_generation_settings_are_followed_or_named(capsys):
+def test_generation_settings_are_followed_or_refused(capsys):
     ours = for_harness(Model(*toy(CHARS, init_std=0.02)))
 
     def answers(**keys):
@@ -174,8 +174,9 @@ def test_generation_settings_are_followed_or_named(capsys):
     assert {len(text) for text in drawn} == {20} and len({text[:4] for text in drawn}) == 6
     assert answers(do_sample=True, top_k=1) == answers(do_sample=True, top_p=0.01) == answers()
     assert not capsys.readouterr().err
-    assert answers(repetition_penalty=2.0, num_beams=4) == answers()
-    assert capsys.readouterr().err.count("num_beams=4, repetition_penalty=2.0, which is ignored") == 1
+    assert answers(repetition_penalty=1.0, num_beams=1) == answers()
+    with pytest.raises(UserError, match=r"asks for num_beams=4, repetition_penalty=2\.0, which"):
+        answers(repetition_penalty=2.0, num_beams=4)
 
 
 @pytest.mark.slow

@@ -16,6 +16,9 @@ from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.models import build_model
+from nanobst.sampling.decoding import Decoding
+from nanobst.sampling.requests import request_for
+from nanobst.sampling.writing_task import WritingTask
 from nanobst.tokenizer.kinds import CharTokenizer
 
 TOKENIZER = CharTokenizer("abc")
@@ -118,14 +121,64 @@ def test_the_bound_of_an_answer_is_never_under_its_true_loss_and_an_exact_model_
     assert planned(model, batch).count == len(answer) + 1  # as a GPT's
 
 
+def documents(texts):
+    """Rows of one document each, as a task with gaps makes them."""
+    return replace(rows([([], each) for each in texts], width=5), graded=None)
+
+
+def among_text(texts):
+    """Answers that are not graded, as in the pieces of a row that outgrows the context."""
+    batch = rows([([A], each) for each in texts], width=7)
+    return replace(batch, graded=torch.zeros_like(batch.scored))
+
+
+@pytest.mark.parametrize(
+    "batch, keys",
+    [
+        (documents(TOY), dict(row=4)),
+        (rows([([A], answer) for answer in TOY]), dict(canvas=4)),
+        (among_text(TOY), dict(canvas=4, mixed=True)),
+    ],
+)
+def test_a_model_that_uses_all_that_it_is_told_reaches_the_entropy_and_no_less(batch, keys):
+    model = tiny(**keys)
+    each = [batch.cut(99, [n]) for n in range(len(TOY))]
+    listed = [(planned(model, row), chance) for row, chance in zip(each, TOY.values(), strict=True)]
+
+    def read(tokens, lengths, is_text):
+        odds = torch.full((*tokens.shape, V), 1e-30)
+        for row, shown, length in zip(odds, tokens, lengths, strict=True):
+            for inputs, chance in listed:
+                true, seen = inputs.tokens[0, : length + 1], shown[:length]
+                if inputs.lengths == length and ((seen == MASK) | (seen == true[:-1])).all():
+                    row[range(length), true[1:]] += chance
+        return odds.log()
+
+    model.read, model.predict = read, lambda states: states
+    bound = sum(p * bound_over_all_masks(model, row) for row, p in zip(each, TOY.values(), strict=True))
+    assert bound == pytest.approx(-sum(p * math.log(p) for p in TOY.values()), abs=1e-4)
+    assert planned(model, batch).count == batch.scored.sum()
+
+
+def test_the_bound_of_a_chat_covers_all_its_answers():
+    model, scored = tiny(canvas=3), torch.tensor([[0, 1, 1, 0, 1, 1, 1]]).bool()
+    chat = Batch(torch.tensor([[EOS, A, B, EOS, A, C, C, EOS]]), scored, scored & (torch.arange(7) > 3))
+    apart = [bound_over_all_masks(model, rows([turn])) for turn in [([A], [B]), ([A, B, EOS, A], [C, C])]]
+    inputs = planned(model, chat.cut(99, [0] * 2000))
+    total, count = model.measure(inputs)["loss"].tolist()
+    assert total / 2000 == pytest.approx(sum(apart), rel=0.03)
+    assert count == len(inputs.stands_for) == 2000 * 5
+
+
 def test_the_training_loss_and_its_noise_estimate_the_bound():
     model, batch = tiny(canvas=4), rows([([A], [B, C])])
     mean = model(planned(model, batch.cut(99, [0] * 2000)), 1 / 2000).item()
     assert mean == pytest.approx(bound_over_all_masks(model, batch), rel=0.03)
 
 
-def test_an_exact_model_draws_its_distribution_in_a_random_order():
-    model = Model(Exact(tiny(canvas=4, order="random").config), TOKENIZER)
+@pytest.mark.parametrize("order", ["random", "margin"])
+def test_an_exact_model_draws_its_distribution(order):
+    model = Model(Exact(tiny(canvas=4, order=order).config), TOKENIZER)
     drawn = Counter(
         tuple(TOKENIZER.encode(s.generated)) for s in model.generate("a", num_samples=600, temperature=1)
     )
@@ -241,6 +294,36 @@ def test_an_answer_is_written_on_the_canvas_of_training_whatever_its_limit():
     hidden = inputs.tokens.masked_fill(F.pad(inputs.scored, (1, 0)), MASK)[0, :-1].tolist()
     for most in 2, 500:
         assert windows_read(model, "ab", max_new_tokens=most)[1][0] == hidden
+
+
+def test_after_a_mixture_a_text_goes_on_past_the_canvas_and_an_answer_ends_on_it():
+    network = tiny(canvas=3, mixed=True)
+
+    def read(tokens, lengths, is_text):
+        """What follows "a" is an answer that fills the canvas of training, and all else is endless text."""
+        ends = (tokens[:, 1:2] == A) & ~is_text & (torch.arange(tokens.size(1)) == lengths - 1)
+        return 30.0 * F.one_hot(torch.where(ends, EOS, C), V)
+
+    network.read, network.predict = read, lambda states: states
+    answer, story = Model(network, TOKENIZER).generate(["a", "b"], max_new_tokens=40)
+    assert (answer.generated, answer.ending) == ("cc", "eos")
+    assert (story.generated, story.ending) == ("c" * 40, "length")
+
+
+def test_a_huge_limit_costs_nothing_until_it_is_reached():
+    model = Model(tiny(), TOKENIZER)
+    [huge], [usual] = (model.generate("a", max_new_tokens=most) for most in (10**15, 500))
+    assert huge.tokens == usual.tokens
+
+
+def test_a_long_gap_is_scored_in_small_passes_with_the_same_result(monkeypatch):
+    network, middle, shapes = tiny(block_size=256), [A, B, C] * 70, []
+    request = request_for(WritingTask(network, TOKENIZER, [EOS, A], [B], Decoding(length=(210,))))
+    network.encoder.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    [score] = network.score_batch([request], [middle])
+    assert len(shapes) > 1 and max(B * T * T for B, T, _ in shapes) <= 2**22
+    monkeypatch.setattr("model_diffusion.rows_per_pass", lambda _: 1000)
+    assert score.item() == pytest.approx(network.score_batch([request], [middle])[0].item(), rel=1e-5)
 
 
 def test_what_needs_next_token_probabilities_is_refused():

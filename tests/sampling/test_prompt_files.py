@@ -114,10 +114,9 @@ def test_a_chat_is_asked_with_its_tools_as_training_writes_it(tmp_path, capsys, 
     assert asked == [with_tools, without, with_tools[: len(asked[2])], with_tools] and len(asked[2]) > len(
         without
     )
-    assert "no place" not in capsys.readouterr().err
     bare = tokenizer.with_conventions(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
-    nanobst.Model(network, bare).generate("a", chat=True, tools=tools, max_new_tokens=1)
-    assert "no place for the list of tools" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no place for the list of tools"):
+        nanobst.Model(network, bare).generate("a", chat=True, tools=tools, max_new_tokens=1)
 
 
 @pytest.fixture

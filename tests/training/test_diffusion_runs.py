@@ -1,6 +1,8 @@
 """Masked diffusion through the scripts."""
 
 import json
+import math
+import random
 
 import pytest
 import torch
@@ -23,6 +25,17 @@ def example(rng):
     word = "".join(rng.choices("abcdef", k=rng.randint(1, 3)))
     return word.ljust(3, ".") + "".join(rng.choices("xyz", k=rng.randint(0, 2))) + "=", word
 """
+UNEVEN = """
+HELD_OUT_ROWS = 64
+
+def document(rng):
+    return "".join(rng.choices("abcd", k=4)) + "-" * rng.randint(3, 10)
+
+def gap(rng):
+    text = document(rng)
+    return text[:4], text[4:6], text[6:]
+"""
+QUICK = dict(model="diffusion", n_embd=32, batch_size=32, optimizer="muon", qk_norm=True, eval_interval=0)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +106,36 @@ def test_the_canvas_fits_the_longest_answer_of_a_file(tmp_path):
         keys = dict(model="diffusion", max_iters=0, block_size=160, file_keys={"diffusion_canvas": asked})
         fit(tmp_path / str(asked), data, **keys)
         assert newest_checkpoint(tmp_path / str(asked)).config.diffusion_canvas == canvas
+
+
+@pytest.mark.slow
+def test_the_bound_of_documents_stays_over_their_entropy_and_their_lengths_are_learned(tmp_path):
+    (task := tmp_path / "uneven.py").write_text(UNEVEN)
+    keys = dict(max_iters=200, lr_decay_iters=200, eval_iters=0, file_keys={"diffusion_val_masks": 16})
+    entropy = math.log(4**4 * 8) / (4 + 6.5 + 1)
+    assert entropy < fit(tmp_path / "run", task, **QUICK, **keys)["val_loss"] < 1.3 * entropy
+    lengths = [len(sample.generated) for sample in nanobst.load(tmp_path / "run").generate(num_samples=100)]
+    assert sum(lengths) / 100 == pytest.approx(10.5, rel=0.2)
+
+
+@pytest.mark.slow
+def test_sampled_answers_are_as_long_as_those_of_the_data(tmp_path):
+    rng = random.Random(0)
+    answers = ["".join(rng.choices("abcdefgh", k=rng.randint(1, 15))) for _ in range(2000)]
+    lines = [json.dumps({"prompt": f"{n}=", "completion": answer}) for n, answer in enumerate(answers)]
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    fit(tmp_path / "run", data, **QUICK, block_size=24, max_iters=200, lr_decay_iters=200, eval_iters=1)
+    lengths = [len(s.generated) for s in nanobst.load(tmp_path / "run").generate("1234=", num_samples=200)]
+    assert sum(lengths) / 200 == pytest.approx(8, rel=0.2)
+
+
+def test_text_after_a_mixture_is_as_long_as_was_asked(tmp_path, stories):
+    fit(tmp_path / "run", f"{stories}:1,{rows_file(tmp_path, longest=3)}:1", model="diffusion", eval_iters=1)
+    samples = nanobst.load(tmp_path / "run").generate("the", num_samples=20, max_new_tokens=12)
+    assert max(len(sample.tokens) for sample in samples) == 12
+    assert all(
+        len(sample.generated) == 12 or len(sample.generated) < len(sample.tokens) for sample in samples
+    )
 
 
 @pytest.mark.parametrize("shortest, least", [(0, 4), (2, 0)])
