@@ -28,10 +28,11 @@ _first_read: dict[Path, tuple[Any, bytes]] = {}
 
 class Source(NamedTuple):
     role: str  # the key that names it or the file that imports it, or config, config_2 and so on
-    name: str  # its place beside the role's own file, such that the imports of a copy find it
+    name: str  # its place beside the role's own file
     path: Path
     text: bytes
     is_main: bool = False
+    is_named: bool = False  # by a key or on the command line
 
 
 def objects_in(keys: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -53,7 +54,9 @@ def sources(keys: Mapping[str, Any], configs: Mapping[Path, bytes], as_imported:
     roles = {_numbered("config", n): path for n, path in enumerate(p for p in configs if p.suffix != ".json")}
     roles |= _named_files(keys)
     found = [
-        source for role, path in roles.items() for source in _with_helpers(role, path, configs, as_imported)
+        source._replace(is_named=source.is_main)
+        for role, path in roles.items()
+        for source in _with_helpers(role, path, configs, as_imported)
     ]
     for key, objects in objects_in(keys).items():  # given from Python, so no file of theirs is named
         known = {source.path for source in found}
@@ -129,16 +132,14 @@ def _used_by(source: Source, main: Path) -> Iterator[tuple[str, Path]]:
     if source.path.suffix.lower() != ".py":
         return
     imports, strings = _mentions(source.text)
-    package = Path(source.name).parent
+    package, beside = Path(source.name).parent, user_files.home_of(source.path).parent
     for level, module in imports:
         parts = [*package.parts[: max(len(package.parts) - level + 1, 0)]] if level else []
         yield from _modules([*parts, *filter(None, module.split("."))], main)
     for text in strings:
         # A config may read a password from a file, so only its Python files are taken.
         is_python = text.endswith(".py")
-        for folder in (
-            [source.path.parent, Path()] if is_python else [source.path.parent] * (not is_config(source.role))
-        ):
+        for folder in [beside, Path()] if is_python else [beside] * (not is_config(source.role)):
             if os.path.isfile(folder / text) and _is_users(path := (folder / text).resolve()):
                 is_inside = not (Path(text).is_absolute() or any(part[0] == "." for part in Path(text).parts))
                 if is_inside or is_python:
@@ -154,7 +155,7 @@ def _modules(parts: list[str], main: Path) -> Iterator[tuple[str, Path]]:
     if not parts or parts[0] in sys.stdlib_module_names or parts[0] == "nanobst":
         return
     folders = [checkout_root(), *map(Path, sys.path)]
-    folders.insert(0 if user_files.is_a_copy(main) else len(folders), main.parent)
+    folders.insert(0 if user_files.is_a_copy(main) else len(folders), user_files.home_of(main).parent)
     for count in range(1, len(parts) + 1):
         stem = "/".join(parts[:count])
         places = [

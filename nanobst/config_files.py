@@ -44,7 +44,8 @@ def run_config_file(name: str, current: Mapping[str, Any]) -> list[Setting]:
         raise UserError(f"{name} is over 1 MiB, too large for a config file; data goes in --dataset={name}")
 
     source = user_files.read_source(path)
-    assigned: dict[str, Any] = {"__name__": "config", "__file__": str(path)}
+    home = user_files.home_of(path) if user_files.is_a_copy(path.resolve()) else path
+    assigned: dict[str, Any] = {"__name__": "config", "__file__": str(home)}
     assigned["__builtins__"] = (
         vars(sys.modules["builtins"]) | dict(current) | {"compile": current.get("compile")}
     )

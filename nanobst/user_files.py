@@ -2,12 +2,13 @@
 
 import importlib
 import importlib.util
+import json
 import os
 import re
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,7 +59,8 @@ def locate(name: str) -> Path:
 def spelled(name: str) -> str:
     """How a file is saved in a config, to be found from any folder and, if it is a shipped task, any checkout."""
     path = locate(name).resolve()
-    return f"tasks/{path.name}" if path.parent == checkout_root() / "tasks" else str(path)
+    short = f"tasks/{path.name}"  # the working folder may have another file of that name, which nobody named
+    return short if path == checkout_root() / short == locate(short).resolve() else str(path)
 
 
 def is_task_file(value: Any) -> bool:
@@ -114,7 +116,7 @@ def load(name: str, key: str) -> ModuleType:
     source = read_source(path)
     if (path, source) not in _loaded:
         module = ModuleType(f"{path.stem}_{digest(str(path))}")  # a name that shadows no other module
-        module.__file__ = str(path)
+        module.__file__ = str(home_of(path))
         sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
         with _our_model_files(), neighbours_of(path):
             run_source(source, str(path), vars(module), f"--{key} takes a Python file in UTF-8")
@@ -127,10 +129,20 @@ def is_a_copy(path: Path) -> bool:
     return path.parent.parent.name == "files" and (path.parents[2] / "launch.json").is_file()
 
 
+def home_of(path: Path) -> Path:
+    """A file's `__file__`. The files that a copy uses were not copied, so it stands where its original did."""
+    if not is_a_copy(path := path.resolve()):
+        return path
+    with suppress(ValueError, LookupError, TypeError):
+        launch = json.loads((path.parents[2] / "launch.json").read_bytes())
+        return Path(launch["homes"][f"{path.parent.name}/{path.name}"])
+    return path
+
+
 @contextmanager
 def neighbours_of(path: Path) -> Iterator[None]:
-    """Inside, the files beside this one can be imported, as in a script. Those of a copy go before their originals."""
-    folder = path.parent
+    """Inside, the files beside this one can be imported, as in a script. Those of a copy go before all others."""
+    folder = home_of(path).parent
     for name in {name.partition(".")[0] for name in _neighbours}:
         if _is_outdated(name, folder):  # two folders may each have a helper.py
             for module in [module for module in _neighbours if module.partition(".")[0] == name]:

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from nanobst import atomic, code_files, hardware, run_record, saved_config
+from nanobst import atomic, code_files, hardware, run_record, saved_config, user_files
 from nanobst.config import Config
 from nanobst.data.datasets import Dataset
 from nanobst.errors import warn
@@ -53,7 +54,7 @@ def write(
         "from": {"step": progress.step} | {name: total for name, total in totals.items() if total > 0},
         "git": git,
         "hardware": _hardware(world),
-        "originals": {name: str(source.path) for name, source in files.items()},
+        "homes": {name: str(user_files.home_of(source.path)) for name, source in files.items()},
         "copies": copies,
         "paths": {key: _from_anywhere(keys[key]) for key in ("init_from", "tokenizer")},
         "objects": list(code_files.objects_in(keys)),
@@ -67,10 +68,15 @@ def write(
     contents = {f"files/{name}": source.text for name, source in files.items()}
     contents |= {"config.json": (run / "config.json").read_bytes()} | ({"changes.diff": diff} if diff else {})
     contents[run_record.LAUNCH] = json.dumps(info, indent=2).encode() + b"\n"
+    originals = {f"files/{name}": source.path for name, source in files.items()}
     atomic.remove(partial := atomic.partial_path(folder))
     for name, content in contents.items():
         (partial / name).parent.mkdir(parents=True, exist_ok=True)
         with atomic.atomic_file(partial / name) as file:
+            if name in originals and os.name == "posix":  # while it is still empty
+                with suppress(OSError):  # some file systems have no modes
+                    os.fchmod(file.fileno(), 0o600)
+                    shutil.copymode(originals[name], file.name)
             file.write(content)
     atomic.publish(partial, folder)
     atomic.write_text(folder.parent / "repeat.sh", repeat_script(run_record.launches(run)))
@@ -82,14 +88,11 @@ def write(
 
 
 def _copies(sources: list[code_files.Source]) -> tuple[dict[str, code_files.Source], dict[str, str]]:
-    """Each file by the name of its copy, and the copy of each role's own file. A folder a role keeps names apart."""
-    home: dict[Path, str] = {}
-    for source in sources:
-        if source.is_main:  # one task may serve several splits
-            home.setdefault(source.path, source.role)
-    copies = {source.role: f"{home[source.path]}/{source.name}" for source in sources if source.is_main}
-    kept = [source for source in sources if source.role in (*home.values(), code_files.OURS)]
-    return {f"{source.role}/{source.name}": source for source in kept}, copies
+    """Each file by the name of its copy, and each role's copy. What a named file imports or reads may be secret."""
+    names: dict[Path, str] = {}  # one task may serve several splits, and a folder a role keeps names apart
+    named = [source for source in sources if source.is_named]
+    copies = {source.role: names.setdefault(source.path, f"{source.role}/{source.name}") for source in named}
+    return {copies[source.role]: source for source in named}, copies
 
 
 def _as_typed(argument: str | Setting) -> str:
@@ -125,10 +128,12 @@ def _git_state() -> tuple[dict[str, Any] | None, bytes]:
     """Of the checkout. An installed wheel has none, even inside the repository of another project."""
     if not (checkout_root() / ".git").exists() or not (commit := _git("rev-parse", "-q", "--verify", "HEAD")):
         return None, b""
-    diff = _git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--")
+    models = ":(glob)model_*.py", ":(glob)arch_*.py"
+    ours = "train.py", "nanobst", *models  # another tracked file may be one of settings, with a secret
+    diff = _git("diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD", "--", *ours)
     if is_cut := len(diff) > MAX_DIFF_BYTES:
         warn("the uncommitted changes are over 1 MiB, so the run's record has only their start; commit them")
-    untracked = os.fsdecode(_git("ls-files", "--others", "--", ":(glob)model_*.py", ":(glob)arch_*.py"))
+    untracked = os.fsdecode(_git("ls-files", "--others", "--", *models))
     state = {"commit": commit.decode().strip(), "has_changes": bool(diff), "diff_is_cut": is_cut}
     return state | {"untracked": untracked.splitlines()}, diff[:MAX_DIFF_BYTES]
 

@@ -1,21 +1,26 @@
-"""A sharded checkpoint from someone else runs none of their code."""
+"""A checkpoint from someone else runs none of their code."""
 
 import enum
 import io
 import json
 import pickle
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
-from runs import ROOT
+from runs import ROOT, fit
 from tiny_checkpoints import LeavesAMark, refusal
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
 
+import convert
+import evaluate
 import nanobst
+import sample
 import train
 from nanobst.checkpoint import sharded
 from nanobst.checkpoint.run_folder import read_pointer
+from nanobst.errors import UserError
 
 WEIGHT = "model/token_embedding.weight"
 
@@ -87,3 +92,57 @@ def test_an_index_from_another_system_and_python_opens(folder, monkeypatch):
     assert b"getattr" in pickled and b"WindowsPath" in pickled
     write_index(folder, pickled)
     torch.testing.assert_close(sharded.read_section(folder, "model"), weights)
+
+
+def openings(path, tmp_path):
+    """Every way to open a checkpoint: a function and its argument."""
+    anew = [f"--init_from={path}", f"--out_dir={tmp_path / 'new'}", "--max_iters=0", "--compile=False"]
+    return [
+        (nanobst.load, path),
+        (sample.main, [f"--checkpoint={path}", "--max_new_tokens=1"]),
+        (evaluate.main, [f"--checkpoint={path}"]),
+        (convert.main, [str(path), "--to=single", f"--out={tmp_path / 'one.pt'}"]),
+        (train.main, anew),
+    ]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    "name", ["ckpt_iter_1_loss_1.0.pt", "ckpt_iter_1_loss_1.0.pt/header.pt", "ckpt.pt", "pytorch_model.bin"]
+)
+def test_no_file_of_torchs_is_unpickled_freely(tmp_path, name, is_zip):
+    (path := tmp_path / "theirs" / name).parent.mkdir(parents=True)
+    trap = {"format_version": 1, "model": LeavesAMark(tmp_path / "ran")}
+    torch.save(trap, path, _use_new_zipfile_serialization=is_zip)
+    if path.name == sharded.HEADER:
+        shutil.copy(next(ROOT.glob("tests/fixtures/checkpoint_v1_sharded/*/.metadata")), path.parent)
+        sharded.write_checksums(path.parent)
+    if path.suffix == ".bin":
+        shape = dict(model_type="gpt2", vocab_size=9, n_layer=1, n_head=1, n_embd=8, n_positions=8)
+        (path.parent / "config.json").write_text(json.dumps(shape))
+    for opening, argument in openings(tmp_path / "theirs", tmp_path):
+        assert "could run code" in refusal(opening, argument) and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["model", "arch", "checker", "dataset", "val_dataset", "test_dataset"])
+def test_a_file_that_a_checkpoint_names_never_runs_however_it_is_spelt(tmp_path, stories, monkeypatch, key):
+    monkeypatch.chdir(tmp_path)
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')\ndef example(rng): ...\n"
+    for name in "trap.py", "TRAP.PY", "tasks/maze.py":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(code + "".join(f"# line {n}\n" for n in range(200)))
+    fit("run", stories, max_iters=1, tokenizer="byte")
+    saved = torch.load(path := read_pointer(tmp_path / "run", "latest_ckpt"), weights_only=True)
+    spellings = ["trap.py", "TRAP.PY", "trap.py ", "['trap.py']", "trap.py:1", "tra?.py", "tasks/maze.py"]
+    for spelling in [*spellings, ["trap.py"], [["trap.py", 1]]]:
+        loop = saved["loop"] | {"data_fingerprint": ""}
+        torch.save(saved | {"config": saved["config"] | {key: spelling}, "loop": loop}, path)
+        shutil.copytree("run", "resumed")
+        resume = ["--out_dir=resumed", "--init_from=resume"]
+        more = [(train.main, [*resume, flag]) for flag in ("--eval_only", "--max_iters=2")]
+        for opening, argument in openings(tmp_path / "run", tmp_path) + more:
+            with suppress(UserError):
+                opening(argument)
+            assert not (tmp_path / "ran").exists(), (spelling, argument)
+        shutil.rmtree("resumed")

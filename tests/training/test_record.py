@@ -66,7 +66,7 @@ def repeat(run, *more, cwd):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="repeat.sh is for a POSIX shell")
-def test_a_copied_folder_repeats_an_extended_run_without_the_original_files(tmp_path, monkeypatch):
+def test_a_copied_folder_repeats_an_extended_run_without_the_named_files(tmp_path, monkeypatch):
     mine, run, copy = tmp_path / "mine", tmp_path / "run", tmp_path / "it's $elsewhere"
     write(mine / "a", {"mine.py": MODEL, "helper.py": "def scale():\n    return 2\n"})
     write(mine / "b", {"mine.py": TASK, "helper.py": "BASE = 3\n", "letters.txt": "xyz"})
@@ -87,11 +87,31 @@ def test_a_copied_folder_repeats_an_extended_run_without_the_original_files(tmp_
     assert first.info["packages"]["torch"] == torch.__version__ and first.info["hardware"]["ranks"] == 1
 
     shutil.move(run, copy)
-    shutil.rmtree(mine)
-    write(tmp_path, {"helper.py": "raise SystemExit('the copies come first')"})
+    for name in "config.py", "a/mine.py", "b/mine.py":
+        (mine / name).unlink()
+    write(tmp_path, {"helper.py": "raise SystemExit('those beside the originals come first')"})
     done = repeat(copy, cwd=tmp_path)
     assert done.returncode == 0 and "may differ" not in done.stderr, done.stderr
     assert_same_run(tmp_path / "it's $elsewhere-repeat", copy)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_only_named_files_are_copied_and_with_their_modes(tmp_path):
+    uses = "import lab_settings\nfrom pathlib import Path\n_key = Path(__file__).with_name('key.txt')\n"
+    files = {"config.py": uses, "task.py": uses + TASK, "helper.py": "BASE = 3\n", "letters.txt": "xyz"}
+    write(tmp_path, files | {"lab_settings.py": "_TOKEN = 'hunter2'\n", "key.txt": "hunter2"})
+    modes = {"config.py": 0o600, "task.py": 0o440}
+    for name, mode in modes.items():
+        (tmp_path / name).chmod(mode)
+    run = tmp_path / "run"
+    # The file of a function that is given from Python is not named either, and this one has the password.
+    nanobst.train(
+        tmp_path / "config.py", **keys_for(run, tmp_path / "task.py"), prepare_batch=lambda batch: None
+    )
+    copies = {path.name: path.stat().st_mode & 0o777 for path in run.glob("record/*/files/*/*")}
+    assert copies == modes | {"model_gpt.py": (ROOT / "model_gpt.py").stat().st_mode & 0o777}
+    assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert "the code of its dataset's helper.py" in run_record.launches(run)[0].digests
 
 
 @pytest.mark.parametrize(
@@ -192,16 +212,19 @@ def test_the_commit_and_a_diff_up_to_the_limit(tmp_path, monkeypatch, capsys):
         who = ["-c", "user.name=a", "-c", "user.email=a@example.com"]
         return subprocess.run(["git", *who, *words], cwd=tmp_path, check=True, capture_output=True, text=True)
 
-    write(tmp_path, {"train.py": "old = 1\n", "env/_scripts/train.py": ""})
+    write(tmp_path, {"train.py": "old = 1\n", "env/_scripts/train.py": "", "config/lab.py": ""})
     monkeypatch.setattr(recording, "checkout_root", lambda: tmp_path)
     assert recording._git_state() == (None, b"")
-    git("init"), git("add", "train.py"), git("commit", "-m", "first")
-    write(tmp_path, {"train.py": "new = 1\n", "model_mine.py": "", ".env": "hunter2"})
+    git("init"), git("add", "train.py", "config"), git("commit", "-m", "first")
+    write(
+        tmp_path,
+        {"train.py": "new = 1\n", "model_mine.py": "", ".env": "hunter2", "config/lab.py": "hunter2"},
+    )
     state, diff = recording._git_state()
     assert state["commit"] == git("rev-parse", "HEAD").stdout.strip() and state["untracked"] == [
         "model_mine.py"
     ]
-    assert diff.decode() == git("diff").stdout and not state["diff_is_cut"]
+    assert diff.decode() == git("diff", "train.py").stdout and not state["diff_is_cut"]
     write(tmp_path, {"train.py": "new = 1\n" * 300_000})
     state, diff = recording._git_state()
     assert (
