@@ -130,6 +130,8 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     checkpoint = None  # an imported model is held in memory
     if config.eval_only:
         return validation.score_only(model, dataset, dtype, world, progress.step)
+    if not resuming:
+        validation.refuse_endless_answers(model, dataset)
     for group, rate in zip(parameter_groups(optimizers), progress.learning_rates, strict=False):
         group["lr"] = rate
 
@@ -202,12 +204,11 @@ def train(run: Run, wants_to_stop: Callable[[], bool]) -> bool:
             gc.collect()
 
         run.saver.check()
-        stopping = totals["stop"] > 0
-        if stopping or every(config.save_recovery_checkpoint, progress.step):
+        stopping, is_last = totals["stop"] > 0, is_finished(config, run.dataset, progress)
+        if stopping or totals["_save"] or every(config.save_recovery_checkpoint, progress.step):
             save_recovery(run)
-        elif is_finished(config, run.dataset, progress) and config.save_last_checkpoint:
-            # In case the last validation fails. No pointer names it, so the validated one replaces it.
-            save(run, f"recovery_ckpt_iter_{progress.step}.pt", [])
+        elif config.save_last_checkpoint and (is_last or (world.size > 1 and validation_is_due(run))):
+            save_unvalidated(run)  # ranks cannot save once one of them has failed
         stopping = close_step(run, wants_to_stop, stopping)
     run.saver.wait()
     return not stopping
@@ -226,16 +227,11 @@ def close_step(run: Run, wants_to_stop: Callable[[], bool], stopping: bool = Fal
     config, progress = run.config, run.progress
     if validation_is_due(run) and not stopping:
         try:
-            progress.metrics |= validation.validate(
-                run.model, run.dataset, run.dtype, run.world, wants_to_stop
-            )
+            validate(run, wants_to_stop)
         except Stopped:  # resuming validates this step again
             stopping = True
             save_recovery(run)
         else:
-            if is_last_validation(run):
-                progress.metrics |= validation.answer_costs(run.model, run.dataset, "val")
-            notify(run, "on_validation_end")
             run.log.row(progress.metrics)
             if progress.step > 0 or config.max_iters == 0 or 0 in config.keep_checkpoint_steps:
                 save_validated(run)
@@ -306,8 +302,9 @@ def train_step(run: Run, passes: list[Inputs], wants_to_stop: Callable[[], bool]
     grad_norm = whole(nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=world.device.type != "mps"))
 
     # The step's only wait for the device. All ranks read the same numbers, so they decide alike.
-    losses, stop = world.sum_each(losses), world.sum(torch.full_like(grad_norm, wants_to_stop()))
-    means, totals = hardware.read(losses, counts | {"grad_norm": grad_norm, "stop": stop})
+    save_is_due = 0 < config.save_recovery_minutes <= run.saver.minutes_since_save
+    counts |= world.sum_counts({"stop": wants_to_stop(), "_save": save_is_due})
+    means, totals = hardware.read(world.sum_each(losses), counts | {"grad_norm": grad_norm})
     progress.add_losses(means)
 
     # Update, unless the loss or a gradient is not finite.
@@ -440,6 +437,23 @@ def validation_is_due(run: Run) -> bool:
     )
 
 
+def validate(run: Run, wants_to_stop: Callable[[], bool]) -> None:
+    """If a check or a callback raises, the step is on disk, and resuming validates it again."""
+    progress, unvalidated = run.progress, dict(run.progress.metrics)
+    if run.world.size > 1 and run.config.checkpoint_format == "sharded":
+        run.saver.wait()  # a rank that failed would leave its shards unwritten
+    try:
+        progress.metrics |= validation.validate(run.model, run.dataset, run.dtype, run.world, wants_to_stop)
+        if is_last_validation(run):
+            progress.metrics |= validation.answer_costs(run.model, run.dataset, "val")
+        notify(run, "on_validation_end")
+    except Exception as error:
+        if run.world.size == 1 and progress.step > 0 and not isinstance(error, Stopped):
+            progress.metrics = unvalidated
+            save_unvalidated(run)
+        raise
+
+
 def is_last_validation(run: Run) -> bool:
     after = replace(run.progress)  # this validation may be the one that uses up the patience
     after.record_validation(after.metrics["val_loss"])
@@ -479,6 +493,11 @@ def save_validated(run: Run) -> None:
 
 def save_recovery(run: Run, keep: bool = False) -> None:
     save(run, f"recovery_ckpt_iter_{run.progress.step}.pt", [RECOVERY], keep)
+
+
+def save_unvalidated(run: Run) -> None:
+    """No pointer names it, so the validated one replaces it."""
+    save(run, f"recovery_ckpt_iter_{run.progress.step}.pt", [])
 
 
 def save(run: Run, name: str, pointers: list[str], keep: bool = False) -> None:

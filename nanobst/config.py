@@ -275,6 +275,9 @@ class Config(StarGraphKeys, BSTKeys):
     save_recovery_checkpoint: int = key(
         -1, "write a recovery checkpoint every N steps; <= 0 = off", traits="output"
     )
+    save_recovery_minutes: float = key(
+        5.0, "write one too once nothing has been saved for this long; 0 = off", least=0, traits="output"
+    )
     checkpoint_format: Literal["single", "sharded"] = key(
         "single", "one file, or a folder written by all ranks"
     )

@@ -65,7 +65,8 @@ def prepared_step(config, world, dtype=torch.float32):
     parts = dict(
         model=model, wrapped=wrapped, optimizers=build_optimizers(model, config), progress=AnyUpdate()
     )
-    run = SimpleNamespace(config=config, world=world, dtype=dtype, dataset=None, **parts)
+    saver = SimpleNamespace(minutes_since_save=0)
+    run = SimpleNamespace(config=config, world=world, dtype=dtype, dataset=None, saver=saver, **parts)
     return model, lambda: (train.train_step(run, inputs, lambda: False), model.zero_grad())
 
 

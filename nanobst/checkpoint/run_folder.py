@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
@@ -260,10 +261,15 @@ def claimed(folder: Path) -> Iterator[None]:
     # NFS can lock only what is open for writing, so the lock is a file and not the folder itself.
     with open(folder / ".lock", "ab") as file:
         try:
-            if os.name == "posix":
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
                 import fcntl
 
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by children
+                # Unlike flock, which filelock uses, it is not inherited by data workers that outlive a kill.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(
                 f"another process is training in {folder}; stop it, or use another --out_dir"

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ class Saver:
         self.format, self.world = checkpoint_format, world
         self.background = ThreadPoolExecutor(1)
         self.pending: Future | None = None
+        self.saved_at = monotonic()
+
+    @property
+    def minutes_since_save(self) -> float:
+        return (monotonic() - self.saved_at) / 60
 
     def save(
         self,
@@ -43,6 +49,7 @@ class Saver:
         then: Callable[[], None],
     ) -> None:
         self.wait()
+        self.saved_at = monotonic()
         broken = torch.stack([~local(p.detach()).sum().isfinite() for p in model.parameters()]).sum()
         if self.world.sum(broken).item():
             raise UserError(

@@ -12,7 +12,7 @@ from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.metrics_file import MetricsFile
 from nanobst.config import Config
 from nanobst.data.datasets import Dataset
-from nanobst.errors import say, warn
+from nanobst.errors import say
 from nanobst.evaluation.scoring import spread_rows
 from nanobst.training.terminal import Terminal
 from nanobst.training.trackers import TensorBoard, Wandb, never_fatal
@@ -67,12 +67,6 @@ class Log:
         self.terminal.line("", [*parts, f"{config.sequences_per_step} sequences a step"])
 
         has_prompts = dataset.val.rows(np.arange(1)).graded is not None
-        knows_the_length = config.answer_length or dataset.tokenizer.rows_fill_context
-        if has_prompts and not (model.learns_to_stop() or knows_the_length):
-            warn(
-                f"with bst_pair_minimum_gap={config.bst_pair_minimum_gap} the model never learns to end an answer; "
-                "set it to 1, or give answer_length if all answers have as many tokens"
-            )
         hidden = [
             f"{split}_{name}" for split in ("val", "test") for name in model.meaningless_metrics(has_prompts)
         ]

@@ -5,18 +5,29 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.saving import gather
 from nanobst.data.datasets import Dataset
-from nanobst.errors import say
+from nanobst.errors import UserError, say
 from nanobst.evaluation.scoring import evaluate, spread_rows
 from nanobst.models import model_from_weights
 from nanobst.world import World
 
 ShouldStop = Callable[[], bool] | None  # asked between batches; if it says yes on any rank, all raise Stopped
+
+
+def refuse_endless_answers(model: Any, dataset: Dataset) -> None:
+    """Every one of them would count as wrong."""
+    knows_the_length = model.config.answer_length or dataset.tokenizer.rows_fill_context
+    if not (model.learns_to_stop() or knows_the_length) and dataset.val.rows(np.arange(1)).graded is not None:
+        raise UserError(
+            f"with bst_pair_minimum_gap={model.config.bst_pair_minimum_gap} the model never learns to end an answer; "
+            "set it to 1, or give answer_length if all answers have as many tokens"
+        )
 
 
 def validate(

@@ -90,6 +90,17 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
     assert newest_checkpoint(tmp_path / "run").step == 5
 
 
+@pytest.mark.parametrize("kind", ["single", "sharded"])
+@pytest.mark.slow
+def test_one_ranks_clock_saves_all_and_its_failed_validation_loses_no_step(tmp_path, stories, kind):
+    clock = "train.Saver.minutes_since_save = property(lambda _, at_steps=[9, 0, 0]: at_steps.pop(0))"
+    fault = on_rank_1(tmp_path, f"import __main__ as train; {clock}; train.validation.validate = None")
+    keys = flags(tmp_path / "run", stories, checkpoint_format=kind, max_iters=99, eval_interval=5)
+    _, err = finish(start("train.py", fault, *keys, ranks=2), ok=False)
+    assert "not callable" in err and newest_checkpoint(tmp_path / "run").step == 10
+    assert read_pointer(tmp_path / "run", "recovery_ckpt").name == "recovery_ckpt_iter_8.pt"
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "hsdp"])  # HSDP waits in groups of its own
 @pytest.mark.slow
 def test_a_rank_that_stops_answering_is_reported(tmp_path, stories, parallel):

@@ -13,7 +13,7 @@ from runs import At, assert_same_run, column, finish, fit, flags, keys_for, name
 
 import nanobst
 import train
-from nanobst.checkpoint import format, metrics_file, run_folder
+from nanobst.checkpoint import format, metrics_file, run_folder, saving
 from nanobst.checkpoint.run_folder import newest_checkpoint, read_pointer
 from nanobst.errors import UserError
 from nanobst.world import World
@@ -77,6 +77,69 @@ def test_a_signal_cuts_a_validation_short_and_saves(tmp_path, stories, number):
     fit(tmp_path / "run", stories, eval_iters=9, init_from="resume")
     fit(tmp_path / "straight", stories, eval_iters=9)
     assert_same_run(tmp_path / "run", tmp_path / "straight")
+
+
+FRAGILE_TASK = """\
+import os
+HELD_OUT_ROWS = 20
+
+def example(rng):
+    n = rng.randrange(1000)
+    return f"{n}=", "ab"[n % 2]
+
+def check(prompt, answer):
+    assert "BREAK_THE_CHECK" not in os.environ, "a slip"
+    return answer == "ab"[int(prompt[:-1]) % 2]
+"""
+
+
+@both_formats
+@pytest.mark.mostly_slow
+def test_a_validation_that_raises_loses_no_step(tmp_path, monkeypatch, kind):
+    (task := tmp_path / "task.py").write_text(FRAGILE_TASK)
+    keys = dict(eval_interval=3, checkpoint_format=kind)
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="a slip"):
+        fit(
+            tmp_path / "run",
+            task,
+            callbacks=[At([6], lambda **_: patch.setenv("BREAK_THE_CHECK", "1"))],
+            **keys,
+        )
+    assert newest_checkpoint(tmp_path / "run").step == 6
+    task.write_text(FRAGILE_TASK.replace("assert", "_ ="))
+    fit(tmp_path / "run", task, init_from="resume", **keys)
+    fit(tmp_path / "straight", task, **keys)
+    assert_same_run(tmp_path / "run", tmp_path / "straight")
+    assert names(tmp_path / "run") == names(tmp_path / "straight")
+
+
+@pytest.mark.parametrize(
+    "start_from, keys, last_saved",
+    [(0, {}, 9), (0, {"eval_interval": 4}, 8), (0, {"save_recovery_minutes": 0}, None), (2, {}, 8)],
+)
+def test_the_clock_saves_a_run(tmp_path, stories, monkeypatch, start_from, keys, last_saved):
+    """Each step takes two minutes. The last case resumes a checkpoint that lacks the key."""
+    clock, keys = [0], dict(max_iters=99, eval_interval=0) | keys
+    if start_from:
+        fit(tmp_path, stories, max_iters=start_from)
+        saved = torch.load(path := read_pointer(tmp_path, "latest_ckpt"), weights_only=True)
+        del saved["config"]["save_recovery_minutes"]
+        torch.save(saved, path)
+
+    def prepare_batch(batch):
+        clock[0] += 120 * torch.is_grad_enabled()
+
+    monkeypatch.setattr(saving, "monotonic", lambda: clock[0])
+    with pytest.raises(KeyboardInterrupt):
+        fit(
+            tmp_path,
+            stories,
+            init_from="resume",
+            prepare_batch=prepare_batch,
+            callbacks=[At([10], crash)],
+            **keys,
+        )
+    assert getattr(newest_checkpoint(tmp_path), "step", None) == last_saved and len(names(tmp_path)) <= 2
 
 
 def test_under_nohup_a_hangup_is_ignored(tmp_path, stories):

@@ -12,6 +12,7 @@ import pytest
 from runs import At, column, finish, fit, flags, start
 
 from nanobst.checkpoint.run_folder import read_info
+from nanobst.errors import UserError
 
 NO_TORCH = """
 import runpy, sys
@@ -62,14 +63,15 @@ def test_metrics_that_mean_nothing_on_prompts_stay_off_the_terminal(tmp_path, ca
     rows = (json.dumps({"prompt": f"{n}=", "completion": "x" * (2 + n % 3)}) + "\n" for n in range(50))
     (tmp_path / "rows.jsonl").write_text("".join(rows))
     fit(tmp_path / "run", tmp_path / "rows.jsonl", use_bst=True, max_iters=1)
-    out, err = capsys.readouterr()
-    assert "val_loss_next_token" in out and "prev_token" not in out and "never learns" not in err
+    out = capsys.readouterr().out
+    assert "val_loss_next_token" in out and "prev_token" not in out
     assert (
         column(tmp_path / "run", "val_loss_prev_token")
         and "val_loss_prev_token" in read_info(tmp_path / "run")["meaningless_metrics"]
     )
-    fit(tmp_path / "gap", tmp_path / "rows.jsonl", use_bst=True, max_iters=1, bst_pair_minimum_gap=2)
-    assert "never learns to end an answer" in capsys.readouterr().err
+    with pytest.raises(UserError, match="never learns to end an answer"):
+        fit(tmp_path / "run", tmp_path / "rows.jsonl", use_bst=True, bst_pair_minimum_gap=2, overwrite=True)
+    assert read_info(tmp_path / "run")["finished"]
 
 
 @pytest.mark.parametrize("ending", ["killed", "stopped", "finished"])
