@@ -51,8 +51,8 @@ if __name__ == "__main__":
 from nanobst.api import load, open_source
 from nanobst.data.datasets import load_dataset
 from nanobst.data.split_keys import is_same_data
+from nanobst.data.unseen import require_held_out
 from nanobst.evaluation.fill_in import gaps_between_sentences, held_out_gaps, score_fill_ins
-from nanobst.evaluation.which_data import require_held_out
 from nanobst.sampling.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
 from nanobst.sampling.writing_task import check_request
 
@@ -69,10 +69,10 @@ def main(argv: list[str]) -> dict[str, Any]:
     config = replace(model.config, gpt_mode="next_token", prepare_batch=None)  # documents as they are written
     if settings.dataset and not is_same_data(settings.dataset, config.dataset):
         config = replace(config, val_dataset="", test_dataset="", val_keys=None, test_keys=None)
-    config = replace(config, dataset=settings.dataset or config.dataset)
+    config = replace(config, dataset=settings.dataset or config.dataset, eval_only=True)
     sizes = settings.start_tokens, settings.middle_tokens, settings.ending_tokens
     dataset = load_dataset(config, model.tokenizer)
-    require_held_out(config, dataset, checkpoint, "val")
+    require_held_out(config, dataset, checkpoint.config, checkpoint.loop, "val")
     split, count, inside = dataset.val, settings.documents, settings.open_goal
     if settings.sentences:
         gaps = gaps_between_sentences(split, model.tokenizer, 4 * sum(sizes), count, inside)

@@ -63,10 +63,10 @@ class Config(StarGraphKeys, BSTKeys):
     test_fraction: float = key(
         0.0, "the same for the test; left out, 0.1 if a task is tested", least=0, below=1
     )
-    split_like: str = key(
-        "",
-        "a run whose held-out documents this one holds out too; left out, init_from",
-        traits="launch output",
+    split_like: Any = key(
+        None,
+        "a run that lists its held-out documents, to hold out the same; left out, init_from",
+        traits="output",
     )
     shift_windows: bool = key(False, "cut the training windows at a new offset each epoch")
     batch_size: int = key(12, "most sequences in one forward pass", least=1, traits="common")

@@ -91,7 +91,7 @@ def repeat_settings(name: str) -> list[Setting]:
 def _saved_values(name: str, path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"there is no config file {name}; check the path")
-    saved = upgrade.keys(run_record.read_json(path))
+    saved = upgrade.config(run_record.read_json(path))
     if not {"out_dir", "init_from", "use_bst"} <= saved.keys():
         raise UserError(
             f"{name} is broken JSON, or not the config.json of a run; any other config file is Python"

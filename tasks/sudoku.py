@@ -3,7 +3,8 @@
 A prompt is the cells row by row, here for 4x4:  1..4.41..1.34.2.=
 The answer is all of them:                       1234341221434321
 
-With --checker=tasks/sudoku.py, `check` also judges the puzzles of a file, whose blanks may be 0 or a dot.
+With --checker=tasks/sudoku.py, `check` also judges the puzzles of a file, whose blanks may be 0 or a dot,
+and whose cells may stand on lines, in lists or between spaces.
 """
 
 import random
@@ -56,7 +57,7 @@ def example(rng: random.Random, keys: Keys) -> tuple[str, str]:
 
 def check(prompt: str, answer: str) -> bool:
     """The answer keeps the clues, and has each digit once in every row, column and box."""
-    clues, answer = cells_of(prompt), answer.strip()
+    clues, answer = cells_of(prompt), re.sub(r"[\s,|\[\]]", "", answer)
     size = size_of(clues)
     if not re.fullmatch(f"[1-{size}]{{{len(clues)}}}", answer):
         return False

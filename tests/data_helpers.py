@@ -64,7 +64,9 @@ def write(path, content):
 
 
 def load(dataset, given=None, **keys):
-    return load_dataset(Config(dataset=dataset, **{"block_size": 8} | keys), given)
+    """Data that is its own val_dataset is opened as for scoring, which leaves all of it in both splits."""
+    defaults = {"block_size": 8, "eval_only": keys.get("val_dataset") == dataset}
+    return load_dataset(Config(dataset=dataset, **defaults | keys), given)
 
 
 def refusal(dataset, given=None, **keys):

@@ -1,5 +1,8 @@
-"""Keep the prompts of a held-out split out of training, where no common hash already does."""
+"""Keep held-out documents and prompts out of training, whichever files, folders and tasks they came from."""
 
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,11 +10,73 @@ import torch
 import torch.nn.functional as F
 
 from nanobst.batch import Batch
+from nanobst.data.assembling import Source, Sources
+from nanobst.data.contents import as_items
+from nanobst.data.prepared import Part
 from nanobst.data.splits import Split
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed
 
 ROWS_PER_READ, MOST_DRAWS = 4096, 2000
+NONE_LEFT = (
+    "val_dataset and test_dataset hold nearly every prompt of the training data, which leaves none to train on; "
+    "give them fewer"
+)
+
+
+def held_out_items(sources: Mapping[str, Sources], keys: Mapping[str, list[int]]) -> dict[str, np.ndarray]:
+    """Of val and test: the items of their files, or the `keys` of their generated rows."""
+    held = {split: as_items(np.zeros(len(own)), own) for split, own in keys.items()}
+    held |= {split: np.concatenate([source.part.items for source in own]) for split, own in sources.items()}
+    return {split: items for split, items in held.items() if split != "train"}
+
+
+def overlaps(train: Sources, held: Mapping[str, np.ndarray]) -> Counter[str]:
+    """For each held-out split, how many rows or documents of the training files are in it too."""
+    return Counter(
+        {split: sum(len(_held_in(own.part, items)[0]) for own in train) for split, items in held.items()}
+    )
+
+
+def without_held_out(source: Source, held: Mapping[str, np.ndarray]) -> Source:
+    part = source.part
+    places, kept_tokens = _held_in(part, np.concatenate([part.items[:0], *held.values()]))
+    if not len(places):
+        return source
+    if part.rows is not None:
+        part = part[np.delete(np.arange(len(part)), places)]
+    else:
+        starts, ends = _spans(part)
+        is_last = places == len(starts) - 1  # its first EOS stays, to end the document before it
+        edges = np.stack([starts[places] + np.maximum(kept_tokens, is_last), ends[places]], axis=1).ravel()
+        spans = np.concatenate([[0], edges, [len(part)]]).reshape(-1, 2)
+        part = replace(part, tokens=part.tokens.pieces(spans.tolist()))
+    if len(part) <= (part.rows is None):
+        raise UserError(
+            f"all of {source.corpus.name} is held out, which leaves nothing to train on; give it more "
+            f"{'documents' if part.rows is None else 'prompts'} that differ, or other validation and test data"
+        )
+    return replace(source, part=part)
+
+
+def _held_in(part: Part, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of a part's items are held out, and how many tokens at the start of each are not.
+
+    Where a split is a tail, its first document began in training, and only the rest of it is held out.
+    """
+    held = np.sort(held, order=["key", "start"])
+    places = np.flatnonzero(np.isin(part.items["key"], held["key"]))
+    latest = held["start"][np.searchsorted(held["key"], part.items["key"][places], "right") - 1]
+    before = np.maximum(-latest, 0)
+    if part.rows is not None:
+        return places, before
+    starts, ends = _spans(part)
+    reaches = (ends - starts)[places] > before
+    return places[reaches], before[reaches]
+
+
+def _spans(text: Part) -> tuple[np.ndarray, np.ndarray]:
+    return text.items["start"], np.append(text.items["start"][1:], len(text))
 
 
 def prompts_of(batch: Batch) -> list[tuple[int, ...] | None]:
@@ -23,7 +88,7 @@ def prompts_of(batch: Batch) -> list[tuple[int, ...] | None]:
 
 
 class Without(Split):
-    """A training split that draws a row again if it has a prompt of the `held_out` splits."""
+    """For a task that makes ids and no texts: a training row with a prompt of the `held_out` splits is drawn again."""
 
     def __init__(self, whole: Split, held_out: list[Split], eos_id: int) -> None:
         self.whole, self.held_out, self.eos_id = whole, held_out, eos_id
@@ -56,10 +121,7 @@ class Without(Split):
             for field, rows in zip(old, new, strict=True):
                 field[taken] = rows
             batch = Batch(*old)
-        raise UserError(
-            "val_dataset and test_dataset hold nearly every prompt of the training data, which leaves none to "
-            "train on; give them fewer"
-        )
+        raise UserError(NONE_LEFT)
 
     def _widened(self, batch: Batch, width: int) -> list[torch.Tensor]:
         assert batch.graded is not None

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from nanobst.config import Config
 from nanobst.data import describing, prepared, spelling
-from nanobst.data.prepared import Part, Shares, cuts_by_position
+from nanobst.data.contents import documents_in
+from nanobst.data.prepared import Part
+from nanobst.data.sides import Shares
 from nanobst.data.token_files import TokenStream, id_type, open_token_file
 from nanobst.errors import UserError
 from nanobst.paths import checkout_root
 from nanobst.tokenizer.kinds import Tokenizer, char_tokenizer, tokenizer_from_state
 from nanobst.tokenizer.meta_pkl import read_meta_pkl
+from nanobst.upgrade.folders import with_items
 
 if TYPE_CHECKING:
     from nanobst.tasks.line_format import LineFormat
@@ -84,20 +87,20 @@ class Corpus:
         size = tokenizer.plain_size
         if self.folder:
             parts = prepared.open_parts(self.folder, self.meta, size)
+            parts = {split: with_items(part, self.tokenizer or tokenizer) for split, part in parts.items()}
         else:
             flat_type = id_type((self.tokenizer or tokenizer).plain_size)
             files = {
                 split: [open_token_file(p, flat_type) for p in paths] for split, paths in self.tokens.items()
             }
-            parts = {split: Part(TokenStream(own, size)) for split, own in files.items()}
-        whole, wanted = parts["train"], lacking(shares, parts)
-        val, test = cuts_by_position(len(whole), wanted)
-        carved = zip(("val", "test"), (whole[val:test], whole[test:]), wanted, strict=True)
+            parts = {
+                split: Part(TokenStream(own, size), documents_in(own, tokenizer))
+                for split, own in files.items()
+            }
+        whole, wanted = parts["train"], shares.unless_in(parts)
+        val, test = wanted.cuts(len(whole))
+        carved = zip(("val", "test"), (whole[val:test], whole[test:]), (wanted.val, wanted.test), strict=True)
         return parts | {"train": whole[:val]} | {split: part for split, part, share in carved if share}
-
-
-def lacking(shares: Shares, splits: Any) -> Shares:
-    return 0.0 if "val" in splits else shares[0], 0.0 if "test" in splits else shares[1]
 
 
 def find_corpora(value: Any, config: Config, role: str = "train") -> list[Corpus]:

@@ -1,17 +1,18 @@
 """Turn the dataset keys of a config into splits that give batches."""
 
 import copy
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nanobst.config import Config
-from nanobst.data import describing, split_keys
-from nanobst.data.apart import Without
-from nanobst.data.assembling import WHOLE, Assembler, Sources, eos_of, rows_that_fit
+from nanobst.data import apart, describing, split_keys
+from nanobst.data.assembling import WHOLE, Assembler, Source, Sources, eos_of, fitted
 from nanobst.data.corpus import Corpus, find_corpora
 from nanobst.data.fim import Fim
 from nanobst.data.prepared import SPLITS
 from nanobst.data.row_ids import document_opening
+from nanobst.data.sides import Lists, Shares
 from nanobst.data.spelling import is_task
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split
 from nanobst.data.tokenizer_choice import choose_tokenizer
@@ -32,6 +33,9 @@ class Dataset:
     required: dict[str, Any] = field(default_factory=dict)  # config keys that the data decides
     defaults: dict[str, Any] = field(default_factory=dict)  # keys it suggests, unless the user set them
     description: str = ""  # a few lines for the user: what was read, and one training row
+    overlaps: Counter[str] = field(
+        default_factory=Counter
+    )  # training items that each held-out split took away
 
     @property
     def fingerprint(self) -> str:
@@ -50,7 +54,10 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     if "train" in tasks:
         tokenizer = tasks["train"].tokenizer(tokenizer)
     tokenizer = copy.copy(choose_tokenizer(everything, config, tokenizer))
-    sources = _open(corpora, tokenizer, config, given=list(values))
+    shares = Shares(
+        config.val_fraction, config.test_fraction, _lists(corpora.get("train", []), config, tokenizer)
+    )
+    sources = _open(corpora, tokenizer, config, shares.unless_in(values), given=list(values))
     if "val" not in sources and "val" not in tasks:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it, or give a val_dataset")
     is_text = [task.has_documents for task in tasks.values()] + [own.layout == "text" for own in everything]
@@ -65,22 +72,37 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
         tokenizer, fim = _as_trained(tokenizer, sources["train"], config, continues)
     elif config.gpt_mode == "fim":
         tokenizer, fim = _with_fim(tokenizer, config, has_documents=True)
+    generated = {split: own.split(split, tokenizer) for split, own in tasks.items()}
+
+    # Whatever is held out leaves training. A task's own splits are apart already, by its hash.
+    others = [split for split in tasks if tasks[split] is not tasks.get("train")]
+    keys = {split: tasks[split].keys(generated[split], tokenizer) for split in others}
+    held = apart.held_out_items(sources, {split: own or [] for split, own in keys.items()})
+    overlaps = apart.overlaps(sources.get("train", []), held)
+    compares_ids = None in keys.values()
+    if "train" in tasks and held:
+        held_keys = {key for items in held.values() for key in items["key"].tolist()}
+        compares_ids |= not tasks["train"].leave_out(held_keys, tokenizer)
+    elif "train" in sources and not config.eval_only:
+        sources["train"] = [apart.without_held_out(source, held) for source in sources["train"]]
+
     for split, own in sources.items():
-        if not (owner and own[0][0].line_format):  # a task fits block_size to its own files
-            sources[split] = rows_that_fit(split, own, config.block_size)
+        if not (owner and own[0].corpus.line_format):  # a task fits block_size to its own files
+            sources[split] = [fitted(split, source, config.block_size) for source in own]
     grade_eos = bool(owner) or not _declares_answer_length(sources["train"], config)
-    splits = Assembler(config, tokenizer, fim, grade_eos).splits(sources)
-    splits |= {split: own.split(split, tokenizer) for split, own in tasks.items()}
+    splits = Assembler(config, tokenizer, fim, grade_eos).splits(sources) | generated
 
     required, defaults = owner.settings(splits) if owner else ({}, _defaults(sources["train"]))
     if any(split.holds_eos for split in splits.values()):
         required = required | {"document_mask": False}
+    if shares.lists is not None:
+        required = required | {"split_like": shares.lists or None}
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
+    dataset.overlaps = overlaps
     dataset.description = _description(dataset, sources, config)
-    strangers = [own for split, own in splits.items() if tasks.get(split) is not tasks.get("train")]
-    # No common hash keeps a task's prompts apart from those of other data.
-    if strangers and dataset.train.has_answers:
-        dataset.train = Without(dataset.train, strangers, eos_of(config, tokenizer))
+    if compares_ids and dataset.train.has_answers:
+        strangers = [splits[split] for split in held]
+        dataset.train = apart.Without(dataset.train, strangers, eos_of(config, tokenizer))
     return dataset
 
 
@@ -91,14 +113,15 @@ def load_whole(config: Config, tokenizer: Tokenizer) -> Split:
         return generator.split("val", generator.tokenizer(tokenizer))
     corpora = find_corpora(config.dataset, config, WHOLE)
     tokenizer = choose_tokenizer(corpora, config, tokenizer)
-    sources = [(corpus, part) for corpus in corpora for part in corpus.open(tokenizer, (0.0, 0.0)).values()]
+    parts = [(corpus, part) for corpus in corpora for part in corpus.open(tokenizer, Shares()).values()]
     for corpus in corpora:
         for line in corpus.readings():
             say(f"data: {line}")
-    for line in dict.fromkeys(line for _, part in sources for line in describing.omissions(part.meta)):
+    for line in dict.fromkeys(line for _, part in parts for line in describing.omissions(part.meta)):
         say(f"data: {line}")
     assembler = Assembler(config, tokenizer, grade_eos=not config.answer_length)
-    return assembler.splits({WHOLE: rows_that_fit(WHOLE, sources, config.block_size)})[WHOLE]
+    sources = [fitted(WHOLE, Source.of(*pair, config.block_size), config.block_size) for pair in parts]
+    return assembler.splits({WHOLE: sources})[WHOLE]
 
 
 def _open_task(value: str, config: Config, key: str = "dataset") -> "Task":
@@ -123,20 +146,28 @@ def _tasks(values: dict[str, Any], config: Config) -> dict[str, "Task"]:
     return tasks
 
 
+def _lists(train: list[Corpus], config: Config, tokenizer: Tokenizer) -> Lists | None:
+    """What `split_like` holds out. Only raw files are split by their contents."""
+    if not config.split_like or all(corpus.folder or corpus.tokens for corpus in train):
+        return None
+    from nanobst.upgrade.splits import held_out_lists
+
+    return held_out_lists(config, tokenizer)
+
+
 def _open(
-    corpora: dict[str, list[Corpus]], tokenizer: Tokenizer, config: Config, given: list[str]
+    corpora: dict[str, list[Corpus]], tokenizer: Tokenizer, config: Config, shares: Shares, given: list[str]
 ) -> dict[str, Sources]:
-    shares = 0.0 if "val" in given else config.val_fraction, 0.0 if "test" in given else config.test_fraction
     sources: dict[str, Sources] = {}
-    for corpus in corpora.get("train", []):
-        for split, part in corpus.open(tokenizer, shares).items():
-            if split == "train" or split not in given:
-                sources.setdefault(split, []).append((corpus, part))
-    for split in [split for split in corpora if split != "train"]:
-        opened = [(corpus, corpus.open(tokenizer, (0.0, 0.0))) for corpus in corpora[split]]
-        sources[split] = [
-            (corpus, parts.get(split, parts.get("val", parts["train"]))) for corpus, parts in opened
-        ]
+    for role, own in corpora.items():
+        for corpus in own:
+            parts = corpus.open(tokenizer, shares if role == "train" else Shares())
+            if role != "train":
+                parts = {role: parts.get(role, parts.get("val", parts["train"]))}
+            for split, part in parts.items():
+                if split == role or split not in given:
+                    block_size = None if corpus.line_format else config.block_size
+                    sources.setdefault(split, []).append(Source.of(corpus, part, block_size))
     return sources
 
 
@@ -144,15 +175,16 @@ def _as_trained(
     tokenizer: Tokenizer, train: Sources, config: Config, continues: bool
 ) -> tuple[Tokenizer, Fim | None]:
     """The tokenizer with what the sampler must know in order to begin a text as training does."""
-    eos_id, (corpus, part) = eos_of(config, tokenizer), train[0]
-    has_documents = any((part.tokens.sample() == eos_id).any() for _, part in train)
+    eos_id, corpus, part = eos_of(config, tokenizer), train[0].corpus, train[0].part
+    has_documents = any((source.part.tokens.sample() == eos_id).any() for source in train)
     if "opening" in part.meta:
         tokenizer.prompt_prefix = list(part.meta["opening"])
     elif corpus.tokens and document_opening(tokenizer):
         tokenizer.prompt_prefix = list(tokenizer.bos_ids)
     elif has_documents or not continues:
         tokenizer.prompt_prefix = [eos_id] if has_documents else []
-    if any(part.texts and not corpus.has_chats for corpus, part in train):
+    has_rows = any(source.part.texts and not source.corpus.has_chats for source in train)
+    if has_rows and not tokenizer.conventions.answers_apart:
         tokenizer = tokenizer.with_conventions(writes_own_space=True)
     if tokenizer.conventions.pretrained and has_documents:
         tokenizer = tokenizer.with_conventions(has_documents=True)
@@ -168,7 +200,10 @@ def _with_fim(tokenizer: Tokenizer, config: Config, has_documents: bool) -> tupl
 
 
 def _description(dataset: Dataset, sources: dict[str, Sources], config: Config) -> str:
-    notes = [note for own in sources.values() for corpus, part in own for note in corpus.notes(part)]
+    notes = [note for own in sources.values() for source in own for note in source.corpus.notes(source.part)]
+    for name, count in (+dataset.overlaps).items():
+        noun = "documents" if all(source.part.rows is None for source in sources["train"]) else "rows"
+        notes.append(f"{count:,} {noun} leave training, since the {name} split has them too")
     splits = {name: split for name in SPLITS if (split := getattr(dataset, name))}
     if any(split.holds_eos for split in splits.values()):
         notes.append("an EOS inside a row must not hide what comes before it, so document_mask=False")
@@ -182,13 +217,14 @@ def _description(dataset: Dataset, sources: dict[str, Sources], config: Config) 
 
 
 def _defaults(train: Sources) -> dict[str, Any]:
-    indexes = [part.rows for _, part in train]
+    indexes = [source.part.rows for source in train]
     short = all(r is not None and (r["length"] - r["answer"]).max() <= SHORT_ANSWER_TOKENS for r in indexes)
     return {"bst_pairs_per_token": 0} if short else {}
 
 
 def _declares_answer_length(train: Sources, config: Config) -> bool:
-    for corpus, part in train if config.answer_length else ():
+    for source in train if config.answer_length else ():
+        corpus, part = source.corpus, source.part
         lengths = None if part.rows is None else part.rows["length"] - part.rows["answer"] - 1
         if lengths is None or corpus.has_chats or (lengths != config.answer_length).any():
             found = "none" if lengths is None else f"{lengths.min()} to {lengths.max()} tokens"

@@ -19,11 +19,9 @@ def omissions(meta: Mapping[str, Any]) -> list[str]:
 
 
 def what_preparing_found(meta: Mapping[str, Any]) -> list[str]:
-    lines, noun = omissions(meta), "documents" if meta.get("layout") == "text" else "prompts"
+    lines = omissions(meta)
     if count := meta.get("several_answers"):
         lines.append(f"{count:,} rows list several answers: the first is trained on, and any counts as right")
-    for split, count in meta.get("also_in_train", {}).items():
-        lines.append(f"warning: {count:,} {noun} of the {split} files are in the training files too")
     return lines
 
 

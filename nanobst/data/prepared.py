@@ -10,6 +10,7 @@ import numpy as np
 
 from nanobst import upgrade
 from nanobst.atomic import publish, write_text
+from nanobst.data.contents import ITEM, items_between
 from nanobst.data.token_files import TokenFile, TokenStream, check_size
 from nanobst.errors import UserError
 
@@ -17,11 +18,10 @@ FORMAT, FORMAT_VERSION = "nanobst-data", 1
 CHATS_FORMAT_VERSION = 2  # of rows with a SPLIT.scored, which a reader of version 1 would misread
 SPLITS = ("train", "val", "test")
 FILE_NAMES = (
-    *(f"{split}.{kind}" for split in SPLITS for kind in ("bin", "rows", "scored", "texts")),
+    *(f"{split}.{kind}" for split in SPLITS for kind in ("bin", "rows", "scored", "texts", "keys")),
     "meta.json",
 )
 ROW = np.dtype([("start", "<i8"), ("answer", "<i4"), ("length", "<i4")])  # `answer` counts from `start`
-Shares = tuple[float, float]  # of val and test
 
 
 class RowTexts:
@@ -35,9 +35,9 @@ class RowTexts:
         return np.array(self.rows["start"]), np.append(0, np.flatnonzero(self.data == ord("\n")) + 1)
 
     def of(self, start: int) -> list[str]:
-        """For the row that begins at this token."""
+        """For the row that holds this token."""
         starts, edges = self._index
-        line = np.searchsorted(starts, start)
+        line = np.searchsorted(starts, start, "right") - 1
         try:
             return json.loads(self.data[edges[line] : edges[line + 1]].tobytes())
         except (ValueError, IndexError):
@@ -49,28 +49,24 @@ class Part:
     """One split of one source."""
 
     tokens: TokenStream
+    items: np.ndarray  # of ITEM: its rows or documents
     rows: np.ndarray | None = None  # of ROW
     checksum: str = ""  # of all its tokens, where preparing recorded one
     scored: np.ndarray | None = None  # of chats: a flag for each token
     texts: RowTexts | None = None
+    asks: np.ndarray | None = None  # once long rows are cut into windows: which of them ask for an answer
     meta: dict[str, Any] = field(default_factory=dict)  # of its prepared folder
 
     def __len__(self) -> int:
         return len(self.tokens if self.rows is None else self.rows)
 
-    def __getitem__(self, part: slice) -> "Part":
-        return (
-            replace(self, tokens=self.tokens[part])
-            if self.rows is None
-            else replace(self, rows=self.rows[part])
-        )
-
-    def holds_eos(self, eos_id: int) -> bool:
-        """Whether an EOS stands inside a row or a document. Where the folder does not say, its first row does."""
-        if "holds_eos" in self.meta or self.rows is None:
-            return self.meta.get("holds_eos", False)
-        start, _, length = self.rows[0].tolist()
-        return eos_id in self.tokens.gather([start], [length], np.empty((1, length), np.int64))[0, 1:-1]
+    def __getitem__(self, part: slice | np.ndarray) -> "Part":
+        """Some of its rows, or a span of its text."""
+        if self.rows is not None:
+            return replace(self, rows=self.rows[part], items=self.items[part])
+        assert isinstance(part, slice)
+        span = range(len(self))[part]
+        return replace(self, tokens=self.tokens[part], items=items_between(self.items, span.start, span.stop))
 
 
 def is_ours(folder: Path) -> bool:
@@ -105,7 +101,10 @@ def open_parts(folder: Path, meta: dict[str, Any], vocab_size: int) -> dict[str,
             check_size(index, facts["rows"] * ROW.itemsize)
             rows = np.asarray(np.memmap(index, ROW, "r"))
         tokens = TokenStream([TokenFile(path, dtype, 0, facts["tokens"])], vocab_size)
-        parts[split] = part = Part(tokens, rows, facts["sha256"], meta=meta)
+        parts[split] = part = Part(tokens, np.empty(0, ITEM), rows, facts["sha256"], meta=meta)
+        if "keys_bytes" in facts:
+            check_size(path.with_suffix(".keys"), facts["keys_bytes"])
+            part.items = np.fromfile(path.with_suffix(".keys"), ITEM)
         if "scored_bytes" in facts:
             check_size(path.with_suffix(".scored"), facts["scored_bytes"])
             part.scored = np.asarray(np.memmap(path.with_suffix(".scored"), bool, "r"))
@@ -125,8 +124,3 @@ def publish_prepared(staging: Path, folder: Path, meta: dict[str, Any]) -> None:
     for name in reversed(FILE_NAMES):
         if (staging / name).exists():
             publish(staging / name, folder / name)
-
-
-def cuts_by_position(count: int, shares: Shares) -> tuple[int, int]:
-    """Where val and test start, when they are the tail."""
-    return int(count * (1 - sum(shares))), int(count * (1 - shares[1]))

@@ -25,6 +25,7 @@ class Split(ABC):
     holds_eos = False  # inside its rows, where a document mask would hide the prompt from the answer
     is_mixed = False  # it has both running text and answers
     first_answer = 0  # the earliest place in any row at which an answer starts
+    unasked: float = 0  # rows whose answers outgrow the context; they are in the loss, and count as wrong
     # check(row index, generated text): is it right? None where only the row's own answer is.
     check: Callable[[int, str], bool] | None = None
 
@@ -36,6 +37,11 @@ class Split(ABC):
     def has_answers(self) -> bool:
         """Whether a model is asked to write something for each row, or only to read it."""
         return self.check is not None or self.rows(np.arange(1)).graded is not None
+
+    @property
+    def asked(self) -> float:
+        """How many of the rows ask for an answer."""
+        return self.size if self.has_answers else 0
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
         """The run's sequences with these numbers, which count on through the epochs."""
@@ -122,6 +128,7 @@ class Rows(Split):
     """Prompts with their answers, padded to `width`. Only the answer and its EOS are scored.
 
     Chats come with `flags`, which mark each of the assistant's turns. Only the last one is graded.
+    Where long rows have been cut into windows, only those that `asks` marks are.
     """
 
     def __init__(
@@ -132,15 +139,15 @@ class Rows(Split):
         eos_id: int,
         grade_eos: bool,
         flags: np.ndarray | None = None,
+        asks: np.ndarray | None = None,
     ) -> None:
-        self.tokens, self.index, self.eos_id, self.grade_eos, self.flags = (
-            tokens,
-            index,
-            eos_id,
-            grade_eos,
-            flags,
-        )
+        self.tokens, self.index, self.eos_id, self.grade_eos = tokens, index, eos_id, grade_eos
+        self.flags, self.asks = flags, np.ones(len(index), bool) if asks is None else asks
         self.size, self.width, self.first_answer = len(index), width, int(index["answer"].min(initial=width))
+
+    @property
+    def asked(self) -> float:
+        return int(self.asks.sum())
 
     @cached_property
     def longest_answer(self) -> int:
@@ -150,16 +157,17 @@ class Rows(Split):
         return min(longest, int(np.diff(np.flatnonzero(~self.flags), append=len(self.flags)).max()) - 1)
 
     def rows(self, indices: np.ndarray) -> Batch:
-        rows = self.index[np.asarray(indices, np.int64)]
+        indices = np.asarray(indices, np.int64)
+        rows, asks = self.index[indices], self.asks[indices, None]
         tokens = np.full((len(rows), self.width), self.eos_id, np.int64)
         self.tokens.gather(rows["start"].tolist(), rows["length"].tolist(), tokens)
         target, end = np.arange(1, self.width), rows["length"][:, None]
         scored = (target >= rows["answer"][:, None]) & (target < end)
         if self.flags is None:
-            return as_batch(tokens, scored, scored & (target < end - (not self.grade_eos)))
+            return as_batch(tokens, scored, scored & asks & (target < end - (not self.grade_eos)))
         scored &= self.flags.take(rows["start"][:, None] + target, mode="clip")
         turn = (~scored).cumsum(axis=1) * scored  # the same all along a turn, and higher for a later one
-        return as_batch(tokens, scored, scored & (turn == turn.max(axis=1, keepdims=True, initial=0)))
+        return as_batch(tokens, scored, scored & asks & (turn == turn.max(axis=1, keepdims=True, initial=0)))
 
 
 class Chain(Split):
@@ -174,6 +182,13 @@ class Chain(Split):
         self.check = self._check if any(part.check for part in parts) else None
         self.counts = np.array([part.size for part in parts])
         self.size, self.fingerprint = int(self.counts.sum()), digest([part.fingerprint for part in parts])
+        self.unasked = sum(part.unasked for part in parts)
+
+    @property
+    def asked(self) -> float:
+        return sum(
+            part.asked * count / part.size for part, count in zip(self.parts, self.counts, strict=True)
+        )
 
     @cached_property
     def longest_answer(self) -> int:
@@ -225,6 +240,7 @@ class Mixture(Chain):
         held_out = np.clip(np.round(shares * (sizes / shares).min()), 1, sizes).astype(np.int64)
         self.counts = sizes if training else held_out
         self.size = int(self.counts.sum())
+        self.unasked = sum(part.unasked * n / part.size for part, n in zip(parts, self.counts, strict=True))
         self.fingerprint = digest([part.fingerprint for part in parts], self.turns.tolist())
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

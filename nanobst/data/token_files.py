@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,12 @@ class TokenFile:
     dtype: np.dtype
     offset: int  # bytes before the first id
     count: int
+    first: int = 0  # a piece of a file holds `count` ids from this one on
+
+    def read(self, first: int, end: int) -> np.ndarray:
+        """For going through a file in order, which its map is too slow for."""
+        count, at = max(min(end, self.count) - first, 0), self.offset + first * self.dtype.itemsize
+        return np.fromfile(self.path, self.dtype, count, offset=at)
 
 
 def shard_magic(path: Path) -> int | None:
@@ -79,8 +85,11 @@ def _open_npy(path: Path) -> TokenFile:
         raise UserError(
             f"{path} is cut off or is not an array of ids ({first_line(error)}); use numpy.save"
         ) from None
-    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-        raise UserError(f"{path} holds {array.dtype} {array.shape}; save the ids as a flat array of integers")
+    if array.dtype.kind not in "iu" or array.squeeze().ndim > 1:
+        raise UserError(
+            f"{path} holds {array.dtype} {array.shape}, and a token file is one flat array of integers; save "
+            "prompts and answers as JSON Lines, or running text with numpy.ravel"
+        )
     return TokenFile(path, array.dtype, array.offset, array.size)
 
 
@@ -91,13 +100,27 @@ class TokenStream:
         self.files, self.vocab_size = [file for file in files if file.count], vocab_size
         self.starts = [0, *itertools.accumulate(file.count for file in self.files)]
         self.span = range(self.starts[-1]) if span is None else span
-        self._maps: dict[int, np.ndarray] = {}
+        self._maps: dict[Path, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.span)
 
     def __getitem__(self, part: slice) -> "TokenStream":
         return TokenStream(self.files, self.vocab_size, self.span[part])
+
+    def pieces(self, spans: list[tuple[int, int]]) -> "TokenStream":
+        """These spans of it, end to end."""
+        files = []
+        for first, end in spans:
+            first, end = self.span.start + first, self.span.start + end
+            while first < end:
+                n = bisect.bisect_right(self.starts, first) - 1
+                count = min(end, self.starts[n + 1]) - first
+                files.append(
+                    replace(self.files[n], first=self.files[n].first + first - self.starts[n], count=count)
+                )
+                first += count
+        return TokenStream(files, self.vocab_size)
 
     def gather(self, starts: Sequence[int], counts: Sequence[int], out: np.ndarray) -> np.ndarray:
         """Fill the front of each row of the int64 array `out`."""
@@ -114,8 +137,9 @@ class TokenStream:
             at = self.span.start + starts[index] + column
             n = bisect.bisect_right(self.starts, at) - 1
             raise UserError(
-                f"{self.files[n].path}, token {at - self.starts[n]:,}: id {out[index, column]} is outside "
-                f"the vocabulary of {self.vocab_size}; pass the --tokenizer or --vocab_size that made it"
+                f"{self.files[n].path}, token {self.files[n].first + at - self.starts[n]:,}: id "
+                f"{out[index, column]} is outside the vocabulary of {self.vocab_size}; pass the --tokenizer "
+                "or --vocab_size that made it"
             )
         return out
 
@@ -129,13 +153,14 @@ class TokenStream:
         return f"{len(self)}-{hashlib.sha256(self.sample().astype('<u4').tobytes()).hexdigest()}"
 
     def _map(self, n: int) -> np.ndarray:
-        if n not in self._maps:
+        file = self.files[n]
+        if file.path not in self._maps:
             if len(self._maps) == MAX_OPEN_FILES:  # each map holds a file descriptor
                 del self._maps[next(iter(self._maps))]
-            file = self.files[n]
             with open(file.path, "rb") as handle:
                 memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
             if hasattr(mmap, "MADV_RANDOM"):  # or each window would pull in the megabytes around it
                 memory.madvise(mmap.MADV_RANDOM)
-            self._maps[n] = np.frombuffer(memory, file.dtype, file.count, file.offset)
-        return self._maps[n]
+            count = (len(memory) - file.offset) // file.dtype.itemsize
+            self._maps[file.path] = np.frombuffer(memory, file.dtype, count, file.offset)
+        return self._maps[file.path][file.first : file.first + file.count]

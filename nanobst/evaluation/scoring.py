@@ -110,9 +110,9 @@ def score_rows(
             if not (reads_as_trained or has_own_decoding):
                 if split.check is not None and "accuracy" in metrics:  # no answer has been put to the check
                     metrics["exact_match"] = metrics.pop("accuracy")
-                return Scores(metrics, [])
+                return Scores(_with_unasked(metrics, split), [])
             if not (split.check or predictions or (has_own_decoding and row.graded is not None)):
-                return Scores(metrics, [])
+                return Scores(_with_unasked(metrics, split), [])
             if not math.isfinite(metrics["loss"]):  # a diverged model can write nothing
                 return Scores(metrics | {"accuracy": 0.0}, [])
             answered = _answer(
@@ -127,7 +127,18 @@ def score_rows(
     for loss in "middle_loss", "best_middle_loss":  # of a task with gaps
         if known := [x for prediction in ordered if (x := getattr(prediction, loss, None)) is not None]:
             metrics[loss] = sum(known) / len(known)
-    return Scores(metrics, ordered)
+    return Scores(_with_unasked(metrics, split), ordered)
+
+
+def _with_unasked(metrics: dict[str, float], split: Split) -> dict[str, float]:
+    """A row whose answer outgrows the context counts as wrong."""
+    if not split.unasked:
+        return metrics
+    share, known = (
+        split.asked / (split.asked + split.unasked),
+        {"accuracy": 0.0} if not split.asked else metrics,
+    )
+    return metrics | {name: share * known[name] for name in ("accuracy", "exact_match") if name in known}
 
 
 def _check(model: Any, row: Batch) -> bool:

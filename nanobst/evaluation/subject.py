@@ -11,9 +11,10 @@ from nanobst.data.corpus import find_corpora
 from nanobst.data.datasets import load_dataset, load_whole
 from nanobst.data.spelling import is_task
 from nanobst.data.splits import Split
+from nanobst.data.unseen import require_held_out
 from nanobst.errors import UserError, say
 from nanobst.evaluation.data_keys import DataKeys
-from nanobst.evaluation.which_data import data_to_score, require_held_out
+from nanobst.evaluation.which_data import data_to_score
 from nanobst.models import model_from_weights, with_keys_for_data, with_model
 from nanobst.tasks.task import open_task
 from nanobst.tokenizer.chat import for_chats
@@ -86,7 +87,7 @@ def _open_split(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer, na
     dataset = load_dataset(config, tokenizer)
     if (split := getattr(dataset, name)) is None:
         raise UserError("this data has no test split; use --split=val, or name test data with --test_dataset")
-    require_held_out(config, dataset, checkpoint, name)
+    require_held_out(config, dataset, checkpoint.config, checkpoint.loop, name)
     return split, dataset.required.get(
         "answer_length", 0 if is_task(config.dataset) else config.answer_length
     )

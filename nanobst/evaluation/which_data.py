@@ -1,15 +1,13 @@
-"""From a run's config and the keys given now to the data that is scored, and whether it is still held out."""
+"""From a run's config and the keys given now to the data that is scored."""
 
 from dataclasses import fields, replace
 from typing import Any
 
-from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.data import split_keys
-from nanobst.data.datasets import Dataset, load_dataset
 from nanobst.data.spelling import is_task
 from nanobst.data.split_keys import DATA_KEY, HELD_OUT, is_same_data
-from nanobst.errors import UserError, warn
+from nanobst.errors import UserError
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.models import own_keys
 
@@ -43,7 +41,9 @@ def data_to_score(trained: Config, keys: DataKeys) -> tuple[Config, str]:
     for split in HELD_OUT:  # a key that is given now holds against those that the run had
         kept = split_keys.keys_after(trained, split, given.get(DATA_KEY[split]), but=[*flags, *given])
         given[f"{split}_keys"] = kept | given.get(f"{split}_keys", {}) or None
-    config = replace(trained, **given, file_keys=file_keys or None, compile=False, prepare_batch=None)
+    config = replace(
+        trained, **given, file_keys=file_keys or None, compile=False, prepare_batch=None, eval_only=True
+    )
     return (config if name == "all" else _alone(config, name)), name
 
 
@@ -56,36 +56,3 @@ def _alone(config: Config, name: str) -> Config:
     has_test = name == "test" and (key == "test_dataset" or config.test_keys or config.test_fraction)
     alone: dict[str, Any] = {"val_dataset": "", "val_keys": None, "test_keys": None}
     return replace(own, dataset=value, test_dataset=value if has_test else "", **alone)
-
-
-def require_held_out(config: Config, dataset: Dataset, checkpoint: Checkpoint, name: str) -> None:
-    """A file's documents are shared out by their order, so after any edit its val split may have been trained on."""
-    trained, known = checkpoint.config, checkpoint.loop.get("data_fingerprint")
-    if not known or known == dataset.fingerprint or getattr(config, DATA_KEY[name]):
-        return
-    is_own = is_same_data(config.dataset, trained.dataset)
-    if is_task(config.dataset):  # a hash of each prompt decides its split, whatever the keys
-        if is_own and _has_same_keys(config, trained):
-            warn(
-                f"{config.dataset} has changed since this run; if its hold_out_key has, the {name} split may "
-                "hold prompts that were trained on"
-            )
-        return
-    as_trained = replace(config, block_size=trained.block_size)  # which left out the rows that were too long
-    if as_trained != config and known == load_dataset(as_trained, dataset.tokenizer).fingerprint:
-        return
-    if is_own:
-        raise UserError(
-            f"{config.dataset} or the keys that read and split it have changed since this run, so its {name} split "
-            "may hold text that was trained on; restore them, or score other data with evaluate.py --dataset"
-        )
-    warn(
-        f"this run was not trained on {config.dataset} as it is, so nothing kept its {name} split out of training"
-    )
-
-
-def _has_same_keys(config: Config, trained: Config) -> bool:
-    """Whether the same task would give the same fingerprint."""
-    before = replace(trained, dataset=config.dataset)
-    is_split_alike = not (trained.val_dataset or trained.val_keys or config.val_keys)
-    return is_split_alike and split_keys.task_keys(config, "train") == split_keys.task_keys(before, "train")

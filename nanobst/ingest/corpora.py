@@ -8,8 +8,9 @@ from pathlib import Path
 
 from nanobst.config import Config
 from nanobst.data import prepared
-from nanobst.data.corpus import Corpus, lacking
-from nanobst.data.prepared import Part, Shares
+from nanobst.data.corpus import Corpus
+from nanobst.data.prepared import Part
+from nanobst.data.sides import Shares
 from nanobst.data.spelling import BUILT_IN, absolute
 from nanobst.errors import UserError
 from nanobst.ingest import finding, recipes, tokenizing
@@ -48,7 +49,7 @@ class RawCorpus(Corpus):
         if not self.raw:
             return super().open(tokenizer, shares)
         paths = [absolute(path) for path in self.paths]
-        folder = tokenizing.cached_folder(self.raw, paths, tokenizer, lacking(shares, self.raw))
+        folder = tokenizing.cached_folder(self.raw, paths, tokenizer, shares.unless_in(self.raw))
         return prepared.open_parts(folder, prepared.read_meta(folder), tokenizer.plain_size)
 
 

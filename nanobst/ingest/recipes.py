@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from nanobst.atomic import PARTIAL, publish, remove
 from nanobst.data import describing, prepared
+from nanobst.data.sides import Shares
 from nanobst.data.spelling import parse
 from nanobst.data.token_files import id_type, open_token_file
 from nanobst.disk_cache import cache_root, locked
@@ -121,9 +122,7 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
     else:
         tokenizer = tokenizing.make_tokenizer(options.tokenizer, everything)
     with locked(out / "meta.json"):
-        tokenizing.prepare(
-            files, out, tokenizer, (0 if "val" in files else val, 0 if "test" in files else test)
-        )
+        tokenizing.prepare(files, out, tokenizer, Shares(val, test).unless_in(files))
     meta = prepared.read_meta(out)
     for line in describing.what_preparing_found(meta):
         say(line)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from nanobst.atomic import PARTIAL
 from nanobst.data import prepared, row_ids
-from nanobst.data.prepared import Shares
+from nanobst.data.sides import Shares
 from nanobst.data.token_files import id_type
 from nanobst.disk_cache import cache_root, digest, locked, remembered
 from nanobst.errors import UserError
@@ -29,7 +29,7 @@ from nanobst.tokenizer.chat import default_chat_text, for_chats
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer, well_formed
 from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 
-CACHE_VERSION = 2  # raise it when the same input would give another folder: it renews the cache
+CACHE_VERSION = 3  # raise it when the same input would give another folder: it renews the cache
 BPE_TRAINING_CHARS = 100_000_000
 RawSplits = dict[str, list[RawFile]]
 
@@ -82,15 +82,15 @@ def prepare(files: RawSplits, folder: Path, tokenizer: Tokenizer, shares: Shares
     staging.mkdir(parents=True)
     try:
         tally: Counter[str] = Counter()
-        keys, omitted = {}, []
+        omitted = []
         with _progress(everything, "tokenizing") as bar:
             for split, own in files.items():
-                path, own_shares = staging / f"{split}.bin", shares if split == "train" else (0.0, 0.0)
+                path, own_shares = staging / f"{split}.bin", shares if split == "train" else Shares()
                 omissions = Omissions(tokenizer.conventions.chat_template)
-                keys[split] = _write_split(own, path, tokenizer, own_shares, bar.update, tally, omissions)
+                _write_split(own, path, tokenizer, own_shares, bar.update, tally, omissions)
                 omitted += [f"{Path(writing.name_of(own)).name}: {line}" for line in omissions.lines()]
         paths = [staging / f"{split}.bin" for split in prepared.SPLITS]
-        findings = _findings(files, tokenizer, tally, keys)
+        findings = _findings(files, tokenizer, tally)
         first = np.fromfile(paths[0], dtype, 1).tolist()
         prefix = findings.get("opening", first if first == [tokenizer.eos_id] else [])
         meta = {
@@ -120,43 +120,30 @@ def _write_split(
     progress: OnRead,
     tally: Counter[str],
     omissions: Omissions,
-) -> np.ndarray | None:
-    """Write `path`, and move `shares` of it to files of their own. Returns its prompts' or documents' hashes."""
-    dtype, is_text, keys = id_type(tokenizer.plain_size), files[0].layout == "text", None
-    if is_text:
+) -> None:
+    """Write `path`, and move `shares` of it to files of their own."""
+    dtype = id_type(tokenizer.plain_size)
+    if is_text := files[0].layout == "text":
         starts = writing.write_text(files, path, tokenizer, progress, tally)
     else:
         rows, keys = writing.write_rows(files, path, tokenizer, progress, tally, omissions)
     if path.stat().st_size <= dtype.itemsize:
         raise UserError(f"there is no text in {writing.name_of(files)}; check the path")
-    if keys is not None:
+    if is_text:
+        holdout.split_text(path, dtype, tokenizer, shares, starts, not row_ids.document_opening(tokenizer))
+    else:
         holdout.split_rows(path, dtype, rows, keys, shares)
-        return keys
-    if starts is not None:
-        keys = holdout.document_keys(path, dtype, starts)
-    has_bos = row_ids.document_opening(tokenizer)
-    holdout.split_text(
-        path, dtype, None if starts is None else tokenizer.eos_id, shares, starts, keys, not has_bos
-    )
-    return keys
 
 
-def _findings(
-    files: RawSplits, tokenizer: Tokenizer, tally: Counter[str], keys: dict[str, Any]
-) -> dict[str, Any]:
+def _findings(files: RawSplits, tokenizer: Tokenizer, tally: Counter[str]) -> dict[str, Any]:
     """What meta.json records beyond the tokens: how they were made, and what a run should be told."""
     first, has_chats = files["train"][0], any(file.has_chats for own in files.values() for file in own)
-    held_out = {split: own for split, own in keys.items() if split != "train" and own is not None}
-    shared = {
-        s: int(np.isin(own, keys["train"]).sum()) for s, own in held_out.items() if keys["train"] is not None
-    }
     findings = {
         "read": how_files_are_read(files),
         "has_chats": has_chats,
         # One stray </s> in a large corpus is no reason to let all documents see each other.
         "holds_eos": has_chats or 2 * tally["inner_eos"] > tally["documents"],
         "several_answers": tally["several_answers"],
-        "also_in_train": {split: count for split, count in shared.items() if count},
     }
     if first.layout == "rows" or row_ids.document_opening(tokenizer):
         findings["opening"] = row_ids.opening(tokenizer)
@@ -169,9 +156,9 @@ def _seal(path: Path, dtype: np.dtype) -> dict[str, Any]:
     facts: dict[str, Any] = {"tokens": path.stat().st_size // dtype.itemsize}
     if index.exists():
         facts["rows"] = index.stat().st_size // prepared.ROW.itemsize
-    for each in filter(Path.exists, map(path.with_suffix, (".bin", ".rows", ".scored", ".texts"))):
+    for each in filter(Path.exists, map(path.with_suffix, (".bin", ".rows", ".scored", ".texts", ".keys"))):
         with open(each, "r+b") as file:
-            if each.suffix != ".texts":  # they change nothing that is trained on
+            if each.suffix not in (".texts", ".keys"):  # they change nothing that is trained on
                 hashlib.file_digest(file, lambda: checksum)
             os.fsync(file.fileno())
         if each not in (path, index):
@@ -208,7 +195,12 @@ def cached_folder(files: RawSplits, paths: list[str], tokenizer: Tokenizer, shar
     everything = [file for split in files.values() for file in split]
     stamp, splits = _stamp(everything), {split: own[0].path.name for split, own in files.items()}
     key = digest(
-        paths, splits, _reading(everything), tokenizer.identity(), tokenizer.conventions_identity(), shares
+        paths,
+        splits,
+        _reading(everything),
+        tokenizer.identity(),
+        tokenizer.conventions_identity(),
+        vars(shares),
     )
     folder = cache_root() / "prepared" / key
 

@@ -1,6 +1,5 @@
 """Tokenize the files of one split into one file, streaming on all cores."""
 
-import hashlib
 import itertools
 import json
 import os
@@ -14,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from nanobst.data import prepared
+from nanobst.data.contents import key_of
 from nanobst.data.row_ids import document_opening, encode_row
 from nanobst.data.token_files import id_type
 from nanobst.errors import UserError
@@ -98,7 +98,7 @@ def write_rows(
     """Write each row's ids, and beside them its texts and a chat's scored flags. Returns their index and keys."""
     dtype, eos = id_type(tokenizer.plain_size), tokenizer.eos_id
     has_chats = any(file.has_chats for file in files)
-    in_halves = bool(files[0].line_format)
+    in_halves = files[0].line_format or tokenizer.conventions.answers_apart
     first = [] if files[0].line_format else [eos]
 
     def row(example: Example) -> ChatRow:
@@ -129,7 +129,7 @@ def write_rows(
     with ExitStack() as stack:
         out = stack.enter_context(open(path, "wb"))
         flags = stack.enter_context(open(path.with_suffix(".scored"), "wb")) if has_chats else None
-        texts = None if in_halves else stack.enter_context(open(path.with_suffix(".texts"), "wb"))
+        texts = None if files[0].line_format else stack.enter_context(open(path.with_suffix(".texts"), "wb"))
         for batch in _on_all_cores(encode, batches):
             kept = [(example, one) for example, one in batch if omissions.admit(example, one.lost)]
             out.write(np.fromiter(itertools.chain.from_iterable(one.ids for _, one in kept), dtype).data)
@@ -137,7 +137,7 @@ def write_rows(
                 np.array([(0, one.scored.index(True), len(one.ids)) for _, one in kept], prepared.ROW)
             )
             for example, (ids, scored, _) in kept:
-                keys += hashlib.blake2b(example.key.encode(errors="replace"), digest_size=8).digest()
+                keys += key_of(example.key).to_bytes(8, "little")
                 if flags:
                     flags.write(bytes(scored))
                 if texts:

@@ -11,7 +11,8 @@ import numpy as np
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.checking import load_checker
+from nanobst.data.checking import load_checker, some_to_check
+from nanobst.data.contents import document_key
 from nanobst.data.fim import Fim
 from nanobst.data.row_ids import document_opening
 from nanobst.data.splits import Split, as_batch
@@ -20,7 +21,7 @@ from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.tasks.gap_file import PARTS, DocumentFile, GapFile, GapText
 from nanobst.tasks.interface import Settings
-from nanobst.tasks.task_rows import ExampleTask, some_to_check
+from nanobst.tasks.task_rows import ExampleTask
 from nanobst.tokenizer.kinds import Tokenizer
 
 
@@ -43,6 +44,15 @@ class GapTask(ExampleTask):
 
     def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
         return ""  # the model then writes a whole document
+
+    def keys(self, split: Split, tokenizer: Tokenizer) -> list[int]:
+        assert isinstance(split, Gaps)
+        return [
+            self._key(text, tokenizer) for text in (*split.texts, *(gap.text.prompt for gap in split.gaps))
+        ]
+
+    def _key(self, text: str, tokenizer: Tokenizer) -> int:
+        return document_key(tokenizer.encode(text), tokenizer)
 
 
 class Documents(Split):

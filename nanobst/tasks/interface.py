@@ -31,3 +31,13 @@ class Task(ABC):
     @abstractmethod
     def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
         """A prompt that training never shows."""
+
+    # A task that makes texts has these two. Of any other, the ids of prompts are compared as rows are drawn.
+
+    def keys(self, split: Split, tokenizer: Tokenizer) -> list[int] | None:
+        """Of the prompts or documents in one of its held-out splits, as `nanobst.data.contents` makes them."""
+        return None
+
+    def leave_out(self, keys: set[int], tokenizer: Tokenizer) -> bool:
+        """From now on, train on nothing with these keys. False if it cannot tell them."""
+        return False

@@ -1,17 +1,18 @@
 """Turn a file's `example(rng)` into splits. A hash of the prompt decides which split an example belongs to."""
 
 import random
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import count, islice, takewhile
-from typing import TypeVar
+from itertools import count, islice
 
 import numpy as np
 from tqdm import tqdm
 
 from nanobst.batch import Batch
 from nanobst.config import Config
+from nanobst.data.apart import NONE_LEFT
+from nanobst.data.checking import some_to_check
+from nanobst.data.contents import key_of
 from nanobst.data.row_ids import encode_row, opening
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
 from nanobst.disk_cache import digest
@@ -24,21 +25,14 @@ from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, loa
 from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
 from nanobst.tokenizer.words import WordTokenizer
 
-Item = TypeVar("Item")
 SURVEY_ROWS = 10_000  # the examples that the alphabet, the width and the fingerprint come from
-CHECKED_ROWS = 300  # of those, the ones whose own answers are put to `check`
-CHECKING_SECONDS = 2  # after which a slow `check` gets no more of them
 PATIENCE = 5000  # examples in a row that are of no use to a split, before we stop looking
-
-
-def some_to_check(examples: list[Item]) -> Iterator[Item]:
-    deadline = time.monotonic() + CHECKING_SECONDS
-    return takewhile(lambda _: time.monotonic() <= deadline, examples[:CHECKED_ROWS])
 
 
 class ExampleTask(Task):
     def __init__(self, file: TaskFile, config: Config, checker: Check | None = None) -> None:
         self.file, self.config, self.check = file, config, checker or file.check
+        self.is_held_out: Callable[[Example], bool] = lambda _: False  # by other data, whatever its hash says
 
     def tokenizer(self, given: Tokenizer | None) -> Tokenizer:
         tokenizer = (given or self._new_tokenizer()).with_conventions(writes_own_space=True)
@@ -71,6 +65,17 @@ class ExampleTask(Task):
         rng = random.Random(derive_seed(seed, "prompt"))
         return (self.draw("val", rng) or self.file.example(rng)).prompt
 
+    def keys(self, split: Split, tokenizer: Tokenizer) -> list[int]:
+        assert isinstance(split, TaskRows)
+        return [self._key(example.prompt, tokenizer) for example in split.examples]
+
+    def leave_out(self, keys: set[int], tokenizer: Tokenizer) -> bool:
+        self.is_held_out = lambda example: self._key(example.prompt, tokenizer) in keys
+        return True
+
+    def _key(self, text: str, tokenizer: Tokenizer) -> int:
+        return key_of(text.rstrip(" "))
+
     def side(self, example: Example) -> str:
         """Validation takes the low hashes and the test the high ones, so that neither moves the other."""
         key = self.file.hold_out_key(example.prompt).encode(errors="replace").decode()
@@ -85,10 +90,12 @@ class ExampleTask(Task):
         return next((example for example in examples if self.side(example) == side), None)
 
     def training_example(self, rng: random.Random) -> Example:
-        example = self.draw("train", rng)
-        self._require_some("train", example is not None)
-        assert example is not None
-        return example
+        for _ in range(PATIENCE):
+            example = self.draw("train", rng)
+            self._require_some("train", example is not None)
+            if example is not None and not self.is_held_out(example):
+                return example
+        raise UserError(NONE_LEFT)
 
     @cached_property
     def survey(self) -> list[Example]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.disk_cache import digest, remembered
-from nanobst.errors import UserError, warn
+from nanobst.errors import UserError
 from nanobst.tokenizer.model_files import Repository, read_json, read_text
 
 # GPT-2's files name no special tokens, because transformers knows them by heart.
@@ -22,6 +22,7 @@ class Conventions:
     chat_date: str = ""  # "today" for a template during training, so that a resumed run has the same rows
     has_documents: bool = False  # its training texts ended in an EOS, whatever they began with
     writes_own_space: bool = False  # it learned rows cut by `encode_pair`, whose answers hold that space
+    answers_apart: bool = False  # it learned rows whose prompt and answer were each encoded alone
     config_ids: dict[str, Any] = field(default_factory=dict)  # bos_token_id and so on, from config.json
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json, kept for exports
 
@@ -67,11 +68,7 @@ def conventions_of(name: str) -> Conventions:
         repository.need("tokenizer_config.json")
         return asdict(read_conventions(repository))
 
-    try:
-        return Conventions(**remembered(f"tokenizers/conventions-{digest(repository.name)}.json", download))
-    except UserError as error:
-        warn(f"going on without the chat template and the end tokens of {name}: {error}")
-        return Conventions()
+    return Conventions(**remembered(f"tokenizers/conventions-{digest(repository.name)}.json", download))
 
 
 def listed_ids(value: Any) -> list[int]:

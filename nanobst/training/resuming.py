@@ -8,7 +8,7 @@ from nanobst import models, user_files
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, read_checkpoint
 from nanobst.config import BUILT_IN_ARCHS, CODE_KEYS, OWN_RATES, SHAPE_KEYS, Config
-from nanobst.data import split_keys
+from nanobst.data import split_keys, unseen
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
 from nanobst.keys import checked, keys_of, keys_with
@@ -54,17 +54,15 @@ def check_run(
     config: Config, dataset: Dataset, checkpoint: Checkpoint, progress: Progress, path: Path
 ) -> None:
     if config.eval_only:
-        from nanobst.evaluation.which_data import require_held_out
-
-        require_held_out(
-            config, dataset, checkpoint, "test" if config.val_dataset and dataset.test else "val"
-        )
+        name = "test" if config.val_dataset and dataset.test else "val"
+        unseen.require_held_out(config, dataset, checkpoint.config, checkpoint.loop, name)
     elif progress.data_fingerprint not in ("", dataset.fingerprint):
         raise UserError(
             f"dataset={config.dataset!r} is not the data that {path} was trained on "
             f"({_as_saved(checkpoint.config.dataset)!r} as it was then); restore it and its keys, or start a new run "
             f"with --init_from={path}"
         )
+    unseen.refuse_trained_files(config, dataset, checkpoint.config, checkpoint.loop)
     models.check_tensors(checkpoint.shapes(), models.tensor_shapes(config), str(path), config)
 
 
@@ -118,7 +116,9 @@ def _changes(saved: dict[str, Any], config: Config) -> list[str]:
     return [
         f"{name} {_as_saved(value)!r} -> {now[name]!r}"
         for name, value in before.items()
-        if name != "file_keys" and name in now and now[name] not in (value, _as_saved(value))
+        if name not in ("file_keys", "split_like")
+        and name in now
+        and now[name] not in (value, _as_saved(value))
     ]
 
 

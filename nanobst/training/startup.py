@@ -11,7 +11,7 @@ from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.checkpoint.metrics_file import last_row
 from nanobst.config import Config
-from nanobst.data import split_keys
+from nanobst.data import split_keys, unseen
 from nanobst.data.assembling import eos_of
 from nanobst.data.datasets import Dataset, load_dataset
 from nanobst.data.spelling import anchored, is_task
@@ -48,7 +48,7 @@ def start_run(
     elif launch.init_from not in ("scratch", "resume"):
         source = pretrained.open_source(launch.init_from, given)
         progress.base_fingerprint = world.from_rank_0(source.fingerprint)
-        keys, checkpoint = pretrained.shape_keys(given, source)
+        keys, checkpoint = _keys_after(source, given)
     if keys.get("lr_schedule") == "function" and not launch.eval_only:
         raise UserError(
             "lr_schedule='function' only marks a run that had one; define `def lr_schedule(step)` in a config file"
@@ -59,6 +59,7 @@ def start_run(
     if path is not None and checkpoint is not None:
         resuming.check_run(config, dataset, checkpoint, progress, path)
     elif source is not None and checkpoint is not None:
+        unseen.refuse_trained_files(config, dataset, source.config, source.loop)
         checkpoint = pretrained.weights_for(config, source, checkpoint)
         pretrained.refuse_frozen_twins(config, checkpoint, dataset)
     if path is None and not config.eval_only:
@@ -78,8 +79,15 @@ def start_run(
         require("tensorboard", "tensorboard")
     hooks.start_callbacks(config.callbacks, progress.callback_states)
     progress.data_fingerprint = dataset.fingerprint
+    progress.held_out_fingerprints = [split.fingerprint for split in (dataset.val, dataset.test) if split]
     progress.run_id = world.from_rank_0(lambda: progress.run_id)
     return config, dataset, checkpoint, progress
+
+
+def _keys_after(source: Checkpoint, given: dict[str, Any]) -> tuple[dict[str, Any], Checkpoint]:
+    keys, start = pretrained.shape_keys(given, source)
+    is_imported = not source.loop and source.config.dataset == Config.dataset
+    return ({} if is_imported else unseen.split_keys_after(source.config, given)) | keys, start
 
 
 def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
@@ -127,6 +135,8 @@ def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
 def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
     """The data may suggest keys and require others. Its tokenizer is that of `start`, if there is one."""
     keys = with_file_keys(keys)
+    if isinstance(keys.get("split_like"), str):
+        keys["split_like"] = unseen.split_of(keys["split_like"]) if keys["split_like"] else None
     if is_task(keys.get("test_dataset")) or keys["test_keys"]:
         keys.setdefault("test_fraction", Config.val_fraction)  # or the test would share validation's prompts
     if not keys.get("dry_run"):  # preparing data can take long, so the record's code is read before that
@@ -161,7 +171,7 @@ def foreseen_data(given: dict[str, Any]) -> dict[str, str]:
     if given.get("init_from", "scratch") in ("scratch", "resume"):
         return recording.data_digests(with_data(given, None)[1], "")
     source = pretrained.open_source(given["init_from"], given)
-    return recording.data_digests(with_data(*pretrained.shape_keys(given, source))[1], source.fingerprint())
+    return recording.data_digests(with_data(*_keys_after(source, given))[1], source.fingerprint())
 
 
 def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> Path | None:

@@ -16,20 +16,39 @@ PLAIN_TEMPLATE_WITHOUT_TOOLS = (
 )
 
 
+OLD_SPLIT = "in order"  # under split_like, until splits.py has listed the documents
+_READING_KEYS = (
+    *("dataset", "val_dataset", "test_dataset", "val_fraction", "test_fraction"),
+    *("text_field", "prompt_template", "encoding", "block_size", "answer_length"),
+)
+
+
 def keys(saved: dict[str, Any]) -> dict[str, Any]:
-    """A saved config, or the keys in a run's record."""
+    """Some of a run's keys, as in its record."""
     return {name: value for name, value in saved.items() if name != "rules_version"}
 
 
-def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
-    loop = header["loop"]
-    if header["format_version"] == 1 and loop and header["config"].get("rules_version", 1) == 1:
-        loop = loop | {"keeps_schedule": True}
-    return header | {
-        "config": keys(header["config"]),
-        "tokenizer": _tokenizer(header["tokenizer"]),
-        "loop": loop,
+def config(saved: dict[str, Any], fingerprint: str = "") -> dict[str, Any]:
+    """A whole saved config. `fingerprint` is that of the run's data, where it is known."""
+    dataset = str(saved.get("dataset", "stargraph"))
+    if "split_like" in saved or dataset == "stargraph" or dataset.endswith(".py"):
+        return keys(saved)
+    old = {"prompt_template": "", "answer_length": 0} | {
+        name: saved[name] for name in _READING_KEYS if name in saved
     }
+    how = {"keys": old, "fingerprint": fingerprint, "is_first_release": saved.get("rules_version", 1) == 1}
+    return keys(saved) | {"split_like": {OLD_SPLIT: how}}
+
+
+def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
+    if header["format_version"] > 1:
+        return header
+    loop, tokenizer = header["loop"], _tokenizer(header["tokenizer"])
+    if loop and header["config"].get("rules_version", 1) == 1:
+        loop = loop | {"keeps_schedule": True}
+        tokenizer = tokenizer | {"conventions": tokenizer.get("conventions", {}) | {"answers_apart": True}}
+    saved = config(header["config"], loop.get("data_fingerprint", ""))
+    return header | {"config": saved, "tokenizer": tokenizer, "loop": loop}
 
 
 def prepared_folder(meta: dict[str, Any]) -> dict[str, Any]:

@@ -153,6 +153,6 @@ def test_the_description_is_the_same_from_a_warm_cache_and_a_prepared_folder(tmp
     assert {load(each).description for each in (path, path, "out")} == {
         "data: a.jsonl: prompts from 'prompt', answers from 'completion'; left out: 'url'\n"
         "data: 10 rows list several answers: the first is trained on, and any counts as right\n"
-        "data: train 9 rows, val 1 rows\n"
+        "data: train 8 rows, val 2 rows\n"
         "data: a training row, scored in [[ ]]: <|endoftext|>0\\x1b=[[a\\n<|endoftext|>]]"
     }

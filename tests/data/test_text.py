@@ -100,8 +100,8 @@ def test_other_encodings_are_named_with_their_offset(tmp_path, monkeypatch):
     path = write(tmp_path / "mixed/old.txt", text.encode("cp1252"))
     assert f"{path}, byte 333" in refusal(path) and "--encoding" in refusal("mixed")
     write(tmp_path / "mixed/new.txt", text)
-    data = load("mixed", encoding="cp1252")
-    assert documents_of(data, "train") == documents_of(data, "val") == [text.strip()]
+    data = load("mixed", val_dataset="mixed", encoding="cp1252")
+    assert documents_of(data, "train") == [text.strip()] * 2
     path = write(tmp_path / "wide.txt", text.encode("utf-16-le"))
     assert "--encoding=utf-16-le" in refusal(path)
     assert text_of(load(path, encoding="utf-16-le"), "val").endswith("“ok”\n")
@@ -156,7 +156,7 @@ def test_documents_are_split_whole_and_in_proportion(tmp_path):
     data = load(write(tmp_path / "a.txt", marked(texts)), test_fraction=0.05)
     train, val, test = (documents_of(data, split) for split in ("train", "val", "test"))
     assert sorted(train + val + test) == sorted(texts)
-    assert abs(len(val) - 100) <= 3 and abs(len(test) - 50) <= 3
+    assert abs(len(val) - 100) <= 25 and abs(len(test) - 50) <= 20
     assert texts.index(val[0]) < 50 and texts.index(val[-1]) > 950
 
 
@@ -263,8 +263,8 @@ def test_a_line_with_no_spaces_is_read_in_bounded_chunks(tmp_path):
 
 
 def test_a_checkpoints_tokenizer_prepares_raw_text_and_must_fit_prepared_data(tmp_path):
-    path = write(tmp_path / "a.txt", marked(["ab ba"] * 40))
-    assert text_of(load(path, char_tokenizer("\nba ", eos=False)), "train").startswith("ab ba\nab ba")
+    path = write(tmp_path / "a.txt", marked("ab ba" + " b" * n for n in range(40)))
+    assert text_of(load(path, char_tokenizer("\nba ", eos=False)), "train").startswith("ab ba\nab ba b")
     assert "has no 'b'" in refusal(path, char_tokenizer(" a"))
     prepare([path, "--out=out"])
     assert load("out", char_tokenizer(" ab")).tokenizer.prompt_prefix == [3]

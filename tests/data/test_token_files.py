@@ -40,7 +40,7 @@ def test_all_formats_join_into_one_stream(tmp_path, monkeypatch):
     monkeypatch.setattr(token_files, "MAX_OPEN_FILES", 2)
     write(tmp_path / "s/x_train_1.bin", shard(range(0, 30)))
     write(tmp_path / "s/x_train_2.BIN", flat(range(30, 33)))
-    np.save(tmp_path / "s/x_train_3.npy", np.arange(33, 53, dtype=">i8").reshape(4, 5))
+    np.save(tmp_path / "s/x_train_3.npy", np.arange(33, 53, dtype=">i8"))
     write(tmp_path / "s/x_train_4.bin", b"")
     write(tmp_path / "s/x_train_5.bin", shard(range(53, 81), 20240801, 7, "<u4"))
     write(tmp_path / "s/x_val_0.bin", shard(range(81, 99)))
@@ -59,7 +59,12 @@ def test_token_files_with_no_val_hold_out_their_tail(tmp_path):
 
 
 def test_bare_tokens_are_gpt2s_and_llama_shards_say_otherwise(tmp_path):
-    llama = load(write(tmp_path / "l.bin", shard([128000, 70_000] * 99, 20240801, 7, "<u4")))
+    llama = load(
+        write(
+            tmp_path / "l.bin",
+            shard([n for k in range(99) for n in (128000, 70_000 + k)], 20240801, 7, "<u4"),
+        )
+    )
     assert (llama.tokenizer.vocab_size, llama.tokenizer.prompt_prefix) == (128256, [128000])
     from_hub("gpt2")
     assert text_of(load(write(tmp_path / "g.bin", flat([15496, 995] * 99))), "train").startswith(
@@ -157,3 +162,10 @@ def test_text_and_rows_mix_under_one_tokenizer(tmp_path):
         batch.tokens.shape == (10, 9) and batch.graded.any(dim=1).sum() == batch.scored.all(dim=1).sum() == 5
     )
     assert "give each a weight" in refusal(["a.txt", "b.jsonl"])
+
+
+def test_an_array_of_puzzles_is_not_read_as_one_text(tmp_path):
+    (tmp_path / "set").mkdir()
+    np.save("set/indices.npy", np.arange(40))
+    np.save("set/inputs.npy", np.ones((40, 9), np.uint8))
+    assert "(40, 9), and a token file is one flat array" in refusal("set", vocab_size=64)

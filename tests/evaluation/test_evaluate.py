@@ -30,7 +30,7 @@ def example(rng, keys):
     word = "".join(rng.choices("abcdefgh", k=keys.letters))
     return word + "=", word
 """
-CHECKER = "def check(prompt, answer):\n    return len(prompt) % 2 == 0 and len(answer) > 1\n"
+CHECKER = "def check(p, answer):\n    return answer == p[-2::-1] or len(p) % 2 == 0 and len(answer) > 1\n"
 
 
 def rows_file(path, count=11, longest=8):
@@ -68,7 +68,7 @@ def test_a_named_file_is_scored_whole_and_in_order(here, capsys, keys):
         answer = [*tokenizer.encode(row["completion"]), tokenizer.eos_id]
         losses += [-plain.following(answer[:n])[token].item() for n, token in enumerate(answer)]
         text = tokenizer.decode(plain.greedy(24 - len(row["prompt"]))[0]).removesuffix("<|endoftext|>")
-        right = len(row["prompt"]) % 2 == 0 and len(text) > 1
+        right = text == row["completion"] or (len(row["prompt"]) % 2 == 0 and len(text) > 1)
         assert prediction == {
             "prompt": row["prompt"],
             "expected": row["completion"],

@@ -15,6 +15,7 @@ import evaluate_fill_in
 import train
 from nanobst import user_files
 from nanobst.checkpoint.run_folder import newest_checkpoint
+from nanobst.data import checking
 from nanobst.data.apart import prompts_of
 from nanobst.errors import UserError
 from nanobst.tasks import task_file, task_rows
@@ -142,7 +143,7 @@ def test_the_prompts_of_a_held_out_file_or_task_are_not_trained_on(tmp_path):
     data = started("short.py", val_dataset=held_out_file(tmp_path / "val.jsonl", 30), test_dataset="keyed.py")
     trained, val, test = prompts(data)
     assert len(val) == 30 and len(trained) > 120 and not trained & (val | test)
-    assert len(set(prompts_of(data.train.whole.training_rows(0, np.arange(1500)))) & val) > 15
+    assert len(set(prompts_of(started("short.py").train.training_rows(0, np.arange(1500)))) & val) > 15
     every, some = (
         data.train.training_rows(0, numbers).tokens for numbers in (np.arange(60), np.arange(30, 60))
     )
@@ -170,9 +171,8 @@ def test_a_run_that_draws_held_out_prompts_again_resumes_exactly(tmp_path):
 def test_a_check_must_return_a_boolean(tmp_path, verdict):
     source = f"import numpy\ndef check(p, a):\n    return {verdict}\n"
     assert "return True or False" in refusal(write(tmp_path / "task.py", source + COPY.format(3)))
-    data = load(held_out_file(tmp_path / "rows.jsonl", 30), checker=write(tmp_path / "checker.py", source))
-    with pytest.raises(UserError, match="return True or False"):
-        data.val.check(0, "abc")
+    rows, checker = held_out_file(tmp_path / "rows.jsonl", 30), write(tmp_path / "checker.py", source)
+    assert "return True or False" in refusal(rows, checker=checker)
 
 
 def test_a_check_may_not_be_async_and_may_be_a_match(tmp_path):
@@ -190,7 +190,7 @@ def test_a_slow_check_is_named_and_does_not_hold_up_the_start(tmp_path, monkeypa
     path = write(tmp_path / "slow.py", source)
     calls = user_files.load(path, "dataset").calls
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: 0.25 * len(calls))})
-    for module in task_file, task_rows:
+    for module in task_file, checking:
         monkeypatch.setattr(module, "time", clock)
     load(path)
     assert len(calls) == 20 and capsys.readouterr().err.count("takes 0.25 s an answer") == 1
@@ -221,18 +221,18 @@ def test_changed_data_is_never_scored_as_held_out(tmp_path, capsys):
 def test_unchanged_data_is_scored_as_the_run_split_it(tmp_path, stories):
     rows = [{"prompt": f"{n}=", "completion": "a" * (1 + n % 20)} for n in range(100)]
     fit("run", write(tmp_path / "rows.jsonl", json_lines(rows)), max_iters=0)  # some rows are too long for it
-    assert score()["rows"] == 10
+    assert score()["rows"] == load(tmp_path / "rows.jsonl", block_size=99).val.size
     own = write(tmp_path / "own.txt", "the cat sat on a mat. " * 5)
     loss = fit("run", stories, val_dataset=own, max_iters=0, eval_iters=0, overwrite=True)["val_loss"]
     assert score(f"--dataset={stories}", "--split=val")["loss"] == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.mark.slow
-def test_a_changed_task_is_scored_with_a_warning(tmp_path, capsys):
+def test_a_changed_task_is_not_scored_as_held_out(tmp_path):
     fit("run", "short.py", max_iters=0)
     for argv in [], ["--letters=4"]:
-        score("--dataset=short.py", *argv)
-    assert "has changed" not in capsys.readouterr().err
+        assert score("--dataset=short.py", *argv)["rows"] == 12
     write(tmp_path / "short.py", COPY.format(3) + "def hold_out_key(prompt):\n    return prompt[::-1]\n")
-    score("--dataset=short.py")
-    assert "has changed since this run" in capsys.readouterr().err
+    for argv in [], ["--letters=4"]:
+        with pytest.raises(UserError, match="have changed since this run"):
+            score("--dataset=short.py", *argv)
