@@ -25,7 +25,7 @@ from nanobst.keys import keys_of
 from nanobst.overrides import IGNORE, Given, declared_keys, read_overrides
 from nanobst.run_record import DATA, Facts, differences, in_words
 from nanobst.training.startup import foreseen_data
-from nanobst.upgrade.grids import facts_of
+from nanobst.upgrade.grids import facts_of, split_arguments
 
 MAX_RUNS = 10_000
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
@@ -231,6 +231,8 @@ def changes_of(folder: Path, planned: Facts, plan_first: bool = False) -> list[t
 
 def look_at_folders(runs: Sequence[Run], overwrite: bool, accept_changes: bool = False) -> None:
     """Note which runs have finished, and their thread counts. Nothing is changed unless all can go ahead."""
+    for run, split in zip(runs, split_arguments(runs[0].folder.parent, [r.keys for r in runs]), strict=True):
+        run.arguments = split + run.arguments
     add_data(runs)
     outdated, accepted = [], []
     for run in runs:

@@ -65,8 +65,9 @@ def conventions_of(name: str) -> Conventions:
     repository = Repository(name.removeprefix("hf:"))
 
     def download() -> dict[str, Any]:
-        repository.need("tokenizer_config.json")
-        return asdict(read_conventions(repository))
+        return asdict(
+            read_conventions(repository) if repository.has("tokenizer_config.json") else Conventions()
+        )
 
     return Conventions(**remembered(f"tokenizers/conventions-{digest(repository.name)}.json", download))
 

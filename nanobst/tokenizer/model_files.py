@@ -38,6 +38,16 @@ class Repository:
         self.commit = path.parts[-1 - len(Path(file).parts)]  # the hub's cache has snapshots/COMMIT/FILE
         return path
 
+    def has(self, file: str) -> bool:
+        """Unlike `find`, this does not take a file that is out of reach for one that does not exist."""
+        if self.find(file) or self.folder:
+            return bool(self.find(file))
+        if (
+            require("huggingface_hub", "hub").try_to_load_from_cache(self.name, file) is None
+        ):  # it notes a 404
+            raise UserError(f"cannot get {file} of {self.name} from the hub; check the network")
+        return False
+
     def need(self, file: str) -> Path:
         path = self.find(file)
         if path is None:

@@ -11,7 +11,7 @@ from typing import Any
 from nanobst.disk_cache import digest, remembered
 from nanobst.errors import UserError, first_line, require
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.model_files import read_text
+from nanobst.tokenizer.model_files import Repository, read_text
 
 GPT2_ON_THE_HUB = "openai-community/gpt2"
 
@@ -81,10 +81,8 @@ def json_definition(name: str) -> tuple[str, str | None]:
 
     def download() -> list[str | None]:
         text = read_text(first := _hub_file(repository, "tokenizer.json"))  # at snapshots/COMMIT/FILE
-        try:
-            return [text, _named_eos(_hub_file(repository, "tokenizer_config.json", first.parent.name))]
-        except UserError:
-            return [text, None]
+        files, settings = Repository(repository, first.parent.name), "tokenizer_config.json"
+        return [text, _named_eos(files.need(settings)) if files.has(settings) else None]
 
     text, eos_token = remembered(f"tokenizers/hub-{digest(repository)}.json", download)
     return text, eos_token
@@ -98,14 +96,14 @@ def _named_eos(path: Path) -> str | None:
         return None
 
 
-def _hub_file(repository: str, name: str, commit: str | None = None) -> Path:
+def _hub_file(repository: str, name: str) -> Path:
     hub = require("huggingface_hub", "hub")
     try:
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))  # fails at once; a download would retry
-        return Path(hub.hf_hub_download(repository, name, revision=commit))
+        return Path(hub.hf_hub_download(repository, name))
     except Exception as error:  # its HTTP client's errors share no base class with its own
         with suppress(OSError, ValueError):
-            return Path(hub.hf_hub_download(repository, name, revision=commit, local_files_only=True))
+            return Path(hub.hf_hub_download(repository, name, local_files_only=True))
         raise UserError(
             f"cannot get {name} of {repository} from the hub ({first_line(error)}); "
             "check the name, or pass --tokenizer=PATH/tokenizer.json"

@@ -112,12 +112,13 @@ def measure_rates(model: Any, dataset: Dataset, dtype: torch.dtype) -> Rates:
 
 
 def _checked_formula(model: Any, dataset: Dataset, dtype: torch.dtype) -> Rates:
-    """It holds, since it may know of kernels that we cannot see, or of a cost that changes as training goes on."""
+    """It may know of kernels that we cannot see, so it may give more than we count, but never less."""
     inputs = _short(model, _some_rows(model, dataset)[0], copies=2)
     if not math.isclose(stated := model.flops(inputs), counted := count(model, inputs, dtype), rel_tol=0.05):
-        warn(
-            f"this model's flops method gives {stated / counted:.2f} times what running it counts; delete it to count"
-        )
+        news = f"this model's flops method gives {stated / counted:.2f} times what running it counts"
+        if stated < counted:
+            raise UserError(f"{news}; correct it, or delete it to have them counted")
+        warn(f"{news}; delete it to count")
     return BY_FORMULA
 
 

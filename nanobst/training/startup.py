@@ -196,7 +196,7 @@ def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> 
             raise UserError(
                 f"to score the run in {folder}, add --init_from=resume; for new weights, --init_from=scratch"
             )
-        warn("with init_from=scratch, these are the scores of an untrained model")
+        say("with init_from=scratch, these are the scores of an untrained model")
     elif run_folder.holds_a_run(folder) and not (launch.overwrite or launch.eval_only):
         raise UserError(
             f"{folder} already holds a run; use --init_from=resume, another --out_dir, or --overwrite=True"

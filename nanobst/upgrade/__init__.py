@@ -17,7 +17,7 @@ PLAIN_TEMPLATE_WITHOUT_TOOLS = (
 
 
 OLD_SPLIT = "in order"  # under split_like, until splits.py has listed the documents
-_READING_KEYS = (
+READING_KEYS = (
     *("dataset", "val_dataset", "test_dataset", "val_fraction", "test_fraction"),
     *("text_field", "prompt_template", "encoding", "block_size", "answer_length"),
 )
@@ -34,7 +34,7 @@ def config(saved: dict[str, Any], fingerprint: str = "") -> dict[str, Any]:
     if "split_like" in saved or dataset == "stargraph" or dataset.endswith(".py"):
         return keys(saved)
     old = {"prompt_template": "", "answer_length": 0} | {
-        name: saved[name] for name in _READING_KEYS if name in saved
+        name: saved[name] for name in READING_KEYS if name in saved
     }
     how = {"keys": old, "fingerprint": fingerprint, "is_first_release": saved.get("rules_version", 1) == 1}
     return keys(saved) | {"split_like": {OLD_SPLIT: how}}

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nanobst import upgrade
+from nanobst.atomic import write_text
 from nanobst.checkpoint.format import read_header
 from nanobst.checkpoint.run_folder import checkpoints_in
 from nanobst.disk_cache import digest
@@ -50,6 +52,22 @@ def facts_of(folder: Path, record: dict[str, Any], launches: list[Launch], plann
     config = read_json(folder / "config.json")
     limits = {key: config[key] for key in LIMITS if key in config}
     return _with_digests(record, planned, folder) | limits | (launches[0].digests if launches else {})
+
+
+def split_arguments(out_dir: Path, planned: list[Facts]) -> list[list[str]]:
+    """For each planned run, what makes it hold out the documents that an earlier release's runs in `out_dir` did."""
+
+    def kept(keys: Facts) -> Path:  # a copy of such a run's config, since --overwrite may clear the run
+        names = [name for name in upgrade.READING_KEYS if name != "block_size"]
+        return out_dir / f".split_{digest([keys.get(name) for name in names])}" / "config.json"
+
+    for record in sorted(out_dir.glob("*/compare.json")):
+        config, keys = read_json(record.with_name("config.json")), read_json(record).get("keys")
+        config = config and upgrade.config(config)
+        if isinstance(keys, dict) and config.get("split_like") and not kept(keys).exists():
+            kept(keys).parent.mkdir(exist_ok=True)
+            write_text(kept(keys), json.dumps(config))
+    return [[f"--split_like={kept(keys).parent}"] * kept(keys).exists() for keys in planned]
 
 
 def _with_digests(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict[str, Any]:

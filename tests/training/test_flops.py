@@ -113,6 +113,12 @@ def test_a_flops_method_holds_and_is_told_if_it_is_off(tmp_path, stories, capsys
     assert stated == 2 * fit(tmp_path / "b", stories, max_iters=2)["flops"]
 
 
+def test_a_flops_method_cannot_buy_more_steps(tmp_path, stories):
+    source = "class Mine(GPT):\n    def flops(self, inputs): return super().flops(inputs) // 4"
+    with pytest.raises(UserError, match="gives 0.25 times what running it counts; correct it"):
+        fit(tmp_path / "a", stories, model=model_file(tmp_path, source), max_flops=1e7)
+
+
 def test_flops_that_cannot_be_counted_are_not_printed(tmp_path, stories, capsys):
     source = """
         class Mine(GPT):
