@@ -15,7 +15,7 @@ from nanobst.data import split_keys, unseen
 from nanobst.data.assembling import eos_of
 from nanobst.data.datasets import Dataset, load_dataset
 from nanobst.data.spelling import anchored, is_task
-from nanobst.errors import UserError, require, say, warn
+from nanobst.errors import UserError, require, say
 from nanobst.file_keys import DATA_KEYS, model_schemas, named_schemas
 from nanobst.keys import keys_of, keys_with
 from nanobst.memory import layouts

@@ -36,7 +36,8 @@ def held_out_lists(config: Config, tokenizer: Tokenizer) -> Lists:
             lists = _lists(keys, tokenizer, old["is_first_release"])
             if load_dataset(replace(keys, split_like=lists), tokenizer).fingerprint == old["fingerprint"]:
                 return lists
-            unproven = lists if unproven is None and (keys is then or is_same_file) else unproven
+            if unproven is None and (keys is then or is_same_file or not old["fingerprint"]):
+                unproven = lists
     # Resuming and scoring refuse other data by themselves. A rank of a prompt hardly moves, but a place does.
     if is_same_file and old["fingerprint"] and config.init_from != "resume" and not config.eval_only:
         _refuse_edited_documents(config, unproven or {})

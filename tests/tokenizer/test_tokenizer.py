@@ -1,6 +1,7 @@
 import json
 import pickle
 
+import huggingface_hub
 import pytest
 import tiktoken
 from data_helpers import documents, documents_of, from_hub, load, marked, own_cache, text_of, write  # noqa: F401
@@ -9,6 +10,7 @@ from tiny_pretrained import sentencepiece
 from nanobst.errors import UserError
 from nanobst.ingest import records, text_files
 from nanobst.tokenizer import vocabularies
+from nanobst.tokenizer.conventions import conventions_of
 from nanobst.tokenizer.kinds import (
     EOS,
     char_tokenizer,
@@ -86,6 +88,21 @@ def test_with_neither_download_one_line_says_what_to_supply(monkeypatch):
     for name in ("gpt2", "o200k_base", "someone/model"):
         with pytest.raises(UserError, match="--tokenizer=PATH/tokenizer.json"):
             load_tokenizer(name)
+
+
+def test_a_chat_template_that_is_out_of_reach_does_not_pass_for_none(monkeypatch, tmp_path):
+    def not_found(*arguments, **options):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", not_found)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match="cannot get tokenizer_config.json of someone/model"):
+        conventions_of("someone/model")
+    # This is how the hub's cache notes that a repository has no such file.
+    for file, text in ("refs/main", "abc"), (".no_exist/abc/tokenizer_config.json", ""):
+        (path := tmp_path / "models--someone--model" / file).parent.mkdir(parents=True)
+        path.write_text(text)
+    assert not conventions_of("someone/model").pretrained
 
 
 @pytest.mark.parametrize("name", ["chars", "missing.json", "no/such/folder", "bad.json"])
