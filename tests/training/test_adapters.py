@@ -44,7 +44,7 @@ def tuned(folder, stories, base, model, **keys):
     """The loss of a run that has moved well away from its base."""
     keys |= dict(init_from=str(base), model=str(model), learning_rate=0.05, save_best_checkpoint=False)
     loss = fit(folder, stories, **keys)["val_loss"]
-    assert abs(loss - column(folder, "val_loss")[0]) > 0.01
+    assert abs(loss - column(folder, "val_loss")[0]) > 1e-3  # a hundred times the tolerance
     return pytest.approx(loss, abs=1e-5)
 
 
