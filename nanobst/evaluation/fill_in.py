@@ -16,7 +16,7 @@ from nanobst.evaluation.gaps import gets_goal
 from nanobst.fast.decodable import is_decodable
 from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.generation import generate
+from nanobst.sampling.generation import generate_many
 from nanobst.sampling.likelihood import token_log_probs
 from nanobst.sampling.windows import Network, long_stride
 from nanobst.sampling.writing_task import WritingTask, takes_goal, takes_length
@@ -104,7 +104,8 @@ def score_fill_ins(
         )
         goal = gap.ending if gets_goal(model) else []
         own = replace(decoding, seed=derive_seed(decoding.seed, "gap", number))
-        [sample] = generate(task := WritingTask(model, tokenizer, gap.start, goal, own))
+        task = WritingTask(model, tokenizer, gap.start, goal, own)
+        [[sample]] = generate_many([task], numbers=[0])  # the same draws with a goal and without
         # Diffusion's text ends where its slots do, which is no choice to stop.
         stopped = task.ending(task.in_reading_order(sample.tokens)) == "eos"
         written = [token for token in sample.tokens if token != tokenizer.eos_id]

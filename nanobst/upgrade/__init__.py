@@ -48,6 +48,11 @@ def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
         loop = loop | {"keeps_schedule": True}
         tokenizer = tokenizer | {"conventions": tokenizer.get("conventions", {}) | {"answers_apart": True}}
     saved = config(header["config"], loop.get("data_fingerprint", ""))
+    own, sources = saved.get("file_keys") or {}, saved.get("dataset")
+    if own.get("diffusion_canvas") and isinstance(sources, list | tuple) and len(sources) > 1:
+        saved["file_keys"] = own | {
+            "diffusion_mixed": True
+        }  # if all were rows, its answers end by themselves
     return header | {"config": saved, "tokenizer": tokenizer, "loop": loop}
 
 

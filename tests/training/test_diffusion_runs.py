@@ -129,8 +129,13 @@ def test_sampled_answers_are_as_long_as_those_of_the_data(tmp_path):
     assert sum(lengths) / 200 == pytest.approx(8, rel=0.2)
 
 
-def test_text_after_a_mixture_is_as_long_as_was_asked(tmp_path, stories):
+@pytest.mark.parametrize("is_from_an_earlier_release", [False, True])
+def test_text_after_a_mixture_is_as_long_as_was_asked(tmp_path, stories, is_from_an_earlier_release):
     fit(tmp_path / "run", f"{stories}:1,{rows_file(tmp_path, longest=3)}:1", model="diffusion", eval_iters=1)
+    for path in (tmp_path / "run").glob("*.pt") if is_from_an_earlier_release else ():
+        saved = torch.load(path) | {"format_version": 1}
+        del saved["config"]["file_keys"]["diffusion_mixed"], saved["config"]["file_keys"]["diffusion_row"]
+        torch.save(saved, path)
     samples = nanobst.load(tmp_path / "run").generate("the", num_samples=20, max_new_tokens=12)
     assert max(len(sample.tokens) for sample in samples) == 12
     assert all(
