@@ -47,6 +47,12 @@ def is_shipped(config: Config) -> bool:
     return config.model_name in user_files.shipped_models() and config.arch in BUILT_IN_ARCHS
 
 
+SCORING_KEYS = {
+    *("dataset", "val_dataset", "test_dataset", "val_fraction", "test_fraction", "val_keys", "test_keys"),
+    *("split_like", "checker", "answer_length", "context_length", "prepare_batch"),
+}
+
+
 def is_ours(code: Any) -> bool:
     """Whether a model's class or method is written in a file that ships with the project."""
     return code.__module__ in (
@@ -97,7 +103,12 @@ def with_model(config: Config, name: str, arch: str = "", keys: Mapping[str, Any
 def with_default_keys(keys: Mapping[str, Any]) -> Config:
     """The config of these keys, and of the model's own defaults for the others."""
     named = Config(model=keys.get("model", ""), use_bst=keys.get("use_bst", False))
-    return Config(**{**model_class(named).default_keys(keys), **keys})
+    defaults = model_class(named).default_keys(keys)
+    for name in sorted(defaults.keys() & SCORING_KEYS - keys.keys()):
+        raise UserError(
+            f"default_keys sets {name}, which decides what is scored; give it in a config file instead"
+        )
+    return Config(**{**defaults, **keys})
 
 
 def with_keys_for_data(config: Config, splits: Sequence[Any]) -> Config:

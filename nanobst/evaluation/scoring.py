@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from nanobst.batch import Batch, Inputs
+from nanobst.batch import Batch
+from nanobst.data.feed import Planned
 from nanobst.data.feed import batches as planned_batches
 from nanobst.data.splits import Split
 from nanobst.errors import UserError, warn
+from nanobst.evaluation import referee
 from nanobst.fast import check, decodable
 from nanobst.fast.check import uncompiled
 from nanobst.hardware import autocast
@@ -98,9 +100,7 @@ def score_rows(
                 planned = watched(
                     planned_batches(indices, split.rows, model, 0, world), passes, f"scoring {name}"
                 )
-                metrics = _measure(
-                    model, (inputs for _, inputs in planned), tokenizer, world, reads_as_trained
-                )
+                metrics = _measure(model, planned, tokenizer, world, reads_as_trained)
             if "loss" not in metrics:
                 raise UserError(
                     f"the {name} split has nothing to score; lower context_length or bst_pair_minimum_gap"
@@ -108,8 +108,6 @@ def score_rows(
 
             has_own_decoding = hasattr(model, "generate_batch")
             if not (reads_as_trained or has_own_decoding):
-                if split.check is not None and "accuracy" in metrics:  # no answer has been put to the check
-                    metrics["exact_match"] = metrics.pop("accuracy")
                 return Scores(_with_unasked(metrics, split), [])
             if not (split.check or predictions or (has_own_decoding and row.graded is not None)):
                 return Scores(_with_unasked(metrics, split), [])
@@ -123,6 +121,7 @@ def score_rows(
         _reshard(model)
     ordered = _from_all_ranks(answered, world)
     if ordered:
+        metrics.pop("exact_match", None)
         metrics["accuracy"] = sum(prediction.right for prediction in ordered) / len(ordered)
     for loss in "middle_loss", "best_middle_loss":  # of a task with gaps
         if known := [x for prediction in ordered if (x := getattr(prediction, loss, None)) is not None]:
@@ -147,7 +146,7 @@ def _check(model: Any, row: Batch) -> bool:
     is_decodable = decodable.is_decodable(model, row)
     if not (is_decodable or hasattr(model, "generate_batch") or check.answers(model).get("warned")):
         check.answers(model)["warned"] = True
-        warn(f"{decodable.why_not(model)}. Until then, only what its measure method gives is reported")
+        warn(f"{decodable.why_not(model)}. Until then its scores are self-reported, and get no verdict")
     return is_decodable
 
 
@@ -173,25 +172,24 @@ def _answer(
 
 
 def _measure(
-    model: Any, passes: Iterable[Inputs], tokenizer: Tokenizer, world: World, is_next_token: bool
+    model: Any, passes: Iterable[Planned], tokenizer: Tokenizer, world: World, is_decodable: bool
 ) -> dict[str, float]:
     """The means over all ranks of what the model measures with the true text in front of it."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     text_bytes = torch.zeros(1, dtype=torch.float64)
     byte_lengths = _byte_lengths(tokenizer, model.config.vocab_size)
-    for inputs in passes:
-        for name, pair in model.measure(inputs.to(world.device)).items():
+    for batch, inputs in passes:
+        pairs, ids = referee.measured(model, batch, inputs, is_decodable)
+        for name, pair in pairs.items():
             sums[name] += pair.cpu()
-        ids = inputs.tokens[:, 1:][inputs.scored] if inputs.stands_for is None else inputs.stands_for
         text_bytes += byte_lengths[ids].sum()
 
     totals = dict(zip(sums, world.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
     metrics = {name: total / count for name, (total, count) in totals.items() if count}
-    if world.sum(text_bytes).item():
-        is_likelihood = is_next_token or "loss" in model.bounds
-        if nats := totals.get("loss_next_token", totals["loss"] if is_likelihood else None):
-            metrics["bits_per_byte"] = nats[0] / math.log(2) / text_bytes.item()
-    return metrics
+    likelihood = "loss_next_token" if "loss_next_token" in totals else "loss"
+    if world.sum(text_bytes).item() and (is_decodable or likelihood in model.bounds):
+        metrics["bits_per_byte"] = totals[likelihood][0] / math.log(2) / text_bytes.item()
+    return metrics if referee.is_trusted(model, is_decodable) else metrics | {referee.SELF_REPORTED: 1.0}
 
 
 def _reshard(model: Any) -> None:

@@ -35,6 +35,14 @@ class Metric(NamedTuple):
         column = self.column(result, split)
         return result.curves[column][1][-1] if column and not has_diverged(result) else math.nan
 
+    def is_self_reported(self, result: Result) -> bool:
+        """Whether the run has only its model's word for this score, where any other run's is checked."""
+        if "val_self_reported" not in result.curves or has_diverged(result):
+            return False
+        if self.name == "accuracy":  # one that is counted on written answers holds
+            return "val_exact_match" in result.curves
+        return self.name in ("loss", "loss_next_token", "bits_per_byte")
+
     def is_bound(self, result: Result, split: str) -> bool:
         return self.column(result, split) in (result.info.get("bounds") or ())
 
@@ -66,7 +74,8 @@ def choose_metric(results: Sequence[Result], name: str = "", higher_is_better: b
     usual = ["accuracy", "bits_per_byte", "loss"] if has_unlike_tokens(scored) else ["accuracy", "loss"]
     for choice in [re.sub("^(val|test)_", "", name)] if name else usual:
         metric = Metric(choice, False)
-        if not (lacking := [result for result in scored if not metric.column(result, "val")]):
+        lacking = [run for run in scored if not (metric.column(run, "val") or metric.is_self_reported(run))]
+        if not lacking:
             return Metric(choice, metric.is_share if higher_is_better is None else higher_is_better)
     own = [
         column.removeprefix("val_") for column in lacking[0].meaningful_curves if column.startswith("val_")

@@ -27,7 +27,7 @@ class Search:
 
     arm: Arm
     budget: float
-    scores: list[float]  # of each candidate, on validation
+    scores: list[float | None]  # of each candidate, on validation; None if it is self-reported
     best: int
 
     @property
@@ -113,7 +113,7 @@ def choose_winners(
     for first in (rest := iter(results)):
         arm = by_name[first.varied["arm"]]
         own = [first, *itertools.islice(rest, len(arm.candidates) - 1)]
-        scores = [metric.last(result, "val") for result in own]
+        scores = [None if metric.is_self_reported(result) else metric.last(result, "val") for result in own]
         search = Search(arm, float(first.varied.get("max_flops", 0)), scores, tuning.best_trial(own, metric))
         if all(map(has_diverged, own)):
             raise UserError(f"every trial of {search.name} diverged; give it lower rates to choose from")
@@ -194,7 +194,10 @@ def tuning_table(searches: Sequence[Search], metric: Metric) -> str:
     rows = [["Arm", "Keys", f"Validation {metric.title}", "Kept"]]
     for search in searches:
         for number, (keys, score) in enumerate(zip(search.arm.candidates, search.scores, strict=True)):
-            shown = "diverged" if score != score else f"{score:.1%}" if metric.is_share else f"{score:.4f}"
+            form = ".1%" if metric.is_share else ".4f"
+            shown = (
+                "self-reported" if score is None else "diverged" if score != score else format(score, form)
+            )
             kept = "; ".join(["yes", *search.edges]) if number == search.best else ""
             rows.append([search.name, _spelled(keys), shown, kept])
     return "\n".join(aligned([list(map(markdown_text, row)) for row in rows])) + "\n"

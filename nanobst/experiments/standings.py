@@ -46,6 +46,8 @@ def sentence(name: str, task: str, standing: Standing) -> str:
     }
     clauses = [f"{words} {', '.join(own)}" for words, own in rivals.items() if own]
     row = next(iter(standing.summaries.values())).rows[0]
+    if row.is_self_reported:
+        return f"{name} on {task}: no verdict, since {row.obstacle}."
     clauses += [f"{row.diverged} of its {len(row.scores)} seeds diverged"] * bool(row.diverged)
     return f"{name} on {task}, {standing.score}: {'; '.join(clauses)}."
 
@@ -55,7 +57,10 @@ def as_text(name: str, standings: Mapping[str, Standing], escaped: Callable[[str
     rows = [["", *standings], [name, *(standing.score for standing in standings.values())]]
     for rival in dict.fromkeys(rival for standing in standings.values() for rival in standing.summaries):
         summaries = [standing.summaries.get(rival) for standing in standings.values()]
-        cells = [f"{s.rows[0].verdict}: {difference_text(s, s.rows[0])}" if s else "" for s in summaries]
+        cells = [
+            f"{s.rows[0].verdict}: {difference_text(s, s.rows[0])}".strip(": ") if s else ""
+            for s in summaries
+        ]
         rows.append([f"against {rival}", *cells])
     sentences = [f"- {escaped(sentence(name, task, standing))}" for task, standing in standings.items()]
     return "\n".join([*aligned([list(map(escaped, row)) for row in rows]), "", METHOD, "", *sentences, ""])

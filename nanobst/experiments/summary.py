@@ -17,11 +17,12 @@ from nanobst.experiments.intervals import (
     scipy_stats,
     solved_interval,
 )
-from nanobst.experiments.metric import ACCURACY, LOSS, Metric, has_diverged, has_unlike_tokens
+from nanobst.experiments.metric import ACCURACY, LOSS, TITLES, Metric, has_diverged, has_unlike_tokens
 from nanobst.experiments.results import SOLVED_AT, Result
 from nanobst.run_record import DATA, TEST_DATA
 
 ENOUGH_SEEDS = 6
+NO_VERDICT = "no verdict"
 
 
 @dataclass
@@ -36,8 +37,9 @@ class Row:
     solved: int | None  # None if there is no accuracy
     costs: dict[str, float]  # means over the runs that got to their end
     sample: Result | None  # one of those runs
+    is_self_reported: bool  # then it has no scores
     difference: Interval = field(default_factory=Interval)
-    verdict: str = ""  # better, worse or undecided; empty for the baseline
+    verdict: str = ""  # better, worse, undecided or NO_VERDICT; empty for the baseline
     obstacle: str = ""  # what rules out a verdict, other than an interval around 0
 
     @property
@@ -75,6 +77,7 @@ def summarise(
             f"there is no arm {baseline!r} for a baseline; use one of {', '.join(map(repr, arms))}"
         )
     whole = [result for result in results if result.status == "finished" and not has_diverged(result)]
+    whole = [result for result in whole if not metric.is_self_reported(result)]
     split = "test" if whole and all(metric.column(result, "test") for result in whole) else "val"
 
     groups: dict[tuple[float, int], list[Result]] = defaultdict(list)
@@ -110,7 +113,7 @@ def _worst_score(results: Sequence[Result], metric: Metric) -> float:
         value
         for result in results
         for split in ("val", "test")
-        if (column := metric.column(result, split))
+        if (column := metric.column(result, split)) and not metric.is_self_reported(result)
         for value in result.curves[column][1]
         if math.isfinite(value)
     ]
@@ -120,7 +123,8 @@ def _worst_score(results: Sequence[Result], metric: Metric) -> float:
 def _row(
     arm: str, budget: float, runs: list[Result], metric: Metric, split: str, worst: float, solved_at: float
 ) -> Row:
-    ended = [run for run in runs if run.status == "finished" or has_diverged(run)]
+    is_self_reported = any(map(metric.is_self_reported, runs))
+    ended = [run for run in runs if (run.status == "finished" or has_diverged(run)) and not is_self_reported]
 
     def is_whole(run: Result) -> bool:
         return math.isfinite(metric.last(run, split))
@@ -154,6 +158,7 @@ def _row(
             if figures and all(column in own for own in figures)
         },
         sample=whole[0] if whole else None,
+        is_self_reported=is_self_reported,
     )
 
 
@@ -161,6 +166,12 @@ def _judge(row: Row, baseline: Row | None, rivals: int, metric: Metric, split: s
     row.verdict = "undecided"
     if baseline is None:
         row.obstacle = "it has no run at this budget"
+        return
+    for arm in (own.arm for own in (row, baseline) if own.is_self_reported):
+        row.verdict = NO_VERDICT
+        row.obstacle = (
+            f"{arm} reads ahead or cannot be decoded as it was trained, so its score is self-reported"
+        )
         return
     if (
         row.sample
@@ -187,6 +198,8 @@ def _what_is_unlike(runs: list[Result], metric: Metric, split: str) -> str:
     """Why the scores of two runs have no difference worth printing, if so."""
     if metric == LOSS and has_unlike_tokens(runs):
         return "their tokens differ, so their losses do not compare (metric=bits_per_byte does)"
+    if metric.name in TITLES and len({run.config.get("context_length") for run in runs} - {None}) > 1:
+        return "their context_length differs, so they score other tokens"
     asked = {max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs}
     read = {run.info.get("val_rows") for run in runs}  # a split may have fewer rows than either asked for
     if split == "val" and len(asked) > 1 and (len(read) > 1 or None in read):

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from runs import ROOT, TINY
@@ -92,6 +93,13 @@ def test_a_file_says_what_to_tune(run, runs_in_process):
         "--order_weight=1.0",
     }
     assert len(trials) == 2 and all("--order_window=2" in own for own in runs_in_process.arguments)
+
+
+def test_a_newcomer_that_reads_ahead_gets_no_verdict(run):
+    source = "class Mine(GPT):\n    def embed(self, tokens): return super().embed(tokens.roll(-1, 1))"
+    Path("mine.py").write_text(f"from model_gpt import GPT\n{source}")
+    assert "mine.py on maze: no verdict, since mine.py reads ahead" in run("--model=mine.py")
+    assert {(row["verdict"], row["mean"]) for row in verdicts().values()} == {("no verdict", "")}
 
 
 def test_a_stored_row_is_reproduced_and_a_changed_one_is_not(run, tiny_suite):

@@ -175,10 +175,11 @@ def test_a_model_that_cannot_be_decoded_trains_and_is_refused_whatever_needs_dec
     final = fit(run, rows, model=path, print_samples=True, max_iters=6)
     assert capsys.readouterr().err.count("generate_batch") == 1 and "val_bits_per_byte" not in final
     checked = fit(tmp_path / "checked", rows, model=path, checker=str(tmp_path / "checker.py"), max_iters=6)
-    assert "val_accuracy" not in checked and checked["val_exact_match"] == final["val_accuracy"]
+    assert "val_accuracy" not in checked and checked["val_exact_match"] == final["val_exact_match"]
+    assert "val_accuracy" not in final and final["val_self_reported"] == 1
 
     named = [f"--checkpoint={run / 'latest_ckpt'}", f"--model={path}", "--device=cpu"]
-    assert evaluate.main([*named, "--max_rows=8"])["accuracy"] == final["val_accuracy"]
+    assert evaluate.main([*named, "--max_rows=8"])["exact_match"] == final["val_exact_match"]
     model = nanobst.load(run, model=path)
     for use in (
         lambda: model.generate("abc="),
