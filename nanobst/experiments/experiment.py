@@ -28,7 +28,7 @@ class SuiteOptions:
     """Tune a model of your own on the leaderboard's tasks, and judge it against the arms that are stored there.
 
         python compare.py --suite --model=examples/token_order.py
-        python compare.py --suite --arch=examples/arch_recurrent.py --tasks=maze,stargraph
+        python compare.py --suite --arch=examples/arch_recurrent.py --tasks=maze --out_dir=out-recurrent
 
     All other --key=value flags go to that model. The same command again skips finished runs and resumes the
     rest. docs/leaderboard.md has the details.
