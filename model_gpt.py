@@ -69,13 +69,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, torch.cat([second, first], dim=-1), sin)
 
 
-def shift_tokens(x: Tensor, positions: Tensor) -> Tensor:
+def shift_tokens(x: Tensor, sees_previous: Tensor) -> Tensor:
     """Each position takes half of its channels from the token before, so no layer has to learn to fetch it.
 
     x is (B, T, C), or (B, T + 1, C) if it starts with a token that a cache has read already.
     """
-    T, (own, passed_on) = positions.size(1), x.tensor_split(2, dim=-1)
-    passed_on = F.pad(passed_on, (0, 0, 1, 0))[:, -T - 1 : -1] * (positions > 0)[:, :, None]
+    T, (own, passed_on) = sees_previous.size(1), x.tensor_split(2, dim=-1)
+    passed_on = F.pad(passed_on, (0, 0, 1, 0))[:, -T - 1 : -1] * sees_previous[:, :, None]
     return torch.cat([own[:, -T:], passed_on], dim=-1)
 
 
@@ -195,7 +195,9 @@ class Encoder(nn.Module):
     ) -> tuple[Tensor, Layout]:
         """What the first block reads."""
         if self.config.token_shift:
-            x = shift_tokens(x, positions)
+            x = shift_tokens(
+                x, attention.sees_previous(positions.expand(len(x), -1), masked, self.config.n_head)
+            )
         layout = self.layout(x, positions, masked, lone_last)
         if self.position_embedding is not None:
             x = x + self.position_embedding(positions)

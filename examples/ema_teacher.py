@@ -51,7 +51,8 @@ class EMATeacher(GPT):
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> dict[str, Tensor]:
         states, tokens = self.states(inputs), inputs.tokens[:, :-1]
         with torch.no_grad():
-            targets = self.teacher.eval()(self.embed(tokens), self.positions(tokens), inputs.masked[0])
+            ids = {"tokens": tokens} if getattr(self.teacher, "reads_tokens", False) else {}
+            targets = self.teacher.eval()(self.embed(tokens), self.positions(tokens), inputs.masked[0], **ids)
         distances = F.smooth_l1_loss(
             self.predictor(states).float(), shifted(targets, 1).float(), reduction="none"
         )

@@ -73,6 +73,15 @@ def suits_flex(device: torch.device, dtype: torch.dtype, length: int, head_size:
     return head_size * dtype.itemsize <= 256 and torch.cuda.get_device_properties(device).major >= 8
 
 
+def sees_previous(positions: Tensor, masked: bool | MaskFunction, heads: int) -> Tensor:
+    """(B, T): whether every head may attend to the column before."""
+    if not callable(masked):
+        return positions > 0
+    row, query, head = (torch.arange(n, device=positions.device) for n in (*positions.shape, heads))
+    allowed = masked(row[:, None, None], head[:, None], query, (query - 1).clamp(min=0))
+    return ((positions > 0)[:, None] & allowed).all(dim=1)
+
+
 def custom_mask(allows: MaskFunction, positions: Tensor, heads: int, dtype: torch.dtype, flex: bool) -> Mask:
     """Each token sees what `allows` says of its own document, which starts where `positions` (B, T) is 0."""
     (B, T), device = positions.shape, positions.device

@@ -224,3 +224,15 @@ def test_batched_muon_follows_torchs():
         plain.step()
     for a, b, origin in zip(muon.param_groups[0]["params"], hidden, start, strict=True):
         assert (a - b).norm() < 0.04 * (b - origin).norm()
+
+
+@pytest.mark.parametrize("arch", ["llama", "speedrun"])
+def test_token_shift_passes_on_nothing_that_a_mask_hides(arch):
+    model, tokens = make(arch=arch, token_shift=True).eval(), torch.arange(2, 8)[None]
+    edited = tokens.index_fill(1, torch.tensor([2]), 1)
+    hidden, seen = (
+        [model.encode(row, mask=mask)[:, 3:] for row in (tokens, edited)]
+        for mask in (lambda b, h, q, k: (k <= q) & ((k != 2) | (q == 2)), lambda b, h, q, k: k <= q)
+    )
+    assert torch.equal(*hidden) and not torch.equal(*seen)
+    torch.testing.assert_close(seen[0], model.encode(tokens)[:, 3:])

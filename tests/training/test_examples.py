@@ -24,6 +24,7 @@ CASES = EXAMPLES | {
     for model in ("bst", "nextlat")
 }
 CASES["recurrent joint_bst"] = EXAMPLES["recurrent"] | {"model": "joint_bst"}
+CASES["speedrun ema_teacher"] = EXAMPLES["ema_teacher"] | {"arch": "speedrun"}
 
 
 def trained_log_prob(network, ids, first):
