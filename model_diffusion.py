@@ -25,6 +25,7 @@ from nanobst.nn.chunked import score_predictions
 from nanobst.randomness import uniform
 from nanobst.sampling.requests import Request
 
+PADDING_CHANCE = 0.3  # of an EOS, from which a slot looks like padding; a higher one gives longer samples
 warn_once = functools.cache(warn)
 
 
@@ -122,9 +123,8 @@ class Diffusion(GPT):
         scored, size, eos = self.scored(batch), self.config.block_size, self.config.eos_id
         (B, T), is_used = scored.shape, scored.any(dim=1, keepdim=True)
         is_graded = has_answer = torch.zeros_like(is_used)
-        if (
-            batch.graded is not None
-        ):  # a mixture's text fills its rows, and a piece of a long row is not graded
+        # A piece of a long row may have no graded token. Unlike a mixture's text, it does not fill its row.
+        if batch.graded is not None:
             is_graded = (scored & batch.graded).any(dim=1, keepdim=True)
             has_answer = is_graded | (is_used & ~batch.scored.all(dim=1, keepdim=True))
         turn = (scored & ~F.pad(scored, (1, -1))).cumsum(dim=1)
@@ -287,8 +287,8 @@ class Diffusion(GPT):
         order = merit.argsort(descending=True, stable=True)
         # Padding is the surest of all, and a model that is shown nothing else pads on until little text is left.
         # So when sampling, padding and text take turns at random, as they show in training.
-        is_padding = log_probs.argmax(dim=1)[order] == self.config.eos_id
-        if request.temperature and is_padding.any():
+        is_padding = log_probs[order, self.config.eos_id].exp() > PADDING_CHANCE
+        if request.temperature and self.config.eos_id >= 0 and is_padding.any():
             pads, ranked = is_padding[shuffled()], order.clone()
             order[pads], order[~pads] = ranked[is_padding], ranked[~is_padding]
         return order
