@@ -61,7 +61,8 @@ def test_its_commands_run(page, tmp_path, monkeypatch, tiny_suite, capsys):
             finish(start(*arguments, *shorter, *SMALL, *places, ranks=2))
             continue
         if "--suite" in arguments:
-            store_a_short_suite(tiny_suite, arguments[-1].removeprefix("--tasks="))
+            [tasks] = [word for word in arguments if word.startswith("--tasks=")]
+            store_a_short_suite(tiny_suite, tasks.removeprefix("--tasks="))
         capsys.readouterr()
         SCRIPTS[script].main(arguments + shorter * (script == "train.py"))
         assert capsys.readouterr().out
