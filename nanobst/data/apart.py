@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from nanobst.batch import Batch
 from nanobst.data.assembling import Source, Sources
-from nanobst.data.contents import as_items
+from nanobst.data.contents import ITEM, as_items
 from nanobst.data.prepared import Part
 from nanobst.data.splits import Split
 from nanobst.errors import UserError
@@ -29,6 +29,17 @@ def held_out_items(sources: Mapping[str, Sources], keys: Mapping[str, list[int]]
     held = {split: as_items(np.zeros(len(own)), own) for split, own in keys.items()}
     held |= {split: np.concatenate([source.part.items for source in own]) for split, own in sources.items()}
     return {split: items for split, items in held.items() if split != "train"}
+
+
+def training_items(sources: Mapping[str, Sources], held: Mapping[str, np.ndarray]) -> np.ndarray:
+    none = np.empty(0, ITEM)
+    items = np.concatenate([none, *(source.part.items for source in sources.get("train", []))])
+    return items[~np.isin(items["key"], whole_keys(np.concatenate([none, *held.values()])))]
+
+
+def whole_keys(items: np.ndarray) -> np.ndarray:
+    """Without the document that a tail shares with training."""
+    return items["key"][items["start"] >= 0]
 
 
 def overlaps(train: Sources, held: Mapping[str, np.ndarray]) -> Counter[str]:

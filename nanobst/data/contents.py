@@ -17,6 +17,7 @@ ITEM = np.dtype([("start", "<i8"), ("key", "<u8")])
 KEY_BYTES = 1 << 16  # documents that are alike for this long count as one
 BLOCK_TOKENS = 1 << 20
 SMALL_FILE_TOKENS = 1 << 22  # such a file is read again at each start, which spares it a cache
+HUGE_FILE_TOKENS = 1 << 30  # such a file is not searched for EOSs if a sample has none
 
 
 def key_of(text: str | bytes) -> int:
@@ -56,51 +57,56 @@ def document_key(ids: np.ndarray | list[int], tokenizer: Tokenizer) -> int:
     )
 
 
-def documents_at(file: TokenFile, starts: np.ndarray, last_end: int, tokenizer: Tokenizer) -> np.ndarray:
+def documents_at(
+    file: TokenFile, starts: np.ndarray, last_end: int, tokenizer: Tokenizer, eos_id: int = -1
+) -> np.ndarray:
     """Each ends where the next starts."""
     keys, block, at = [], np.empty(0, int), 0
     for start, end in zip(starts.tolist(), [*starts[1:].tolist(), last_end], strict=True):
         end = min(end, start + 2 * KEY_BYTES)
         if end > at + len(block):
             at, block = start, file.read(start, end if len(starts) == 1 else start + BLOCK_TOKENS)
-        keys.append(document_key(block[start - at : end - at], tokenizer))
+        ids = block[start - at : end - at]
+        keys.append(document_key(ids[int(ids[0] == eos_id) :] if len(ids) else ids, tokenizer))
     return as_items(starts, keys)
 
 
-def documents_in(files: list[TokenFile], tokenizer: Tokenizer) -> np.ndarray:
+def documents_in(files: list[TokenFile], tokenizer: Tokenizer, eos_id: int = -1) -> np.ndarray:
     """Of token files that come with no list of them. One starts at each EOS, and at the start of each file."""
-    found, at = [np.empty(0, ITEM)], 0
+    found, at, eos_id = [np.empty(0, ITEM)], 0, tokenizer.eos_id if eos_id < 0 else eos_id
     for file in (file for file in files if file.count):
-        is_eos = TokenStream([file], tokenizer.plain_size).sample() == tokenizer.eos_id
-        if file.count > SMALL_FILE_TOKENS and (is_eos.all() or not is_eos.any()):  # it is a single text
+        is_eos = TokenStream([file], tokenizer.plain_size).sample() == eos_id
+        if eos_id < 0 or (
+            file.count > HUGE_FILE_TOKENS and (is_eos.all() or not is_eos.any())
+        ):  # it is a single text
             items = documents_at(file, np.zeros(1, int), file.count, tokenizer)
         else:
-            items = kept_for(file, tokenizer, functools.partial(_scan, file, tokenizer))
+            items = kept_for(file, tokenizer, eos_id, functools.partial(_scan, file, tokenizer, eos_id))
         found.append(as_items(items["start"] + at, items["key"]))
         at += file.count
     return np.concatenate(found)
 
 
-def _scan(file: TokenFile, tokenizer: Tokenizer) -> np.ndarray:
+def _scan(file: TokenFile, tokenizer: Tokenizer, eos_id: int) -> np.ndarray:
     found, starts = [], np.zeros(1, int)
     for at in trange(
         1, file.count, BLOCK_TOKENS, desc=f"reading {file.path.name} once", delay=2, leave=False
     ):
-        starts = np.append(
-            starts[-1], at + np.flatnonzero(file.read(at, at + BLOCK_TOKENS) == tokenizer.eos_id)
-        )
+        starts = np.append(starts[-1], at + np.flatnonzero(file.read(at, at + BLOCK_TOKENS) == eos_id))
         if len(starts) > 1:  # the last one's end is not known yet
-            found.append(documents_at(file, starts[:-1], starts[-1], tokenizer))
-    items = np.concatenate([*found, documents_at(file, starts[-1:], file.count, tokenizer)])
+            found.append(documents_at(file, starts[:-1], starts[-1], tokenizer, eos_id))
+    items = np.concatenate([*found, documents_at(file, starts[-1:], file.count, tokenizer, eos_id)])
     return items[items["key"] != EMPTY]
 
 
-def kept_for(file: TokenFile, tokenizer: Tokenizer, make: Callable[[], np.ndarray]) -> np.ndarray:
+def kept_for(
+    file: TokenFile, tokenizer: Tokenizer, eos_id: int, make: Callable[[], np.ndarray]
+) -> np.ndarray:
     """A file's items, from the cache unless the file has changed."""
     if file.count <= SMALL_FILE_TOKENS:
         return make()
     stat = file.path.stat()
-    name = digest(repr(file), stat.st_size, stat.st_mtime_ns, tokenizer.identity(), tokenizer.eos_id)
+    name = digest(repr(file), stat.st_size, stat.st_mtime_ns, tokenizer.identity(), eos_id)
     path = cache_root() / "contents" / f"{name}.keys"
     if not path.exists():
         with locked(path):

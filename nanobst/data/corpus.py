@@ -28,6 +28,7 @@ class Corpus:
     weight: float | None
     folder: Path | None = None  # prepared by us; or else the token files of each split
     tokens: dict[str, list[Path]] = field(default_factory=dict)
+    eos_id: int = -1  # the key of that name, which says where the documents of token files end
 
     @property
     def name(self) -> str:
@@ -94,7 +95,7 @@ class Corpus:
                 split: [open_token_file(p, flat_type) for p in paths] for split, paths in self.tokens.items()
             }
             parts = {
-                split: Part(TokenStream(own, size), documents_in(own, tokenizer))
+                split: Part(TokenStream(own, size), documents_in(own, tokenizer, self.eos_id))
                 for split, own in files.items()
             }
         whole, wanted = parts["train"], shares.unless_in(parts)

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nanobst.config import Config
 from nanobst.data import apart, describing, split_keys
 from nanobst.data.assembling import WHOLE, Assembler, Source, Sources, eos_of, fitted
@@ -33,9 +35,9 @@ class Dataset:
     required: dict[str, Any] = field(default_factory=dict)  # config keys that the data decides
     defaults: dict[str, Any] = field(default_factory=dict)  # keys it suggests, unless the user set them
     description: str = ""  # a few lines for the user: what was read, and one training row
-    overlaps: Counter[str] = field(
-        default_factory=Counter
-    )  # training items that each held-out split took away
+    # The documents and rows of each split's files, and how many each held-out split took away from training.
+    items: dict[str, np.ndarray] = field(default_factory=dict)
+    overlaps: Counter[str] = field(default_factory=Counter)
 
     @property
     def fingerprint(self) -> str:
@@ -98,7 +100,7 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     if shares.lists is not None:
         required = required | {"split_like": shares.lists or None}
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
-    dataset.overlaps = overlaps
+    dataset.items, dataset.overlaps = held | {"train": apart.training_items(sources, held)}, overlaps
     dataset.description = _description(dataset, sources, config)
     if compares_ids and dataset.train.has_answers:
         strangers = [splits[split] for split in held]

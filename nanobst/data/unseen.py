@@ -1,17 +1,23 @@
 """A trained model is only ever validated and tested on what its run never saw."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nanobst import run_record, upgrade
 from nanobst.config import Config
+from nanobst.data.apart import whole_keys
 from nanobst.data.datasets import Dataset, load_dataset
+from nanobst.data.sides import packed, unpacked
 from nanobst.data.spelling import BUILT_IN, is_task
 from nanobst.data.split_keys import DATA_KEY, HELD_OUT, is_same_data
 from nanobst.errors import UserError, warn
 
 Loop = dict[str, Any]  # of a checkpoint
+MOST_SEEN = 1 << 16  # of more documents and prompts than these, a checkpoint lists a sample
 
 
 def split_of(run: str) -> Any:
@@ -24,12 +30,7 @@ def split_of(run: str) -> Any:
 def split_keys_after(base: Config, given: dict[str, Any]) -> dict[str, Any]:
     """The keys that a run takes from the one that it starts from, unless they are given."""
     kept, dataset = {"split_like": base.split_like}, given.get("dataset")
-    is_same_task = (given.get("file_keys") or {}).items() <= (base.file_keys or {}).items()
-    if (
-        dataset in BUILT_IN
-        or not is_same_data(dataset, base.dataset)
-        or (is_task(dataset) and not is_same_task)
-    ):
+    if dataset in BUILT_IN or not is_same_data(dataset, base.dataset):
         return kept
     for split in HELD_OUT:
         fraction, data = f"{split}_fraction", DATA_KEY[split]
@@ -45,21 +46,43 @@ def split_keys_after(base: Config, given: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def refuse_trained_files(config: Config, dataset: Dataset, trained: Config, loop: Loop) -> None:
-    """A val_dataset or test_dataset that is named after training can no longer be kept out of it."""
-    for split, count in (+dataset.overlaps).items() if is_same_data(config.dataset, trained.dataset) else ():
+def seen_after(dataset: Dataset, before: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the documents and prompts that training meets, and the place at which it leaves a text."""
+    keys = np.concatenate([unpacked(before.get("keys", "")), dataset.items["train"]["key"]])
+    sample = np.unique(keys.byteswap())[:MOST_SEEN].byteswap()  # a key's high bytes decide its split
+    return {"keys": packed(sample), "tail": _tail(dataset)}
+
+
+def _tail(dataset: Dataset) -> int:
+    return -int(dataset.items["val"]["start"].min(initial=0)) if "val" in dataset.items else 0
+
+
+def refuse_seen(
+    config: Config, dataset: Dataset, trained: Config, loop: Loop, splits: Sequence[str] = HELD_OUT
+) -> None:
+    """Once a model has been trained, it is too late to keep a document or a prompt out of its training."""
+    seen, is_own = loop.get("seen"), is_same_data(config.dataset, trained.dataset)
+    for split in (split for split in splits if split in dataset.items):
         named = getattr(config, DATA_KEY[split])
-        is_known = getattr(dataset, split).fingerprint in loop.get("held_out_fingerprints", ())
-        if named and not (is_known or is_same_data(named, getattr(trained, DATA_KEY[split]))):
+        if seen:
+            count = np.isin(whole_keys(dataset.items[split]), unpacked(seen["keys"])).sum()
+            count += is_own and split == "val" and 0 < _tail(dataset) < seen["tail"]  # the text has been cut
+        else:  # with no list, as from nanoGPT, the training files stand for what it saw
+            is_new = named and not is_same_data(named, getattr(trained, DATA_KEY[split]))
+            count = dataset.overlaps[split] if is_own and is_new else 0
+        if count:
+            key, then = f"{split}_fraction", getattr(trained, f"{split}_fraction")
+            fix = f"use its {key}={then}" if getattr(config, key) > then > 0 else "restore the data"
             raise UserError(
-                f"{named} shares {count:,} rows or documents with {config.dataset}, which this model was trained on; "
-                "take them out of it, or score it as any other data with evaluate.py --dataset"
+                f"the {split} split of {named or config.dataset} shares {count:,} rows or documents with what this "
+                f"model was trained on; {'take them out of it' if named else fix}, "
+                f"or name unseen data with --{DATA_KEY[split]}"
             )
 
 
 def require_held_out(config: Config, dataset: Dataset, trained: Config, loop: Loop, name: str) -> None:
     """Refuse to score the split `name` if the data or the task has changed since the run."""
-    refuse_trained_files(config, dataset, trained, loop)
+    refuse_seen(config, dataset, trained, loop, [name])
     known, is_own = loop.get("data_fingerprint"), is_same_data(config.dataset, trained.dataset)
     if not known or known == dataset.fingerprint:
         return

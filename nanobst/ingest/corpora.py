@@ -65,7 +65,10 @@ def corpora_in(paths: list[str], weight: float | None, config: Config, role: str
         if not finding.token_files_among(files):
             files = finding.without_wrapping(files, skipped)
         if tokens := finding.token_files_among(files):
-            return [*corpora, Corpus(paths, weight, tokens=finding.grouped(tokens, role))]
+            return [
+                *corpora,
+                Corpus(paths, weight, tokens=finding.grouped(tokens, role), eos_id=config.eos_id),
+            ]
         options = config.text_field, config.encoding, paths, config.prompt_template
         corpora.append(
             RawCorpus(paths, weight, raw=finding.grouped(finding.raw_files(files, skipped, *options), role))

@@ -61,7 +61,8 @@ def split_rows(path: Path, dtype: np.dtype, rows: np.ndarray, keys: np.ndarray, 
     sides = shares.sides(keys)
     if sides is None:
         raise UserError(
-            f"{len(np.unique(keys))} different prompts are too few to split; add rows or a val_dataset"
+            f"{len(np.unique(keys))} different prompts are too few to split; add rows with other prompts, or move the "
+            "turns that all chats open with into a system prompt"
         )
     if sides.any():
         starts = rows["length"].cumsum() - rows["length"]

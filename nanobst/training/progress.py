@@ -25,7 +25,7 @@ class Progress:
     step: int = 0  # updates so far, skipped ones included
     sequences: int = 0  # the data position: sequences so far, over all ranks
     data_fingerprint: str = ""
-    held_out_fingerprints: list[str] = field(default_factory=list)  # of val and test
+    seen: dict[str, Any] = field(default_factory=dict)  # what it and its bases were trained on: see unseen.py
     given: dict[str, Any] = field(default_factory=dict)  # the shape keys as the user first wrote them
 
     best_val_loss: float = math.inf

@@ -62,7 +62,7 @@ def check_run(
             f"({_as_saved(checkpoint.config.dataset)!r} as it was then); restore it and its keys, or start a new run "
             f"with --init_from={path}"
         )
-    unseen.refuse_trained_files(config, dataset, checkpoint.config, checkpoint.loop)
+    unseen.refuse_seen(config, dataset, checkpoint.config, checkpoint.loop)
     models.check_tensors(checkpoint.shapes(), models.tensor_shapes(config), str(path), config)
 
 

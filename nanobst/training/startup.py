@@ -59,7 +59,7 @@ def start_run(
     if path is not None and checkpoint is not None:
         resuming.check_run(config, dataset, checkpoint, progress, path)
     elif source is not None and checkpoint is not None:
-        unseen.refuse_trained_files(config, dataset, source.config, source.loop)
+        unseen.refuse_seen(config, dataset, source.config, source.loop)
         checkpoint = pretrained.weights_for(config, source, checkpoint)
         pretrained.refuse_frozen_twins(config, checkpoint, dataset)
     if path is None and not config.eval_only:
@@ -79,7 +79,7 @@ def start_run(
         require("tensorboard", "tensorboard")
     hooks.start_callbacks(config.callbacks, progress.callback_states)
     progress.data_fingerprint = dataset.fingerprint
-    progress.held_out_fingerprints = [split.fingerprint for split in (dataset.val, dataset.test) if split]
+    progress.seen = unseen.seen_after(dataset, source.loop.get("seen", {}) if source else progress.seen)
     progress.run_id = world.from_rank_0(lambda: progress.run_id)
     return config, dataset, checkpoint, progress
 

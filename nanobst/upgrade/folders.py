@@ -26,7 +26,10 @@ def with_items(part: Part, tokenizer: Tokenizer) -> Part:
         return replace(part, items=as_items(np.zeros(1), [key_of(part.checksum)]))
     if part.rows is None:
         return replace(part, items=documents_in(part.tokens.files, tokenizer))
-    return replace(part, items=kept_for(part.tokens.files[0], tokenizer, lambda: _prompts(part, tokenizer)))
+    return replace(
+        part,
+        items=kept_for(part.tokens.files[0], tokenizer, tokenizer.eos_id, lambda: _prompts(part, tokenizer)),
+    )
 
 
 def _prompts(part: Part, tokenizer: Tokenizer) -> np.ndarray:

@@ -172,6 +172,39 @@ def test_a_run_that_starts_from_another_holds_out_nothing_that_it_saw(tmp_path):
         evaluate.main(["--checkpoint=base", f"--val_dataset={late}", "--device=cpu"])
 
 
+def test_a_trained_model_is_not_scored_on_what_it_or_its_base_saw(tmp_path):
+    keys = {"block_size": 24, "max_iters": 0, "tokenizer": "byte"}
+    path, test = saved(tmp_path / "a", range(300), "csv"), saved(tmp_path / "test", range(900, 930), "csv")
+    fit("base", path, val_fraction=0.02, test_dataset=test, **keys)
+    copy = saved(tmp_path / "copy", range(300), "csv")
+    with pytest.raises(UserError, match="was trained on; use its val_fraction=0.02"):
+        fit("child", copy, init_from="base", **keys)
+    fit("child", saved(tmp_path / "other", range(400, 600), "csv"), init_from="base", **keys)
+    assert evaluate.main(["--checkpoint=base", "--split=test"])["rows"] == 30
+
+    saved(tmp_path / "test", range(300), "csv")
+    with pytest.raises(UserError, match="shares 29. rows"):
+        evaluate.main(["--checkpoint=base", "--split=test"])
+    with pytest.raises(UserError, match="shares 29. rows"):
+        evaluate.main(["--checkpoint=child", f"--val_dataset={test}"])
+
+
+def test_a_text_that_has_been_cut_has_no_unseen_tail(tmp_path):
+    keys, text = {"max_iters": 0, "tokenizer": "byte"}, "".join(map(story, range(400)))
+    fit("base", path := write(tmp_path / "a.txt", text), **keys)
+    write(tmp_path / "a.txt", text + "more " * 40)
+    fit("longer", path, init_from="base", **keys)
+    write(tmp_path / "a.txt", text[: len(text) // 2])
+    with pytest.raises(UserError, match="was trained on; restore the data"):
+        fit("shorter", path, init_from="base", **keys)
+
+
+def test_eos_id_says_where_a_token_files_documents_end(tmp_path):
+    for name, numbers in ("train", range(100)), ("val", range(30)):
+        np.array(list("\0".join(map(story, numbers)).encode()), np.uint16).tofile(tmp_path / f"{name}.bin")
+    assert load(str(tmp_path / "*.bin"), tokenizer="byte", eos_id=0, block_size=24).overlaps["val"] == 30
+
+
 def test_every_block_size_scores_the_same_rows_and_tokens(tmp_path):
     def chat(n):
         sizes = [3, 4] if n % 3 else [30, 20, 3, 5 + n % 40]
