@@ -204,11 +204,11 @@ def test_changed_data_is_never_scored_as_held_out(tmp_path, capsys):
     write(tmp_path / "moved.txt", "<|endoftext|>".join(documents))
     write(tmp_path / "docs.txt", "<|endoftext|>".join(documents[1:]))
     for argv in [], ["--split=test"], ["--dataset=docs.txt", "--split=val"], ["--block_size=8"]:
-        with pytest.raises(UserError, match="may hold text that was trained on"):
+        with pytest.raises(UserError, match="was trained on; restore"):
             score(*argv)
-    with pytest.raises(UserError, match="may hold text that was trained on"):
+    with pytest.raises(UserError, match="was trained on; restore"):
         evaluate_fill_in.main(["--checkpoint=run", "--device=cpu"])
-    with pytest.raises(UserError, match="may hold text that was trained on"):
+    with pytest.raises(UserError, match="was trained on; restore"):
         train.main([*flags("run", path), "--init_from=resume", "--eval_only"])
     assert score("--dataset=docs.txt")["split"] == "all"
     assert score("--dataset=moved.txt", "--split=val")["loss"] == pytest.approx(loss, abs=1e-5)
