@@ -92,7 +92,9 @@ def test_only_rotary_models_are_scored_past_their_length(here, capsys):
     )
     assert all(short[name] == long[name] for name in long if "per_answer" not in name)  # more room to ramble
     assert capsys.readouterr().err.count("past the 10") == 1
-    assert learned["rows"] == sum(len(row["prompt"]) <= 5 for row in rows) < 11
+    assert (
+        learned["rows"] == len(rows) > sum(len(row["prompt"]) <= 5 for row in rows)
+    )  # the others in windows
 
 
 def test_a_run_on_its_own_text_gets_its_own_figures(here, stories):

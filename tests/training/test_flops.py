@@ -210,6 +210,7 @@ def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(
     monkeypatch.setattr("nanobst.nn.pairs.TILES_FROM_LENGTH", 30)  # so that only some batches come in tiles
     keys = random_keys(random.Random(2 * number + on_rows), NAMES[number])
     keys |= dict(block_size=64 if on_rows else 16, max_iters=3, eval_interval=0, learning_rate=1e-3)
+    keys |= dict(bst_pair_minimum_gap=1) if on_rows else {}  # or no answer would end
     data = rows_file(tmp_path) if on_rows else stories
     for size in 6, 1:
         split = dict(batch_size=size, gradient_accumulation_steps=6 // size, eval_iters=6 // size)

@@ -206,7 +206,8 @@ def test_epochs_visit_each_window_once_and_size_the_cosine(tmp_path):
 
 def test_early_stopping_and_the_test_split_use_the_best_checkpoint(tmp_path, stories):
     ruin = At([6], lambda model, **_: model.lm_head.weight.data.mul_(-5))
-    keys = dict(val_dataset=str(stories), test_dataset=str(stories), eval_iters=0, batch_size=64)
+    (held := tmp_path / "held.txt").write_text(stories.read_text()[:2000])
+    keys = dict(val_dataset=str(held), test_dataset=str(held), eval_iters=0, batch_size=64)
     fit(
         tmp_path,
         stories,
