@@ -75,9 +75,10 @@ def _held_in(part: Part, held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Where a split is a tail, its first document began in training, and only the rest of it is held out.
     """
-    held = np.sort(held, order=["key", "start"])
     places = np.flatnonzero(np.isin(part.items["key"], held["key"]))
-    latest = held["start"][np.searchsorted(held["key"], part.items["key"][places], "right") - 1]
+    keys = part.items["key"][places]
+    held = np.sort(held[np.isin(held["key"], keys)], order=["key", "start"])  # records are slow to sort
+    latest = held["start"][np.searchsorted(held["key"], keys, "right") - 1]
     before = np.maximum(-latest, 0)
     if part.rows is not None:
         return places, before

@@ -50,11 +50,8 @@ def _token_texts(tokenizer: Tokenizer) -> np.ndarray:
 
 
 def document_key(ids: np.ndarray | list[int], tokenizer: Tokenizer) -> int:
-    return key_of(
-        b"".join(_token_texts(tokenizer).take(np.asarray(ids, np.int64), mode="clip").tolist()).strip()[
-            :KEY_BYTES
-        ]
-    )
+    pieces = _token_texts(tokenizer).take(np.asarray(ids, np.int64), mode="clip")
+    return key_of(b"".join(pieces.tolist()).strip()[:KEY_BYTES])
 
 
 def documents_at(

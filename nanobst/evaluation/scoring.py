@@ -133,11 +133,10 @@ def _with_unasked(metrics: dict[str, float], split: Split) -> dict[str, float]:
     """A row whose answer outgrows the context counts as wrong."""
     if not split.unasked:
         return metrics
-    share, known = (
-        split.asked / (split.asked + split.unasked),
-        {"accuracy": 0.0} if not split.asked else metrics,
-    )
-    return metrics | {name: share * known[name] for name in ("accuracy", "exact_match") if name in known}
+    if not split.asked:
+        return metrics | {"accuracy": 0.0}
+    share = split.asked / (split.asked + split.unasked)
+    return metrics | {name: share * metrics[name] for name in ("accuracy", "exact_match") if name in metrics}
 
 
 def _check(model: Any, row: Batch) -> bool:

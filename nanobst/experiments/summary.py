@@ -167,7 +167,8 @@ def _judge(row: Row, baseline: Row | None, rivals: int, metric: Metric, split: s
     if baseline is None:
         row.obstacle = "it has no run at this budget"
         return
-    for arm in (own.arm for own in (row, baseline) if own.is_self_reported):
+    if row.is_self_reported or baseline.is_self_reported:
+        arm = row.arm if row.is_self_reported else baseline.arm
         row.verdict = NO_VERDICT
         row.obstacle = (
             f"{arm} reads ahead or cannot be decoded as it was trained, so its score is self-reported"

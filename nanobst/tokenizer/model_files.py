@@ -40,11 +40,13 @@ class Repository:
 
     def has(self, file: str) -> bool:
         """Unlike `find`, this does not take a file that is out of reach for one that does not exist."""
-        if self.find(file) or self.folder:
-            return bool(self.find(file))
+        if self.find(file):
+            return True
+        # The hub's cache notes each file that a repository is known to lack.
         if (
-            require("huggingface_hub", "hub").try_to_load_from_cache(self.name, file) is None
-        ):  # it notes a 404
+            not self.folder
+            and require("huggingface_hub", "hub").try_to_load_from_cache(self.name, file) is None
+        ):
             raise UserError(f"cannot get {file} of {self.name} from the hub; check the network")
         return False
 

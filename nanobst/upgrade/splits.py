@@ -23,7 +23,7 @@ from nanobst.upgrade import OLD_SPLIT
 
 
 def held_out_lists(config: Config, tokenizer: Tokenizer) -> Lists:
-    """`config.split_like` as lists. `upgrade.keys` has left there what an earlier run read, and how."""
+    """`config.split_like` as lists. `upgrade.config` has left there what an earlier run read, and how."""
     if not (old := config.split_like.get(OLD_SPLIT)):
         return config.split_like
     then = replace(config, **old["keys"], checker="", gpt_mode="next_token", eval_only=True)
