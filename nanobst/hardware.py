@@ -1,7 +1,6 @@
 """Choose the device, the precision and the compiler, and know how fast the device can be."""
 
 import ctypes
-import mmap
 import os
 import platform
 import re
@@ -74,8 +73,6 @@ def claim_device(name: str) -> torch.device:
         torch.backends.cudnn.allow_tf32 = False  # float32 is to mean float32, as it does for matrix products
     if device.type == "cpu":
         tune_allocator(for_speed=alone)
-        if alone:
-            ask_for_huge_pages()
     return device
 
 
@@ -108,33 +105,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
     """The dtype that a matrix product with x would run in."""
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
-def tune_allocator(for_speed: bool) -> None:
-    """Tell glibc what to do with freed CPU tensors.
-
-    One process keeps them, since faulting them back in slows each step. Ranks that share a machine return
-    them, or the holes that FSDP's gathered blocks leave in the heap would undo what sharding saves.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        libc = ctypes.CDLL(None)
-        # glibc 2.34 and older refuse over 32 MiB, and a trim threshold with no mmap threshold is slower than neither.
-        if any(libc.mallopt(mmap_threshold, size) for size in ((2**28, 2**25) if for_speed else (2**19,))):
-            libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)
-
-
-def ask_for_huge_pages() -> None:
-    """Grow the heap, and have Linux back it with huge pages, with which a small model's step is a tenth faster.
-
-    They take no memory until they are used.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc, size = ctypes.CDLL(None), 2**28 - 2**20  # glibc would map a larger block apart from its heap
-        libc.malloc.restype = ctypes.c_void_p
-        if start := libc.malloc(size):
-            libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
-            libc.free(ctypes.c_void_p(start))
 
 
 def training_clock() -> float:
@@ -231,3 +201,17 @@ def read(*groups: Mapping[str, torch.Tensor]) -> list[dict[str, float]]:
     """Scalars on the device as Python numbers, in one transfer."""
     values = iter(torch.stack([value for group in groups for value in group.values()]).tolist())
     return [{name: next(values) for name in group} for group in groups]
+
+
+def tune_allocator(for_speed: bool) -> None:
+    """Tell glibc what to do with freed CPU tensors.
+
+    One process keeps them, since faulting them back in slows each step. Ranks that share a machine return
+    them, or the holes that FSDP's gathered blocks leave in the heap would undo what sharding saves.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        # glibc 2.34 and older refuse over 32 MiB, and a trim threshold with no mmap threshold is slower than neither.
+        if any(libc.mallopt(mmap_threshold, size) for size in ((2**28, 2**25) if for_speed else (2**19,))):
+            libc.mallopt(trim_threshold, 2**30 if for_speed else 2**24)

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable
 from dataclasses import MISSING, Field, field, fields
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nanobst.errors import UserError
 
@@ -21,6 +21,22 @@ _ITEM_NAMES = {
     float: "numbers, such as [0.5,2]",
     str: "names, such as a,b",
 }
+
+
+class Setting(NamedTuple):
+    """One flag, or one variable of a config file."""
+
+    name: str
+    value: Any
+    file: str = ""  # empty for a flag
+    line: int = 0  # 0 for what the file only imported
+    is_helper: bool = False  # the file imported it, or goes on to use it
+
+
+class Unsaved(NamedTuple):
+    """The value of a key that a config.json cannot give. Another argument must, or this is the complaint."""
+
+    complaint: str
 
 
 def key(

@@ -1,22 +1,20 @@
-"""Read `[config.py ...] [--key=value ...]` into the keys of a typed dataclass."""
+"""Read `[config.py ...] [--key=value ...]`, from left to right, into the keys of a dataclass."""
 
 import ast
+import builtins
 import difflib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nanobst.config_files import Setting, Unsaved, refuse_yaml, run_config_file
+from nanobst import user_files
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import named_schemas, shipped_schemas
-from nanobst.keys import TRUTH, checked, default_of, keys_of
-from nanobst.saved_config import repeat_settings
-from nanobst.user_files import locate
+from nanobst.keys import TRUTH, Setting, Unsaved, checked, default_of, keys_of
 
 Options = TypeVar("Options")
-HELP = ("-h", "--help")
 MAX_VALUES = 100_000  # of one key; range(10**9) costs nothing until each of its values is checked
 IGNORE = "ignore_keys"  # a flag that lists keys of other models, so that one command can serve them all
 
@@ -30,47 +28,33 @@ class Given(dict[str, Any]):
         self.files: dict[Path, bytes] = {}
 
 
-def asks_for_help(word: object) -> bool:
-    return isinstance(word, str) and word.partition("=")[0] in HELP
-
-
 def read_overrides(
     schema: type, argv: Sequence[str | Setting], usage: str = "", aliases: Mapping[str, str] | None = None
 ) -> Given:
-    """The keys of `schema` that the arguments set, applied left to right.
-
-    If the schema has `file_keys`, that gets the values of the keys which the model's or task's file declares.
-    """
+    """The keys of `schema` that the arguments set. Those that a model's or task's file declares go in `file_keys`."""
     keys = _with_aliases(schema, aliases)
     given, others = _apply(keys, argv)
-    declared = named_schemas(given) if "file_keys" in keys else {}
+    takes_files = "file_keys" in keys
+    schemas = named_schemas(given) if takes_files else {}
     for word in filter(asks_for_help, argv):
         from nanobst.key_help import help_text
 
-        print(help_text(schema, str(word).partition("=")[2], usage, aliases or {}, declared))
+        print(help_text(schema, str(word).partition("=")[2], usage, aliases or {}, schemas))
         sys.exit(0)
 
-    own_keys = {name: spec for own in declared.values() for name, spec in keys_of(own).items()}
-    ignored = {name for setting in others if setting.name == IGNORE for name in setting.value.split(",")}
-    ignored = (ignored | {IGNORE}) - own_keys.keys() if "file_keys" in keys else set()
-    for setting in [setting for setting in others if setting.name not in ignored]:
-        is_helper = setting.file and (setting.is_read or not setting.line)
-        if setting.name not in own_keys and not is_helper and "file_keys" in keys:
+    declared = _keys_in(schemas)
+    if takes_files:
+        ignored = {name for setting in others if setting.name == IGNORE for name in setting.value.split(",")}
+        others = [setting for setting in others if setting.name not in {*ignored, IGNORE} - declared.keys()]
+        if any(setting.name not in declared and not setting.is_helper for setting in others):
             # So that one config serves several models, and a resumed run need not name its own again.
-            own_keys = {
-                name: spec for own in shipped_schemas().values() for name, spec in keys_of(own).items()
-            } | own_keys
-        if spec := own_keys.get(setting.name):
+            declared = _keys_in(shipped_schemas()) | declared
+    for setting in others:
+        if spec := declared.get(setting.name):
             given["file_keys"] = (given.get("file_keys") or {}) | {spec.name: _value(spec, setting)}
         else:
-            _report_unknown(setting, [*keys, *own_keys])
+            _report_unknown(setting, [*keys, *declared])
     return given
-
-
-def declared_keys(schema: type, argv: Sequence[str], aliases: Mapping[str, str] | None = None) -> set[str]:
-    """The keys of the model, architecture and task files that the arguments name."""
-    given, _ = _apply(_with_aliases(schema, aliases), argv)
-    return {name for own in named_schemas(given).values() for name in keys_of(own)}
 
 
 def read_command(schema: type[Options], argv: Sequence[str], usage: str | None) -> tuple[list[str], Options]:
@@ -86,33 +70,14 @@ def read_command(schema: type[Options], argv: Sequence[str], usage: str | None) 
     return operands, schema(**read_overrides(schema, flags, usage or ""))
 
 
-def _with_aliases(schema: type, aliases: Mapping[str, str] | None) -> dict[str, Field]:
-    keys = keys_of(schema)
-    return keys | {alias: keys[name] for alias, name in (aliases or {}).items()}
+def declared_keys(schema: type, argv: Sequence[str], aliases: Mapping[str, str] | None = None) -> set[str]:
+    """The keys of the model, architecture and task files that the arguments name."""
+    given, _ = _apply(_with_aliases(schema, aliases), argv)
+    return set(_keys_in(named_schemas(given)))
 
 
-def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Given, list[Setting]]:
-    """The values of `keys`, and the other settings: which files declare keys is known only at the end."""
-    given = Given({}, argv)
-    others: list[Setting] = []
-    owed: list[Setting] = []
-
-    def current() -> dict[str, Any]:
-        flags = {setting.name: literal(setting.value) for setting in others if not setting.file}
-        return flags | {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
-
-    for setting in _settings([word for word in argv if not asks_for_help(word)], keys, current, given.files):
-        if isinstance(setting.value, Unsaved):
-            owed.append(setting)
-        elif spec := keys.get(setting.name):
-            given.pop(spec.metadata.get("replaces", ""), None)
-            given[spec.name] = _value(spec, setting)
-        else:
-            others.append(setting)
-    for setting in owed:
-        if setting.name not in given:
-            raise UserError(setting.value.complaint)
-    return given, others
+def asks_for_help(word: object) -> bool:
+    return isinstance(word, str) and word.partition("=")[0] in ("-h", "--help")
 
 
 def literal(text: Any) -> Any:
@@ -123,24 +88,53 @@ def literal(text: Any) -> Any:
         return text
 
 
-def _settings(
-    rest: list[Any], keys: Mapping[str, Field], current: Callable[[], dict], files: dict[Path, bytes]
-) -> Iterator[Setting]:
-    """Lazily, so that a config file sees the values that are `current` by then. `files` gets each one's text."""
+def nearest(name: str, keys: Iterable[str], cutoff: float) -> str | None:
+    name = "learning_rate" if name == "lr" else name.lower()
+    return next(iter(difflib.get_close_matches(name, list(keys), n=1, cutoff=cutoff)), None)
+
+
+def _with_aliases(schema: type, aliases: Mapping[str, str] | None) -> dict[str, Field]:
+    keys = keys_of(schema)
+    return keys | {alias: keys[name] for alias, name in (aliases or {}).items()}
+
+
+def _keys_in(schemas: Mapping[str, type]) -> dict[str, Field]:
+    return {name: spec for schema in schemas.values() for name, spec in keys_of(schema).items()}
+
+
+def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Given, list[Setting]]:
+    """The values of `keys`, and the other settings: which files declare keys is known only at the end."""
+    given = Given({}, argv)
+    others: list[Setting] = []
+    owed: list[Setting] = []
+    rest: list[Any] = [word for word in argv if not asks_for_help(word)]
     while rest:
         argument = rest.pop(0)
         if isinstance(argument, Setting):
-            yield argument
-            continue
-        if not argument.startswith("-"):
-            repeats_a_run = argument.lower().endswith(".json") and "file_keys" in keys
-            settings = repeat_settings(argument) if repeats_a_run else run_config_file(argument, current())
-            files[locate(argument).resolve()] = locate(argument).read_bytes()
-            yield from settings
-            continue
-        name, equals, text = argument.lstrip("-").partition("=")
-        name = name.replace("-", "_")
-        yield Setting(name, text if equals else _take_value(keys.get(name), rest))
+            settings = [argument]
+        elif argument.startswith("-"):
+            name, equals, text = argument.lstrip("-").partition("=")
+            name = name.replace("-", "_")
+            settings = [Setting(name, text if equals else _take_value(keys.get(name), rest))]
+        else:
+            current = {setting.name: literal(setting.value) for setting in others if not setting.file}
+            current |= {name: given.get(spec.name, default_of(spec)) for name, spec in keys.items()}
+            settings = _read_config_file(argument, current)
+            path = user_files.locate(argument).resolve()
+            given.files[path] = path.read_bytes()
+
+        for setting in settings:
+            if isinstance(setting.value, Unsaved):
+                owed.append(setting)
+            elif spec := keys.get(setting.name):
+                given.pop(spec.metadata.get("replaces", ""), None)
+                given[spec.name] = _value(spec, setting)
+            else:
+                others.append(setting)
+    for setting in owed:
+        if setting.name not in given:
+            raise UserError(setting.value.complaint)
+    return given, others
 
 
 def _take_value(spec: Field | None, rest: list[str]) -> str:
@@ -164,25 +158,64 @@ def _value(spec: Field, setting: Setting) -> Any:
         raise UserError(f"{setting.file}: {error}" if setting.file else str(error)) from None
 
 
+def _read_config_file(name: str, current: Mapping[str, Any]) -> list[Setting]:
+    """What the file assigns. As in nanoGPT, it can read the `current` value of each key."""
+    if name.lower().endswith(".json") and "file_keys" in current:
+        from nanobst.saved_config import repeat_settings
+
+        return repeat_settings(name)
+    _refuse_yaml(name)
+    path = user_files.locate(name)
+    if not path.is_file():
+        hint = f"a key is set as --{name}" if "=" in name else "check the path"
+        raise UserError(f"there is no config file {name}; {hint}")
+    if path.stat().st_size > user_files.MAX_SOURCE_BYTES:
+        raise UserError(f"{name} is over 1 MiB, too large for a config file; data goes in --dataset={name}")
+
+    # The current values pose as builtins, so that the file's globals are just what it assigns.
+    variables = {"__name__": "config", "__builtins__": vars(builtins) | dict(current)}
+    source = user_files.read_source(path)
+    user_files.run_source(source, path, variables)
+
+    lines: dict[str, int] = {}
+    read = set()
+    for node in ast.walk(ast.parse(source)):  # the top level comes first
+        match node:
+            case ast.AnnAssign(value=None, col_offset=0):
+                raise UserError(
+                    f"{name}, line {node.lineno}: this sets nothing; write key = value, not key: value"
+                )
+            case ast.Name(variable, ast.Load()):
+                read.add(variable)
+            case ast.Name(variable) | ast.FunctionDef(variable) | ast.ClassDef(variable):
+                lines.setdefault(variable, node.lineno)
+    return [
+        Setting(variable, value, name, lines.get(variable, 0), variable in read or variable not in lines)
+        for variable, value in variables.items()
+        if not variable.startswith("_")
+    ]
+
+
+def _refuse_yaml(name: str) -> None:
+    if name.lower().endswith((".yaml", ".yml")):
+        raise UserError(
+            f"{name} is YAML, and a config file here is Python; docs/migrating.md gives our key for each of "
+            "microsoft/BST's"
+        )
+
+
 def _report_unknown(setting: Setting, keys: list[str]) -> None:
     """Helper variables are welcome, but one that looks like a key is most likely a typo."""
     if not setting.file:
-        refuse_yaml(str(setting.value))  # microsoft/BST's `--config x.yaml`
+        _refuse_yaml(str(setting.value))  # microsoft/BST's `--config x.yaml`
         near = nearest(setting.name, keys, cutoff=0.5)
-        raise UserError(
-            f"unknown key --{setting.name}; " + (f"did you mean --{near}?" if near else "see --help")
-        )
+        hint = f"did you mean --{near}?" if near else "see --help"
+        raise UserError(f"unknown key --{setting.name}; {hint}")
     if not setting.line:
         return
     where = f"{setting.file}, line {setting.line}: {setting.name} is not a key"
-    # A name that the file goes on to use is probably a helper, so it has to be closer.
-    near = nearest(setting.name, keys, cutoff=0.92 if setting.is_read else 0.8)
+    near = nearest(setting.name, keys, cutoff=0.92 if setting.is_helper else 0.8)
     if near and not callable(setting.value):
         raise UserError(f"{where}; did you mean {near}? (start a helper's name with _)")
-    if not setting.is_read:
+    if not setting.is_helper:
         warn(f"{where} and nothing uses it, so it is ignored" + (f"; did you mean {near}?" if near else ""))
-
-
-def nearest(name: str, keys: Iterable[str], cutoff: float) -> str | None:
-    name = "learning_rate" if name == "lr" else name.lower()
-    return next(iter(difflib.get_close_matches(name, list(keys), n=1, cutoff=cutoff)), None)

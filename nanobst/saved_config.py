@@ -7,10 +7,9 @@ from typing import Any
 
 from nanobst import run_record, upgrade, user_files
 from nanobst.config import BUILT_IN_ARCHS, Config
-from nanobst.config_files import Setting, Unsaved
 from nanobst.errors import UserError, first_line, warn
 from nanobst.file_keys import DATA_KEYS
-from nanobst.keys import keys_of, keys_with
+from nanobst.keys import Setting, Unsaved, keys_of, keys_with
 
 BUDGETS = ("max_flops", "max_tokens", "max_seconds")
 

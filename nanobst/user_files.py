@@ -29,9 +29,8 @@ _DEFINES_EXAMPLE = re.compile(
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
 _classes: dict[str, type] = {}  # given from Python, in place of a file
 _our_models: dict[str, ModuleType] = {}
-_neighbours: dict[
-    str, tuple[Path, bytes]
-] = {}  # imported from beside a user's file: the file's name and text
+# The modules that were imported from beside a user's file, each with its own file's name and text.
+_neighbours: dict[str, tuple[Path, bytes]] = {}
 
 
 def shipped_models() -> list[str]:
@@ -116,10 +115,9 @@ def load(name: str, key: str) -> ModuleType:
     source = read_source(path)
     if (path, source) not in _loaded:
         module = ModuleType(f"{path.stem}_{digest(str(path))}")  # a name that shadows no other module
-        module.__file__ = str(home_of(path))
         sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
-        with _our_model_files(), neighbours_of(path):
-            run_source(source, str(path), vars(module), f"--{key} takes a Python file in UTF-8")
+        with _our_model_files():
+            run_source(source, path, vars(module))
         _loaded[path, source] = module
     return _loaded[path, source]
 
@@ -139,15 +137,34 @@ def home_of(path: Path) -> Path:
     return path
 
 
+def run_source(source: bytes, path: Path, variables: dict[str, Any]) -> None:
+    """Execute a user's file. A failure names its line, and `run_script` shows the frames that are theirs."""
+    USER_FILES.add(name := str(path))
+    variables["__file__"] = str(home_of(path)) if is_a_copy(path.resolve()) else name
+    try:
+        with _neighbours_of(path.resolve()):
+            exec(compile(source, name, "exec"), variables)
+    except UserError:
+        raise
+    except Exception as error:
+        own = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == name]
+        line = own[-1] if own else getattr(error, "lineno", None) or 1
+        hint = "; the file must be Python, in UTF-8" if isinstance(error, SyntaxError) else ""
+        raise UserError(f"{name}, line {line}: {type(error).__name__}: {first_line(error)}{hint}") from error
+
+
 @contextmanager
-def neighbours_of(path: Path) -> Iterator[None]:
+def _neighbours_of(path: Path) -> Iterator[None]:
     """Inside, the files beside this one can be imported, as in a script. Those of a copy go before all others."""
     folder = home_of(path).parent
-    for name in {name.partition(".")[0] for name in _neighbours}:
-        if _is_outdated(name, folder):  # two folders may each have a helper.py
-            for module in [module for module in _neighbours if module.partition(".")[0] == name]:
-                del _neighbours[module]
-                sys.modules.pop(module, None)
+    outdated = {  # two folders may each have a helper.py
+        name.partition(".")[0]
+        for name, (file, text) in _neighbours.items()
+        if (folder / file).is_file() and (folder / file).read_bytes() != text
+    }
+    for name in [name for name in _neighbours if name.partition(".")[0] in outdated]:
+        del _neighbours[name]
+        sys.modules.pop(name, None)
     known, is_added = set(sys.modules), is_a_copy(path) or str(folder) not in sys.path
     if is_added:
         sys.path.insert(0 if is_a_copy(path) else len(sys.path), str(folder))
@@ -161,30 +178,6 @@ def neighbours_of(path: Path) -> Iterator[None]:
             is_beside = file.is_relative_to(folder / name.partition(".")[0]) or file == folder / f"{name}.py"
             if is_beside and file.is_file() and folder != checkout_root():
                 _neighbours[name] = file.relative_to(folder), file.read_bytes()
-
-
-def _is_outdated(package: str, folder: Path) -> bool:
-    """Whether the folder holds other code under the name of a neighbour that has been imported."""
-    files = [
-        (folder / file, text)
-        for name, (file, text) in _neighbours.items()
-        if name.partition(".")[0] == package
-    ]
-    return any(file.is_file() and file.read_bytes() != text for file, text in files)
-
-
-def run_source(source: bytes, name: str, variables: dict[str, Any], syntax_hint: str) -> None:
-    """Execute a user's file. A failure names its line, and `run_script` shows the frames that are theirs."""
-    USER_FILES.add(name)
-    try:
-        exec(compile(source, name, "exec"), variables)
-    except UserError:
-        raise
-    except Exception as error:
-        own = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == name]
-        line = own[-1] if own else getattr(error, "lineno", None) or 1
-        hint = f"; {syntax_hint}" if isinstance(error, SyntaxError) else ""
-        raise UserError(f"{name}, line {line}: {type(error).__name__}: {first_line(error)}{hint}") from error
 
 
 def shipped_name(name: str) -> str | None:

@@ -13,8 +13,8 @@ from nanobst.config import ALIASES, Config
 from nanobst.errors import UserError, say
 from nanobst.experiments import grid, tuning
 from nanobst.experiments.experiment import Experiment
+from nanobst.key_help import groups_of
 from nanobst.keys import checked, keys_of
-from nanobst.nn.bst_keys import BSTKeys
 from nanobst.overrides import IGNORE, literal, nearest
 
 OURS = ("seed", "out_dir", "experiment_name", "save_best_checkpoint")
@@ -170,7 +170,7 @@ def _unread_keys(arguments: list[str]) -> set[str]:
     """Keys that every config has, but that would change nothing for this arm."""
     given = grid.given_by(arguments)
     model = models.model_class(Config(model=given.get("model", ""), use_bst=given.get("use_bst", False)))
-    unread = set() if model.reads_both_ways else set(keys_of(BSTKeys))
+    unread = set() if model.reads_both_ways else {spec.name for spec in groups_of(Config)["BST"]}
     return unread | {
         name for name in keys_of(Config) if name.startswith("muon_") and given.get("optimizer") != "muon"
     }

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from nanobst.config import Config
-from nanobst.overrides import Setting
+from nanobst.keys import Setting
 from nanobst.paths import checkout_root
 from nanobst.user_files import name_of
 
