@@ -1,17 +1,19 @@
 """metrics.csv: one row for each logged step, also across kills and resumes."""
 
+import codecs
 import csv
 import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nanobst._text import as_resaved
-from nanobst.atomic import atomic_file, write_text
+from nanobst.atomic import atomic_file
 from nanobst.errors import UserError, warn
 
 FIRST_COLUMNS = ["step", "epoch", "lr", "train_loss", "grad_norm", "tokens_per_sec", "val_loss"]
@@ -22,13 +24,106 @@ def stand_in(path: Path) -> Path:
     return path.with_name(f"{path.stem}.newer.csv")
 
 
-def _newest(path: Path) -> Path:
-    return stand_in(path) if path.name == "metrics.csv" and stand_in(path).exists() else path
+def read_rows(path: Path) -> list[dict[str, str]]:
+    """The filled cells of each row. A missing file has no rows."""
+    return list(_rows(path))
+
+
+def last_row(path: Path) -> dict[str, str]:
+    """Empty if there is none, or the file cannot be read."""
+    with suppress(UserError, IndexError):
+        return deque(_rows(path), maxlen=1)[0]
+    return {}
+
+
+def _rows(path: Path) -> Iterator[dict[str, str]]:
+    path = stand_in(path) if stand_in(path).exists() else path
+    if not path.exists():
+        return
+    with open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+        reader = csv.DictReader(file)
+        try:
+            for row in reader:
+                if None in row.values() and "step" in row and not file.read(1):
+                    return  # a kill has cut the last row short
+                if None in row or None in row.values() or not row.get("step", "").isdecimal():
+                    raise csv.Error
+                yield {name: cell for name, cell in row.items() if cell}
+        except csv.Error:
+            raise UserError(
+                f"{path}, line {reader.line_num}, is not a row of a run's log; restore the file, or save it as a "
+                "plain CSV with commas and a `step` column"
+            ) from None
+
+
+def _columns(path: Path) -> list[str]:
+    with suppress(OSError, csv.Error), open(path, encoding="utf-8-sig", errors="replace", newline="") as file:
+        return next(csv.reader([file.readline(1 << 20)]))
+    return []
+
+
+def is_our_metrics_file(path: Path) -> bool:
+    return _columns(path)[: len(FIRST_COLUMNS)] == FIRST_COLUMNS
+
+
+def _is_readable(path: Path) -> bool:
+    with suppress(UserError):
+        return all(_rows(path)) and "step" in _columns(path)
+    return False
+
+
+class MetricsFile:
+    def __init__(self, path: Path, step: int) -> None:
+        """Rows after `step` came from work that a kill undid, so they go."""
+        self.home, self.last_step, self.size = path, step, 0
+        self._open()
+        self._rewrite(step)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """A step that is logged again loses its first row."""
+        self._open()
+        was_touched = self.path.stat().st_size != self.size  # deleted, or saved by another program
+        if was_touched or row["step"] <= self.last_step or not row.keys() <= set(self.columns):
+            self._rewrite(row["step"] - 1, row)
+        with open(self.path, "a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
+        self.last_step, self.size = row["step"], self.path.stat().st_size
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that the rows up to it survive a power cut if it does."""
+        with suppress(FileNotFoundError, PermissionError), open(self.path, "r+b") as file:
+            os.fsync(file.fileno())
+
+    def _open(self) -> None:
+        """Choose the file to write: metrics.csv itself, or a copy for as long as another program holds that."""
+        self.path, copy = self.home, stand_in(self.home)
+        try:
+            if copy.exists():
+                copy.replace(self.home)
+            open(self.home, "ab").close()
+        except PermissionError:
+            self.path = copy
+            if not copy.exists():
+                with atomic_file(copy) as file:
+                    file.write(self.home.read_bytes())
+                warn(f"{self.home} is held by another program; until that lets go, the log is {copy.name}")
+
+    def _rewrite(self, up_to_step: int, more_columns: Iterable[str] = ()) -> None:
+        if self.path.stat().st_size and not _is_readable(self.path):
+            names = (self.path.with_name(f"metrics.unreadable.{number}.csv") for number in itertools.count(1))
+            aside = self.path.rename(next(name for name in names if not name.exists()))
+            warn(f"{self.path} has no header or rows that we can read, so it is kept as {aside.name}")
+        self.columns = list(dict.fromkeys([*FIRST_COLUMNS, *_columns(self.path), *more_columns]))
+        with atomic_file(self.path) as file:
+            writer = csv.DictWriter(codecs.getwriter("utf-8")(file), self.columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(row for row in _rows(self.path) if int(row["step"]) <= up_to_step)
+        self.size = self.path.stat().st_size
 
 
 def read_table(path: Path) -> dict[int, dict[str, str]]:
     """Line number -> that row's filled cells. A kill may have torn the file, or a spreadsheet saved it again."""
-    text = as_resaved(_newest(path).read_bytes()).replace("\0", "")
+    text = as_resaved((stand_in(path) if stand_in(path).exists() else path).read_bytes()).replace("\0", "")
     for delimiter in ",;\t":
         try:
             lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -50,140 +145,3 @@ def read_table(path: Path) -> dict[int, dict[str, str]]:
     raise UserError(
         f"{path} has no `step` column, so it is not a run's metrics.csv; restore it or use another"
     )
-
-
-def read_rows(path: Path) -> list[dict[str, str]]:
-    """The rows that have a step; none if the file is missing or empty."""
-    path = _newest(path)
-    rows = read_table(path).values() if path.exists() and path.stat().st_size else []
-    steps = [(row, re.fullmatch(r"(\d+)(\.0*)?", row.get("step", ""))) for row in rows]
-    return [row | {"step": step[1]} for row, step in steps if step]
-
-
-def is_our_metrics_file(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with open(path, "rb") as file:
-        return ",".join(FIRST_COLUMNS).encode() in file.readline(4096)
-
-
-class _Scan(NamedTuple):
-    columns: list[str]
-    last: dict[str, str]  # the filled cells of the last row
-    ends_at: int  # where that row ends in the file
-
-
-def _scan(path: Path, up_to_step: float) -> _Scan | None:
-    """Find the rows up to a step without holding them. None unless the file is just as we write it."""
-    if not is_our_metrics_file(path):
-        return None
-    with open(path, "rb") as file:
-        header = file.readline()
-        if not header.startswith(b"step,") or not header.endswith(b"\n") or b"\r" in header or b'"' in header:
-            return None
-        commas, step, last, end = header.count(b","), -1, b"", len(header)
-        for line in file:
-            cell = line.partition(b",")[0]
-            if not line.endswith(b"\n") and line.count(b",") < commas:
-                break  # half written
-            if not (
-                cell.isdigit() and int(cell) > step and line.count(b",") == commas and line.endswith(b"\n")
-            ):
-                return None
-            if (step := int(cell)) <= up_to_step:
-                last, end = line, end + len(line)
-    columns, cells = (line.decode(errors="replace").strip().split(",") for line in (header, last))
-    row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
-    return _Scan(columns, row, end)
-
-
-def last_row(path: Path) -> dict[str, str]:
-    """Empty if there is none, or the file cannot be read."""
-    if scan := _scan(_newest(path), float("inf")):
-        return scan.last
-    try:
-        return next(iter(read_rows(path)[-1:]), {})
-    except UserError:
-        return {}
-
-
-class MetricsFile:
-    def __init__(self, path: Path, step: int) -> None:
-        """Rows after `step` came from work that a kill undid, so they go."""
-        self.home, self.path = path, _newest(path)
-        self.columns, self.last_step, self.size = FIRST_COLUMNS, -1, 0
-        self._change(lambda: self._keep_up_to(step))
-
-    def write(self, row: Mapping[str, Any]) -> None:
-        self._change(lambda: self._append(row))
-
-    def sync(self) -> None:
-        """Before a checkpoint, so that the rows up to it survive a power cut if it does."""
-        with suppress(FileNotFoundError, PermissionError), open(self.path, "r+b") as file:
-            os.fsync(file.fileno())
-
-    def _change(self, change: Callable[[], None]) -> None:
-        """In a copy, for as long as another program holds the file."""
-        if self.path != self.home:
-            with suppress(PermissionError, FileNotFoundError):
-                self.path.replace(self.home)
-            self.path = _newest(self.home)
-        try:
-            change()
-        except PermissionError:
-            if self.path != self.home:
-                raise
-            self.path = stand_in(self.home)
-            with atomic_file(self.path) as copy:
-                copy.write(self.home.read_bytes())
-            warn(f"{self.home} is held by another program; until that lets go, the log is {self.path.name}")
-            change()
-
-    def _append(self, row: Mapping[str, Any]) -> None:
-        was_touched = not self.path.exists() or self.path.stat().st_size != self.size  # deleted or edited
-        if was_touched or row["step"] <= self.last_step:
-            self._keep_up_to(row["step"] - 1)
-        if added := [name for name in row if name not in self.columns]:
-            self._add_columns(added)
-        with open(self.path, "a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self.columns, lineterminator="\n").writerow(row)
-        self.last_step, self.size = row["step"], self.path.stat().st_size
-
-    def _keep_up_to(self, step: int) -> None:
-        if scan := _scan(self.path, step):
-            os.truncate(self.path, scan.ends_at)
-            self.columns, self.last_step = scan.columns, int(scan.last.get("step", -1))
-        else:
-            self._rewrite([row for row in self._salvage() if int(row["step"]) <= step])
-        self.size = self.path.stat().st_size
-
-    def _salvage(self) -> list[dict[str, str]]:
-        try:
-            return read_rows(self.path)
-        except UserError:
-            names = (self.path.with_name(f"metrics.unreadable.{number}.csv") for number in itertools.count(1))
-            aside = self.path.rename(next(name for name in names if not name.exists()))
-            warn(f"{self.path} has no header, so it is kept as {aside.name} and a new one begins")
-            return []
-
-    def _add_columns(self, added: list[str]) -> None:
-        with (
-            atomic_file(self.path) as new,
-            open(self.path, encoding="utf-8", errors="replace", newline="") as old,
-        ):
-            text = io.TextIOWrapper(new, "utf-8", newline="")
-            rows, writer = csv.reader(old), csv.writer(text, lineterminator="\n")
-            next(rows)
-            writer.writerow([*self.columns, *added])
-            writer.writerows(row + [""] * len(added) for row in rows)
-            text.detach()
-        self.columns = [*self.columns, *added]
-
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
-        self.columns = list(dict.fromkeys([*self.columns, *(name for row in rows for name in row)]))
-        self.last_step = int(rows[-1]["step"]) if rows else -1
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-        write_text(self.path, text.getvalue())

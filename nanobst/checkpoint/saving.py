@@ -1,5 +1,6 @@
-"""Write a live run to a checkpoint, in either format."""
+"""Write a live run to a checkpoint, in either format, while training goes on."""
 
+import json
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,18 +9,25 @@ from time import monotonic
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from nanobst.atomic import partial_path, publish
-from nanobst.checkpoint import sharded
-from nanobst.checkpoint.format import OptimizerState, Weights, write_file
+from nanobst.atomic import partial_path, publish, write_text
+from nanobst.checkpoint.format import (
+    CHECKSUMS,
+    HEADER,
+    OptimizerState,
+    Weights,
+    checksum,
+    flatten,
+    write_file,
+)
 from nanobst.errors import UserError
 from nanobst.world import World, local, whole
 
 
-def gather(tensors: dict[str, Tensor], world: World, copy: bool = False) -> Weights:
+def gather(tensors: Weights, world: World, copy: bool = False) -> Weights:
     """Whole CPU tensors on rank 0, nothing elsewhere. All ranks call it. Tied weights stay one tensor."""
-    gathered: dict[int, Tensor] = {}
+    gathered = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         tensor = whole(tensor.detach())
         if world.rank == 0:
@@ -28,7 +36,7 @@ def gather(tensors: dict[str, Tensor], world: World, copy: bool = False) -> Weig
 
 
 class Saver:
-    """Writes a copy of the run in the background, one at a time. `then` runs on rank 0 once that is safely on disk."""
+    """Copies the run, and writes the copy on another thread, one save at a time."""
 
     def __init__(self, checkpoint_format: str, world: World) -> None:
         self.format, self.world = checkpoint_format, world
@@ -48,6 +56,7 @@ class Saver:
         optimizer: OptimizerState,
         then: Callable[[], None],
     ) -> None:
+        """All ranks call it. `then` runs on rank 0, once the checkpoint is safely on disk."""
         self.wait()
         self.saved_at = monotonic()
         broken = torch.stack([~local(p.detach()).sum().isfinite() for p in model.parameters()]).sum()
@@ -56,51 +65,59 @@ class Saver:
                 f"the weights at step {header['step']} are not finite and were not saved; "
                 "lower learning_rate and use --init_from=resume"
             )
-        if self.format == "sharded":
-            tensors = {"model": model.state_dict(), "optimizer": optimizer}
-            wait_for_shards = sharded.start_saving(partial_path(path), tensors, self.world.saving_group)
-            self.pending = self.background.submit(self._finish_sharded, wait_for_shards, path, header, then)
-            return
-        weights = gather(model.state_dict(keep_vars=True), self.world, copy=True)
-        optimizer = {name: gather(state, self.world, copy=True) for name, state in optimizer.items()}
-        if self.world.rank == 0:
-            contents = header | {"model": weights, "optimizer": optimizer}
-            self.pending = self.background.submit(self._write_single, path, contents, then)
+        snapshot = _snapshot_shards if self.format == "sharded" else _snapshot_whole
+        write = snapshot(path, header, model.state_dict(keep_vars=True), optimizer, self.world)
 
-    def _write_single(self, path: Path, contents: dict[str, Any], then: Callable[[], None]) -> None:
-        write_file(path, contents)
-        then()
-
-    def _finish_sharded(
-        self,
-        wait_for_shards: Callable[[], None],
-        path: Path,
-        header: dict[str, Any],
-        then: Callable[[], None],
-    ) -> None:
-        try:
-            wait_for_shards()
+        def finish() -> None:
+            write()
             if self.world.rank == 0:
-                write_file(partial_path(path) / sharded.HEADER, header)
-                sharded.write_checksums(partial_path(path))
-        except OSError as error:
-            shutil.rmtree(partial_path(path), ignore_errors=True)  # the disk may be full
-            error.filename = str(path)
-            raise
-        if self.world.rank == 0:
-            publish(partial_path(path), path)
-            then()
+                then()
+
+        self.pending = self.background.submit(finish)
 
     def check(self) -> None:
         """Raise the failure of a background save now, not at the next save."""
         if self.pending is not None and self.pending.done():
             self.wait()
 
-    def close(self) -> None:
-        """If the run is failing, its save is still finished, unless that would count on other ranks."""
-        self.background.shutdown(wait=self.world.size == 1 or self.format == "single")
-
     def wait(self) -> None:
         pending, self.pending = self.pending, None
         if pending is not None:
             pending.result()
+
+    def close(self) -> None:
+        """If the run is failing, its save is still finished, unless that would count on other ranks."""
+        self.background.shutdown(wait=self.world.size == 1 or self.format == "single")
+
+
+def _snapshot_whole(
+    path: Path, header: dict[str, Any], weights: Weights, optimizer: OptimizerState, world: World
+) -> Callable[[], None]:
+    weights = gather(weights, world, copy=True)
+    optimizer = {name: gather(state, world, copy=True) for name, state in optimizer.items()}
+    contents = header | {"model": weights, "optimizer": optimizer}
+    return lambda: write_file(path, contents) if world.rank == 0 else None
+
+
+def _snapshot_shards(
+    path: Path, header: dict[str, Any], weights: Weights, optimizer: OptimizerState, world: World
+) -> Callable[[], None]:
+    from nanobst.checkpoint.sharded import start_saving  # torch.distributed.checkpoint is slow to import
+
+    tensors = {name: x.detach() for name, x in flatten({"model": weights, "optimizer": optimizer}).items()}
+    folder = partial_path(path)
+    wait_for_shards = start_saving(folder, tensors, world.saving_group)
+
+    def write() -> None:
+        try:
+            wait_for_shards()
+            if world.rank == 0:
+                write_file(folder / HEADER, header)
+                write_text(folder / CHECKSUMS, json.dumps({x.name: checksum(x) for x in folder.iterdir()}))
+                publish(folder, path)
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)  # the disk may be full
+            error.filename = str(path)
+            raise
+
+    return write

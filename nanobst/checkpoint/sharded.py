@@ -1,10 +1,12 @@
-"""Checkpoints as folders that all ranks write together, through torch.distributed.checkpoint."""
+"""Tensors in a folder that all ranks write together, through torch.distributed.checkpoint.
+
+torch's own reader unpickles the folder's `.metadata` freely, and so runs whatever code it holds. Ours loads that
+file's classes as inert stand-ins, and takes from them only the shapes and places of tensors.
+"""
 
 import errno
-import json
 import pickle
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,131 +14,118 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
-from nanobst.atomic import write_text
-from nanobst.errors import UserError
-from nanobst.world import fill
+from nanobst.errors import UserError, first_line
 
-HEADER = "header.pt"  # the config, tokenizer and loop state
-CHECKSUMS = "checksums.json"
-_FAILED_WRITE = ("unexpected pos", "file write failed", "failed writing file")
-
-
-@contextmanager
-def _library() -> Iterator[Any]:
-    """torch.distributed.checkpoint, imported late because that is slow, and with its failures unwrapped."""
-    import torch.distributed.checkpoint as dcp
-
-    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
-    try:
-        yield dcp
-    except dcp.CheckpointException as failure:  # it holds each failed rank's own exception
-        error = next(iter(failure.failures.values()))[0]
-        if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _FAILED_WRITE):
-            # torch.save buries the OSError, and its context does not travel between ranks.
-            buried = error.__context__
-            error = (
-                buried
-                if isinstance(buried, OSError)
-                else OSError(errno.EIO, "the write failed, as on a full disk")
-            )
-        raise error from None
-
-
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Tensor]:
-    """Keys such as model/lm_head.weight and optimizer/lm_head.weight/exp_avg."""
-    flat: dict[str, Tensor] = {}
-    for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else {prefix + name: value}
-    return flat
+_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+# How a tensor's layout, an enum (in Python 3.11.2) and the folder's first path are pickled.
+_OTHER_NAMES = ("_get_layout", "getattr", "PosixPath", "WindowsPath")
+_FAILED_WRITE = (
+    "unexpected pos",
+    "file write failed",
+    "failed writing file",
+)  # how torch.save words an OSError
 
 
 def start_saving(
-    folder: Path, tensors: dict[str, Any], group: dist.ProcessGroup | None
+    folder: Path, tensors: dict[str, Tensor], group: dist.ProcessGroup | None
 ) -> Callable[[], None]:
-    """Snapshot this rank's shards and write them in the background. The result waits for all ranks' writes."""
-    with _library() as dcp:
+    """Copy this rank's shards and write them in the background. The result waits for all ranks' writes."""
+    with _plain_errors(folder):
         # Copying ahead would happen on a new thread, where every rank's device is GPU 0.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-        future = dcp.async_save(
-            flatten(tensors), storage_writer=writer, process_group=group, no_dist=group is None
+        future: Any = dcp.async_save(
+            tensors, storage_writer=writer, process_group=group, no_dist=group is None
         )
-
-    def wait() -> None:
-        with _library():
-            future.result()
-
-    return wait
+    return _plain_errors(folder)(future.result)
 
 
-def _checksum(path: Path) -> int:
-    crc = 0
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc
+class ShardReader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        with open(folder / ".metadata", "rb") as file:
+            try:
+                saved = _Unpickler(file).load().state
+                self.tensors = {name: _tensor(x.state) for name, x in saved["state_dict_metadata"].items()}
+                self.places = {
+                    MetadataIndex(index.state["fqn"], index.state["offset"]): _place(place.state)
+                    for index, place in saved["storage_data"].items()
+                }
+            except Exception as error:  # a damaged pickle can raise nearly anything
+                raise UserError(
+                    f"{file.name} is damaged, or not a plain list of tensors ({first_line(error)}); use another copy"
+                ) from None
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return dcp.Metadata(dict(self.tensors), storage_data=self.places)
+
+    def section(self, section: str) -> dict[str, dcp.TensorStorageMetadata]:
+        """The sizes and dtypes of the model's tensors, or of the optimizer's."""
+        prefix = f"{section}/"
+        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
+
+    def read_into(self, section: str, targets: dict[str, Tensor], alone: bool = False) -> None:
+        """Each rank reads just the pieces that it holds, whichever ranks wrote them."""
+        if targets:
+            with _plain_errors(self.path):
+                named = {f"{section}/{name}": target for name, target in targets.items()}
+                dcp.load(named, storage_reader=self, no_dist=alone or not dist.is_initialized())
+
+    def read_whole(self, section: str) -> dict[str, Tensor]:
+        whole = {
+            name: torch.empty(x.size, dtype=x.properties.dtype) for name, x in self.section(section).items()
+        }
+        self.read_into(section, whole, alone=True)
+        return whole
 
 
-def write_checksums(folder: Path) -> None:
-    write_text(folder / CHECKSUMS, json.dumps({path.name: _checksum(path) for path in folder.iterdir()}))
+class _StandIn:
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
-def verify(folder: Path) -> None:
-    for name, expected in json.loads((folder / CHECKSUMS).read_bytes()).items():
-        if _checksum(folder / Path(name).name) != expected:
-            raise ValueError(f"wrong checksum of {name}")
-    _reader(folder)
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return vars(torch)[name]
+        if module in _MODULES or name in _OTHER_NAMES:
+            # A new class each time, since a pickle can alter the one that it gets.
+            return type(name, (_StandIn,), {})
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
 
 
-def _reader(folder: Path) -> Any:
-    from nanobst.checkpoint.shard_index import Reader  # it imports the library
+def _tensor(saved: dict[str, Any]) -> dcp.TensorStorageMetadata:
+    chunks = [dcp.ChunkStorageMetadata(x.state["offsets"], x.state["sizes"]) for x in saved["chunks"]]
+    return dcp.TensorStorageMetadata(
+        TensorProperties(dtype=saved["properties"].state[0]), saved["size"], chunks
+    )
 
-    return Reader(folder)
+
+def _place(saved: dict[str, Any]) -> _StorageInfo:
+    if Path(file := saved["relative_path"]).name != file:
+        raise ValueError(f"{file} is outside the folder")
+    return _StorageInfo(file, saved["offset"], saved["length"])
 
 
-def _load(reader: Any, targets: dict[str, Tensor], alone: bool) -> None:
+@contextmanager
+def _plain_errors(folder: object) -> Iterator[None]:
+    """The library wraps the exception of each rank that failed in one of its own."""
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     try:
-        with _library() as dcp:
-            dcp.load(targets, storage_reader=reader, no_dist=alone)
-    except pickle.UnpicklingError:  # torch reads each tensor with weights_only=True
-        raise UserError(
-            f"{reader.path} is not plain tensors, and loading it could run code; use another copy"
-        ) from None
-
-
-def shapes(folder: Path, section: str) -> dict[str, tuple[int, ...]]:
-    saved, prefix = _reader(folder).tensors, f"{section}/"
-    return {name.removeprefix(prefix): tuple(saved[name].size) for name in saved if name.startswith(prefix)}
-
-
-def load_into(folder: Path, tensors: dict[str, Any]) -> None:
-    """Each rank reads just the pieces that it holds, whichever ranks wrote them."""
-    reader = _reader(folder)
-    saved = reader.tensors
-    targets = {name: tensor for name, tensor in flatten(tensors).items() if name in saved}
-    if not targets:
-        return
-    cropped = {
-        name: torch.empty(saved[name].size) for name, t in targets.items() if t.shape != saved[name].size
-    }
-    _load(reader, targets | cropped, alone=not dist.is_initialized())
-    for name, table in cropped.items():
-        fill(targets[name], table[: len(targets[name])])
-
-
-def read_section(folder: Path, section: str) -> dict[str, Any]:
-    """The whole model or the whole optimizer state, in this process alone."""
-    reader = _reader(folder)
-    flat = {
-        name: torch.empty(saved.size, dtype=saved.properties.dtype)
-        for name, saved in reader.tensors.items()
-        if name.startswith(f"{section}/")
-    }
-    if flat:
-        _load(reader, flat, alone=True)
-    tree: dict[str, Any] = {}
-    for name, tensor in flat.items():
-        _, *parent, leaf = name.split("/")
-        (tree.setdefault(parent[0], {}) if parent else tree)[leaf] = tensor
-    return tree
+        yield
+    except dcp.CheckpointException as failure:
+        error = next(iter(failure.failures.values()))[0]
+        if isinstance(error, pickle.UnpicklingError):  # torch reads each tensor with weights_only=True
+            error = UserError(
+                f"{folder} is not plain tensors, and loading it could run code; use another copy"
+            )
+        elif any(sign in str(error) for sign in _FAILED_WRITE):
+            error = OSError(errno.EIO, "the write failed, as on a full disk")
+        raise error from None

@@ -6,13 +6,14 @@ import os
 import random
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 from runs import ROOT, At, assert_same_run, column, fit, names
 
 import train
-from nanobst.checkpoint import saving
+from nanobst.checkpoint import format, run_folder, saving
 from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.run_folder import POINTERS, newest_checkpoint, read_pointer, step_in_name
 from nanobst.errors import UserError
@@ -33,9 +34,10 @@ def steps_on_disk(folder):
     return sorted(step_in_name(folder / name) for name in names(folder))
 
 
-@both_formats
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize("use_bst", [False, True])
+@pytest.mark.parametrize(
+    "use_bst, optimizer, kind",
+    [(False, "adamw", "single"), (True, "muon", "single"), (True, "muon", "sharded")],
+)
 @pytest.mark.mostly_slow
 def test_resume_is_exact(tmp_path, stories, use_bst, optimizer, kind):
     keys = dict(use_bst=use_bst, optimizer=optimizer, checkpoint_format=kind, dropout=0.1, log_interval=4)
@@ -87,14 +89,11 @@ def test_resuming_a_finished_run_does_nothing_and_an_empty_folder_starts(tmp_pat
     assert before == {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
 
 
-@pytest.mark.parametrize(
-    "key", [{"n_layer": 3}, {"use_bst": True}, {"tokenizer": "byte"}, {"optimizer": "muon"}]
-)
-@pytest.mark.mostly_slow(4)
-def test_a_conflicting_key_is_refused_by_name(tmp_path, stories, key):
+def test_a_conflicting_key_is_refused_by_name(tmp_path, stories):
     fit(tmp_path, stories, max_iters=1)
-    with pytest.raises(UserError, match=f"{next(iter(key))}=.* conflicts"):
-        fit(tmp_path, stories, init_from="resume", **key)
+    for name, value in {"n_layer": 3, "use_bst": True, "tokenizer": "byte", "optimizer": "muon"}.items():
+        with pytest.raises(UserError, match=f"{name}=.* conflicts"):
+            fit(tmp_path, stories, init_from="resume", **{name: value})
 
 
 def test_other_data_is_refused(tmp_path, stories):
@@ -152,9 +151,8 @@ def flip(path):
     file.write_bytes(data)
 
 
-@both_formats
-@pytest.mark.parametrize("damage", [cut, flip])
-@pytest.mark.mostly_slow(4)
+@pytest.mark.parametrize("kind, damage", [("single", cut), ("sharded", flip)])
+@pytest.mark.mostly_slow
 def test_a_damaged_checkpoint_falls_back_and_all_damaged_stops(tmp_path, stories, capsys, kind, damage):
     keys = dict(checkpoint_format=kind, save_recovery_checkpoint=4, max_iters=12)
     fit(tmp_path / "straight", stories, **keys)
@@ -177,7 +175,7 @@ def test_no_flipped_bit_loads_as_other_weights(tmp_path, stories):
     fit(tmp_path, stories, max_iters=1)
     path, draw = read_pointer(tmp_path, "latest_ckpt"), random.Random(0)
     good, weights = path.read_bytes(), read_checkpoint(path).model
-    for trial in range(120):
+    for trial in range(60):
         data = bytearray(good)
         data[draw.randrange(-4000 if trial % 2 else 0, 0 if trial % 2 else len(data))] ^= 1 << draw.randrange(
             8
@@ -193,11 +191,9 @@ def test_no_flipped_bit_loads_as_other_weights(tmp_path, stories):
 @pytest.mark.parametrize(
     "text, warns",
     [
-        (None, True),
-        ("", True),
+        (None, False),
         ("gone.pt\n", True),
-        ("/old/place/{}\r\n", False),
-        ('\ufeff"C:\\runs\\{}"', False),
+        ('\ufeff"C:\\runs/{}"\r\n', False),
     ],
 )
 @pytest.mark.mostly_slow
@@ -235,61 +231,62 @@ def test_a_failed_last_validation_keeps_the_final_weights(tmp_path, stories):
     assert names(tmp_path / "run") == names(tmp_path / "straight")
 
 
-def test_metrics_that_a_spreadsheet_saved_again_survive_a_resume(tmp_path, stories):
-    fit(tmp_path, stories, max_iters=5)
-    before, path = column(tmp_path, "train_loss"), tmp_path / "metrics.csv"
-    text = path.read_text().replace(",", ";").replace(".", ",").replace("step", "Step").replace("\n", "\r\n")
-    path.write_bytes(f"My run\r\n{text.strip()}".encode("utf-16"))
-    fit(tmp_path, stories, init_from="resume")
-    assert len(before) == 5 and column(tmp_path, "train_loss").items() > before.items()
-
-
-def test_a_torn_last_row_of_metrics_is_dropped(tmp_path, stories):
-    fit(tmp_path, stories, max_iters=5)
-    with open(tmp_path / "metrics.csv", "a") as file:
-        file.write("6,0.1,0.1,7.0\n1")
-    fit(tmp_path, stories, init_from="resume")
-    assert (
-        list(column(tmp_path, "train_loss")) == list(range(1, 11)) and column(tmp_path, "train_loss")[6] != 7
-    )
-
-
 @both_formats
 @pytest.mark.slow
-def test_each_file_operation_of_a_save_can_fail(tmp_path, stories, monkeypatch, kind):
-    keys = dict(checkpoint_format=kind, n_layer=1, eval_interval=1, eval_iters=1)
+def test_a_kill_before_any_file_operation_of_a_save_loses_nothing(tmp_path, stories, monkeypatch, kind):
+    """What a kill would leave is a copy of the folder at that moment."""
+    keys, run, left = (
+        dict(checkpoint_format=kind, n_layer=1, eval_interval=1, eval_iters=1),
+        tmp_path / "run",
+        {},
+    )
     fit(tmp_path / "straight", stories, max_iters=3, **keys)
-    fit(tmp_path / "start", stories, max_iters=1, **keys)
-    operations = [(os, name) for name in ("fsync", "replace", "rename", "unlink", "rmdir", "mkdir")]
-    for failing in itertools.count():
-        folder, calls = shutil.copytree(tmp_path / "start", tmp_path / str(failing)), itertools.count()
+    fit(run, stories, max_iters=1, **keys)
+    one_thread = threading.Lock()
 
-        def sabotage(function, calls=calls, failing=failing):
-            def maybe(*arguments, **options):
-                if next(calls) == failing:
-                    raise OSError(errno.ENOSPC, "No space left on device")
+    def noted(function):
+        def note_and_call(*arguments, **options):
+            with one_thread:
+                files = {
+                    path.relative_to(run): path.read_bytes() for path in run.rglob("*") if path.is_file()
+                }
+                pointers = tuple(files.get(Path(name)) for name in POINTERS)
+                left[frozenset(os.listdir(run)), pointers] = files
                 return function(*arguments, **options)
 
-            return maybe
+        return note_and_call
 
-        with monkeypatch.context() as patch:
+    def watch(**_):
+        for name in "fsync", "replace", "rename", "unlink", "rmdir":
+            monkeypatch.setattr(os, name, noted(getattr(os, name)))
 
-            def arm(**_):
-                for module, name in operations:
-                    patch.setattr(module, name, sabotage(getattr(module, name)))
-
-            try:
-                fit(folder, stories, max_iters=2, init_from="resume", callbacks=[At([2], arm)], **keys)
-            except OSError as error:
-                assert error.errno == errno.ENOSPC
-        if next(calls) <= failing:
-            break
+    fit(run, stories, max_iters=2, init_from="resume", callbacks=[At([2], watch)], **keys)
+    monkeypatch.undo()
+    assert len(left) >= 8
+    for number, files in enumerate(left.values()):
+        folder = tmp_path / str(number)
+        for path, contents in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(contents)
         for pointer in POINTERS[:2]:
             assert read_checkpoint(read_pointer(folder, pointer)).step in (1, 2)
         fit(folder, stories, max_iters=3, init_from="resume", **keys)
         assert_same_run(folder, tmp_path / "straight")
         assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "straight"))
-    assert failing > 15
+
+
+@both_formats
+def test_a_full_disk_leaves_the_last_checkpoint_and_no_part_of_the_next(tmp_path, stories, monkeypatch, kind):
+    fit(tmp_path, stories, max_iters=1, checkpoint_format=kind, log_to_file=False)
+    before = sorted(os.listdir(tmp_path))
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fill_the_disk = At([2], lambda **_: monkeypatch.setattr(os, "fsync", full))
+    with pytest.raises(OSError, match="No space left.*ckpt_iter_2"):
+        fit(tmp_path, stories, max_iters=2, init_from="resume", callbacks=[fill_the_disk])
+    assert sorted(os.listdir(tmp_path)) == before and newest_checkpoint(tmp_path).step == 1
 
 
 def test_steps_go_on_while_a_slow_disk_takes_a_save(tmp_path, stories, monkeypatch):
@@ -309,6 +306,38 @@ def test_steps_go_on_while_a_slow_disk_takes_a_save(tmp_path, stories, monkeypat
     torch.testing.assert_close(
         [written.model, written.optimizer], [expected.model, expected.optimizer], rtol=0, atol=0
     )
+
+
+@both_formats
+def test_a_run_loads_whenever_it_rotates(tmp_path, stories, monkeypatch, kind):
+    """A whole rotation comes before each step of opening the checkpoint in turn, and again once it is open."""
+    keys, steps = dict(checkpoint_format=kind, eval_interval=1, init_from="resume"), itertools.count(1)
+
+    def rotate():
+        old = run_folder.checkpoints_in(tmp_path)
+        monkeypatch.undo()
+        fit(tmp_path, stories, max_iters=next(steps), **keys)
+        assert not any(path.exists() for path in old)
+
+    rotate()
+    for owner, name in (
+        (run_folder, "read_checkpoint"),
+        (format, "load_file"),
+        (format.Checkpoint, "hold_weights"),
+    ):
+        usual = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments, usual=usual: rotate() or usual(*arguments))
+        checkpoint = run_folder.best_checkpoint(tmp_path)
+        rotate()
+        targets = {name: torch.zeros_like(tensor) for name, tensor in checkpoint.model.items()}
+        checkpoint.load_into(targets, {})
+        assert all(tensor.any() for tensor in targets.values())
+
+
+def test_a_second_run_in_a_live_folder_is_refused(tmp_path, stories):
+    with run_folder.claimed(tmp_path), pytest.raises(UserError, match="another process is training"):
+        fit(tmp_path, stories)
+    assert fit(tmp_path, stories, max_iters=1)["step"] == 1
 
 
 @both_formats

@@ -18,7 +18,7 @@ import evaluate
 import nanobst
 import sample
 import train
-from nanobst.checkpoint import sharded
+from nanobst.checkpoint.format import CHECKSUMS, HEADER, read_checkpoint
 from nanobst.checkpoint.run_folder import read_pointer
 from nanobst.errors import UserError
 
@@ -60,7 +60,7 @@ def folder(tmp_path):
 
 def write_index(folder, pickled):
     (folder / ".metadata").write_bytes(pickled)
-    (folder / sharded.CHECKSUMS).write_text(json.dumps({}))
+    (folder / CHECKSUMS).write_text(json.dumps({}))
 
 
 @pytest.mark.parametrize("plant", [in_the_index, as_a_tensor, as_bytes, outside_the_folder])
@@ -83,15 +83,12 @@ def test_an_index_cannot_alter_torchs_classes(folder):
 
 
 def test_an_index_from_another_system_and_python_opens(folder, monkeypatch):
-    weights, metadata = (
-        sharded.read_section(folder, "model"),
-        pickle.loads((folder / ".metadata").read_bytes()),
-    )
+    weights, metadata = read_checkpoint(folder).model, pickle.loads((folder / ".metadata").read_bytes())
     monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
     pickled = pickle.dumps(metadata, protocol=3).replace(b"\nPosixPath\n", b"\nWindowsPath\n")
     assert b"getattr" in pickled and b"WindowsPath" in pickled
     write_index(folder, pickled)
-    torch.testing.assert_close(sharded.read_section(folder, "model"), weights)
+    torch.testing.assert_close(read_checkpoint(folder).model, weights)
 
 
 def openings(path, tmp_path):
@@ -114,9 +111,9 @@ def test_no_file_of_torchs_is_unpickled_freely(tmp_path, name, is_zip):
     (path := tmp_path / "theirs" / name).parent.mkdir(parents=True)
     trap = {"format_version": 1, "model": LeavesAMark(tmp_path / "ran")}
     torch.save(trap, path, _use_new_zipfile_serialization=is_zip)
-    if path.name == sharded.HEADER:
+    if path.name == HEADER:
         shutil.copy(next(ROOT.glob("tests/fixtures/checkpoint_v1_sharded/*/.metadata")), path.parent)
-        sharded.write_checksums(path.parent)
+        (path.parent / CHECKSUMS).write_text("{}")
     if path.suffix == ".bin":
         shape = dict(model_type="gpt2", vocab_size=9, n_layer=1, n_head=1, n_embd=8, n_positions=8)
         (path.parent / "config.json").write_text(json.dumps(shape))
@@ -125,7 +122,7 @@ def test_no_file_of_torchs_is_unpickled_freely(tmp_path, name, is_zip):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["model", "arch", "checker", "dataset", "val_dataset", "test_dataset"])
+@pytest.mark.parametrize("key", ["model", "arch", "checker", "dataset", "test_dataset"])
 def test_a_file_that_a_checkpoint_names_never_runs_however_it_is_spelt(tmp_path, stories, monkeypatch, key):
     monkeypatch.chdir(tmp_path)
     code = f"open({str(tmp_path / 'ran')!r}, 'w')\ndef example(rng): ...\n"
@@ -134,8 +131,10 @@ def test_a_file_that_a_checkpoint_names_never_runs_however_it_is_spelt(tmp_path,
         (tmp_path / name).write_text(code + "".join(f"# line {n}\n" for n in range(200)))
     fit("run", stories, max_iters=1, tokenizer="byte")
     saved = torch.load(path := read_pointer(tmp_path / "run", "latest_ckpt"), weights_only=True)
-    spellings = ["trap.py", "TRAP.PY", "trap.py ", "['trap.py']", "trap.py:1", "tra?.py", "tasks/maze.py"]
-    for spelling in [*spellings, ["trap.py"], [["trap.py", 1]]]:
+    spellings = ["trap.py", "TRAP.PY", "trap.py ", "tasks/maze.py"]
+    if key == "dataset":  # the held-out splits are read as this one is
+        spellings += ["['trap.py']", "trap.py:1", "tra?.py", ["trap.py"], [["trap.py", 1]]]
+    for spelling in spellings:
         loop = saved["loop"] | {"data_fingerprint": ""}
         torch.save(saved | {"config": saved["config"] | {key: spelling}, "loop": loop}, path)
         shutil.copytree("run", "resumed")

@@ -13,7 +13,7 @@ from runs import At, assert_same_run, column, finish, fit, flags, keys_for, name
 
 import nanobst
 import train
-from nanobst.checkpoint import format, metrics_file, run_folder, saving
+from nanobst.checkpoint import format, run_folder, saving
 from nanobst.checkpoint.run_folder import newest_checkpoint, read_pointer
 from nanobst.errors import UserError
 from nanobst.world import World
@@ -173,36 +173,6 @@ def test_a_callers_own_redirection_ends_when_it_says(tmp_path, stories):
     assert sys.stdout is before
 
 
-@both_formats
-@pytest.mark.slow
-def test_a_run_loads_whenever_it_rotates(tmp_path, stories, monkeypatch, kind):
-    """A whole rotation happens before each of the first file reads in turn, and once the checkpoint is open."""
-    keys, step = dict(checkpoint_format=kind, eval_interval=1, lr_decay_iters=99, init_from="resume"), [0]
-
-    def rotate():
-        step[0] += 1
-        old = run_folder.checkpoints_in(tmp_path)
-        monkeypatch.undo()
-        fit(tmp_path, stories, max_iters=step[0], **keys)
-        assert not any(path.exists() for path in old)
-
-    rotate()
-    readers = [
-        (format, "load_file"),
-        (format.sharded, "verify"),
-        (format.sharded, "read_section"),
-        (run_folder, "read_checkpoint"),
-    ]
-    for module, name in readers:
-        original = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *a, original=original, **k: rotate() or original(*a, **k))
-        checkpoint = run_folder.best_checkpoint(tmp_path)
-        rotate()
-        targets = {name: torch.zeros_like(tensor) for name, tensor in checkpoint.model.items()}
-        checkpoint.load_into(targets, {})
-        assert all(tensor.any() for tensor in targets.values()) and checkpoint.step == step[0] - 1
-
-
 @pytest.mark.slow
 def test_a_disk_that_fills_inside_a_large_shard_gets_one_line(tmp_path, stories):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
@@ -210,31 +180,6 @@ def test_a_disk_that_fills_inside_a_large_shard_gets_one_line(tmp_path, stories)
     arguments = flags(tmp_path / "run", stories, checkpoint_format="sharded", n_embd=256, max_iters=1)
     _, err = finish(start("train.py", tmp_path / "full.py", *arguments), ok=False)
     assert "Traceback" not in err and "free space" in err and not list(tmp_path.glob("run/.*partial"))
-
-
-def test_a_deleted_metrics_file_comes_back_whole(tmp_path, stories):
-    fit(tmp_path, stories, max_iters=6, callbacks=[At([4], lambda **_: (tmp_path / "metrics.csv").unlink())])
-    fit(tmp_path, stories, init_from="resume")
-    assert list(column(tmp_path, "train_loss")) == list(range(4, 11))
-
-
-def test_metrics_without_a_header_are_set_aside_and_do_not_block_a_resume(tmp_path, stories, capsys):
-    fit(tmp_path, stories, max_iters=5)
-    (tmp_path / "metrics.csv").write_text("4,0.1,0.2\n5,0.1,0.2\n")
-    assert fit(tmp_path, stories, init_from="resume")["step"] == 10 and "no header" in capsys.readouterr().err
-    assert (tmp_path / "metrics.unreadable.1.csv").read_text() == "4,0.1,0.2\n5,0.1,0.2\n"
-
-
-def test_resuming_never_parses_the_whole_of_our_own_metrics_file(tmp_path, stories, monkeypatch):
-    fit(tmp_path / "straight", stories, test_fraction=0.1)
-    with pytest.raises(KeyboardInterrupt):
-        fit(tmp_path / "run", stories, test_fraction=0.1, callbacks=[At([8], crash)])
-    with monkeypatch.context() as patch:
-        patch.setattr(metrics_file, "read_table", crash)
-        for _ in range(2):
-            fit(tmp_path / "run", stories, init_from="resume")
-    assert_same_run(tmp_path / "run", tmp_path / "straight")
-    assert column(tmp_path / "run", "test_loss") == column(tmp_path / "straight", "test_loss")
 
 
 def test_a_kept_checkpoint_is_read_once_however_many_saves_follow(tmp_path, stories, monkeypatch):

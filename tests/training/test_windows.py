@@ -7,13 +7,11 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from runs import At, assert_same_run, column, fit, names
 
 import nanobst
-from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.metrics_file import last_row
 from nanobst.errors import UserError
 from nanobst.experiments import lifeline
@@ -102,26 +100,6 @@ def test_a_mistyped_dataset_is_reported_as_that_and_leaves_no_folder(tmp_path, i
     with pytest.raises(UserError, match="storeis.txt"):
         fit(tmp_path / "run", tmp_path / "storeis.txt")
     assert not (tmp_path / "run").exists()
-
-
-def test_a_second_run_in_a_live_folder_is_refused(tmp_path, stories, in_excel, monkeypatch):
-    def locking(descriptor, mode, length):  # a lock belongs to one open file, and goes when that is closed
-        import fcntl
-
-        assert mode == "without waiting" and length > 0
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PermissionError(13, "Permission denied") from None
-
-    def second_run(**_):
-        with pytest.raises(UserError, match="another process"):
-            fit(tmp_path, stories, overwrite=True)
-
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=locking, LK_NBLCK="without waiting"))
-    monkeypatch.setattr(run_folder, "sys", SimpleNamespace(platform="win32"))
-    fit(tmp_path, stories, max_iters=3, callbacks=[At([2], second_run)])
-    assert fit(tmp_path, stories, max_iters=4, init_from="resume")["step"] == 4
 
 
 def test_a_run_whose_launcher_is_gone_gets_to_save(tmp_path):
