@@ -37,14 +37,13 @@ if __name__ == "__main__":
 
 import torch.distributed as dist
 
-from nanobst import atomic
+from nanobst import atomic, check
 from nanobst.api import open_source, pick_precision
 from nanobst.data import split_keys
 from nanobst.evaluation.costs import answer_costs
 from nanobst.evaluation.gaps import FilledGap
 from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
-from nanobst.fast import decodable
 from nanobst.hardware import claim_device
 from nanobst.training.terminal import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
@@ -84,9 +83,9 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     if out and not has_answers:
         raise UserError("this data is running text, with no prompts to answer; drop --predictions")
     of_all = f" of {split.size:,}" if len(indices) < split.size else ""
-    can_write = hasattr(model, "generate_batch") or decodable.is_decodable(model, split.rows(indices[:1]))
+    can_write = hasattr(model, "generate_batch") or check.is_decodable(model, split.rows(indices[:1]))
     if out and not can_write:
-        raise UserError(decodable.why_not(model))
+        raise UserError(check.why_not_decodable(model))
     judged = "the data's check of each answer" if split.check and can_write else "exact match"
     unit = f"rows ({name}), by {judged}" if has_answers else f"windows of {split.width - 1} tokens ({name})"
     say(f"scoring {len(indices):,}{of_all} {unit}")

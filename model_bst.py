@@ -2,12 +2,17 @@
 
 f[i] encodes a document up to and including token i, and b[j] encodes it from token j on. From a
 pair (f[i], b[j]) the head predicts token i + 1 and token j - 1. A lone EOS encodes the empty prefix
-or the empty suffix. docs/bst.md explains the loss.
+or the empty suffix.
+
+A document has about T^2 / 2 pairs, and `all_pairs_loss` is the paper's loss on all of them. By default, training
+takes every pair that has an empty side, and draws one more suffix for each prefix, most often a near one
+(bst_pairs_per_token=0 takes all). A row's loss is the mean over its pairs' targets, and a step's is the mean over
+its rows. docs/bst.md has the reasons, and the options.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +22,15 @@ from torch import Tensor, nn
 from model_gpt import Encoder, make_encoder, make_norm, swiglu, swiglu_width
 from nanobst.batch import Batch, Inputs, Loss, Pairs, token_sums
 from nanobst.config import Config
-from nanobst.fast.pair_paths import fastest_pair_loss
-from nanobst.language_model import LanguageModel, matrix_size
-from nanobst.nn.attention import LayerCache, MaskFunction, planned
-from nanobst.nn.chunked import score_predictions
+from nanobst.language_model import LanguageModel
+from nanobst.nn import fused_pairs
+from nanobst.nn.attention import Causal, LayerCache, MaskFunction
+from nanobst.nn.chunked import score_predictions, sum_in_chunks
 from nanobst.nn.pairs import choose_pairs, open_goal_positions
 
 
 def all_pairs_loss(model: "BST", tokens: Tensor) -> Tensor:
-    """The paper's loss on (B, T) documents, each with an EOS at both ends. `BST.forward` gives it faster."""
+    """The paper's loss on (B, T) documents, each with an EOS at both ends. Training never calls this."""
     f = model.encode(tokens)  # (B, T, C)
     b = model.encode(tokens.flip(1), reverse=True).flip(1)
     i, j = torch.triu_indices(tokens.size(1), tokens.size(1), offset=1)  # every i < j
@@ -36,10 +41,12 @@ def all_pairs_loss(model: "BST", tokens: Tensor) -> Tensor:
 
 def pair_losses(model: "BST", f: Tensor, b: Tensor, targets: Tensor) -> Tensor:
     """(..., 2) cross-entropies of the next and the previous token. Change this, and the change is what trains."""
-    logits = torch.stack([model.predict(f, b, False), model.predict(f, b, True)], dim=-2)  # (..., 2, V)
-    return F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="none").view_as(
-        targets
-    )
+    if model.checked.get("one head pass"):  # the same logits as below, for half the work
+        logits = model.lm_head(model.head(f, b))
+    else:
+        logits = torch.stack([model.predict(f, b, False), model.predict(f, b, True)], dim=-2)  # (..., 2, V)
+    losses = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), reduction="none")
+    return losses.view_as(targets)
 
 
 class PairHead(nn.Module):
@@ -62,6 +69,7 @@ class PairHead(nn.Module):
 
 class BST(LanguageModel):
     reads_both_ways = True
+    fused_loss = True  # nn/fused_pairs.py repeats PairHead by hand. Edit the head, and autograd runs instead.
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -72,7 +80,7 @@ class BST(LanguageModel):
         self.gap_embedding = (
             nn.Embedding(config.bst_told_gaps, 2 * config.n_embd) if config.bst_told_gaps else None
         )
-        self.reset_parameters()
+        self.init_weights()
 
     def encoders(self) -> list[Encoder]:
         return [encoder for encoder in (self.forward_encoder, self.backward_encoder) if encoder is not None]
@@ -92,6 +100,7 @@ class BST(LanguageModel):
     # ---- Training
 
     def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
+        """Choose the pairs, with their two targets and weights. `count` is the number of rows that have any."""
         config, scored = self.config, self.scored(batch)
         rightward, leftward = self._readings(batch.tokens)
         used_leftward = scored[:, config.context_length :].flip(1)
@@ -115,26 +124,41 @@ class BST(LanguageModel):
 
     def states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Two (B, S + 1, C), S = T - context_length: f rightward, b leftward, and the empty state last."""
-        # A subclass with both a `states` and an `encode` makes its change in each, and must not get it twice.
-        encode: Callable[..., Tensor] = (
-            self.encode if type(self).states is BST.states else partial(BST.encode, self)
-        )
         states = []
-        for reverse, tokens in zip(
-            (False, True), self._readings(inputs.tokens)[: len(self.encoders())], strict=False
-        ):
-            positions, masked = self.positions(tokens, reverse), inputs.masked[reverse]
+        for reverse, tokens in enumerate(self._readings(inputs.tokens)[: len(self.encoders())]):
+            positions, masked = self.positions(tokens, bool(reverse)), inputs.masked[reverse]
             if reverse and self.training and inputs.backward_positions is not None:
                 positions, masked = inputs.backward_positions, True
-            positions = planned(F.pad(positions, (0, 1)), masked, lone_last=True)
-            states.append(encode(F.pad(tokens, (0, 1), value=self.config.eos_id), reverse, positions))
+            # One more column holds a lone EOS, so that the empty state needs no pass of its own.
+            tokens, positions = F.pad(tokens, (0, 1), value=self.config.eos_id), F.pad(positions, (0, 1))
+            states.append(self.encode(tokens, bool(reverse), positions, None, Causal(masked, lone_last=True)))
         f = states[0][:, self.config.context_length :]
         return f, torch.zeros_like(f) if self.backward_encoder is None else states[1]
 
     def pair_loss(self, f: Tensor, b: Tensor, pairs: Pairs | None, scale: Tensor | float) -> Tensor:
-        """The weighted sum of `pair_losses` over the chosen pairs."""
+        """`scale` times the weighted sum of `pair_losses` over the chosen pairs, a chunk of them at a time."""
         assert pairs is not None
-        return fastest_pair_loss(self, pair_losses, f.flatten(0, 1), b.flatten(0, 1), pairs, scale)
+        f, b = f.flatten(0, 1), b.flatten(0, 1)  # (N, C), which pairs.prefix and pairs.suffix index
+        if self.checked.get("fused pairs"):
+            return fused_pairs.pair_cross_entropy(self, f, b, pairs, scale)
+
+        def loss(f: Tensor, b: Tensor, prefix: Tensor, suffix: Tensor, *rest: Tensor) -> Tensor:
+            """Pairs come in n tiles, of s prefixes by s suffixes. Unless all pairs of long rows train, s is 1."""
+            targets, weights, *gaps = rest  # (n, s, s, 2), but for the gaps
+            f, b = torch.broadcast_tensors(
+                F.embedding(prefix, f)[:, :, None], F.embedding(suffix, b)[:, None]
+            )
+            f, b = f.flatten(0, 2), b.flatten(0, 2)  # (P, C)
+            if gaps:
+                f, b = self.tell_gap(f, b, *gaps)
+            return (pair_losses(self, f, b, targets.flatten(0, 2).long()) * weights.flatten(0, 2)).sum()
+
+        rows = [pairs.prefix, pairs.suffix, pairs.targets, pairs.weights * scale]
+        rows += [] if (gaps := getattr(pairs, "gaps", None)) is None else [gaps]
+        if not self.config.use_fused_kernels:
+            return loss(f, b, *rows)
+        tiles = max(1, fused_pairs.pairs_per_chunk(f, self.config) // pairs.prefix.size(1) ** 2)
+        return sum_in_chunks(self, loss, rows, tiles, whole=[f, b])
 
     def measure(self, inputs: Inputs) -> dict[str, Tensor]:
         f, b = self.states(inputs)
@@ -157,16 +181,6 @@ class BST(LanguageModel):
             **token_sums("loss_prev_token", inputs, previous_losses),
         }
 
-    def flops(self, inputs: Inputs) -> int:
-        """With the fused loss, in which the head's first layer runs once a token and not once a pair."""
-        B, T = inputs.scored.shape
-        S, first_layer = T - self.config.context_length, matrix_size(self.head.up)
-        pairs, half_pairs = inputs.tallies["avg_sampled_pairs"], inputs.tallies.get("avg_half_pairs", 0)
-        products = B * S * first_layer + pairs * (matrix_size(self.head) - first_layer)
-        products += (2 * pairs - half_pairs) * matrix_size(self.lm_head)
-        backward = 0 if self.backward_encoder is None else self.encoder_flops(B, S, reverse=True)
-        return self.encoder_flops(B, T) + backward + 6 * products
-
     # ---- Options beyond the paper
 
     def encode(
@@ -175,10 +189,12 @@ class BST(LanguageModel):
         reverse: bool = False,
         positions: Tensor | None = None,
         cache: Sequence[LayerCache] | None = None,
-        mask: MaskFunction | None = None,
+        mask: MaskFunction | Causal | None = None,
+        embedded: Tensor | None = None,
+        encoder: Any = None,
     ) -> Tensor:
         """With bst_head_only_with_goal, the empty suffix is all zeros, which is how `predict` knows it."""
-        x = super().encode(tokens, reverse, positions, cache, mask)
+        x = super().encode(tokens, reverse, positions, cache, mask, embedded, encoder)
         if reverse and self.config.bst_head_only_with_goal:
             x = x * (tokens[:, -x.size(1) :, None] != self.config.eos_id)
         return x
@@ -190,6 +206,10 @@ class BST(LanguageModel):
         table = F.pad(self.gap_embedding.weight, (0, 0, 1, 0))  # row 0 adds nothing
         for_forward, for_backward = F.embedding(gaps.clamp(max=len(table) - 1), table).chunk(2, dim=-1)
         return forward + for_forward, backward + for_backward
+
+    def has_own_predict(self) -> bool:
+        """If so, the loss calls it for each of a pair's two tokens."""
+        return type(self).predict is not BST.predict
 
     def learns_to_write_leftward(self) -> bool:
         return self.config.bst_backward_encoder and self.config.bst_previous_token_loss

@@ -66,6 +66,7 @@ def both_ways(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor
 
 class Diffusion(GPT):
     left_to_right = False
+    fused_loss = True
     bounds = ("loss",)
 
     def __init__(self, config: Config) -> None:
@@ -75,7 +76,7 @@ class Diffusion(GPT):
         self.keys, self.mask_id = config.own(Keys), config.vocab_size
         self.mask_embedding = nn.Embedding(1, config.n_embd)
         self.end_embedding = nn.Embedding(1, config.n_embd)
-        self.reset_parameters()
+        self.init_weights()
 
     @classmethod
     def keys_for_data(cls, config: Config, splits: Sequence[Split]) -> dict[str, Any]:

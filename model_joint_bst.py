@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 
 from model_bst import BST
-from model_gpt import GPT
-from nanobst.batch import Batch, Inputs, token_sums
+from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.keys import key
-from nanobst.language_model import matrix_size
-from nanobst.nn.attention import planned
-from nanobst.nn.chunked import score_predictions
+from nanobst.language_model import LanguageModel
+from nanobst.nn.attention import Causal
 from nanobst.nn.pairs import choose_pairs, choose_spans, open_goal_positions
 
 SHORTEST_SPAN = 32  # a short answer fits whole
@@ -49,8 +47,7 @@ class JointInputs(Inputs):
 
 
 class JointBST(BST):
-    next_token_loss: Any = GPT.next_token_loss
-    prediction_loss: Any = GPT.prediction_loss
+    fused_loss = True
 
     def __init__(self, config: Config) -> None:
         if not config.bst_backward_encoder:
@@ -110,14 +107,13 @@ class JointBST(BST):
 
     def states(self, inputs: Inputs) -> Any:
         """The GPT's (B, T, C) states."""
-        tokens = inputs.tokens[:, :-1]
-        return self.encode(tokens, False, planned(self.positions(tokens), inputs.masked[0]))
+        return LanguageModel.states(self, inputs)
 
     def span_loss(self, states: Tensor, inputs: Any, scale: Tensor | float) -> Tensor:
         """The sum over the rows of their mean pair loss."""
         # Validation reads whole suffixes, with none of bst_open_goal_share's cuts.
         positions = inputs.backward_positions if self.training else self.positions(inputs.span, reverse=True)
-        b = self.encode(inputs.span, True, planned(positions, inputs.masked[1]))
+        b = self.encode(inputs.span, True, positions, None, Causal(inputs.masked[1]))
         f = states[:, self.config.context_length :].flatten(0, 1).index_select(0, inputs.prefixes)
         return self.pair_loss(f[None], b, inputs.pairs, scale)
 
@@ -128,24 +124,9 @@ class JointBST(BST):
         return {"loss": next_token + self.pair_weight * pairs, "next_token": next_token, "pairs": pairs}
 
     def measure(self, inputs: Inputs) -> dict[str, Tensor]:
-        states, first, V = self.states(inputs), self.config.context_length, self.config.vocab_size
-        x, targets = (t[:, first:].flatten(0, 1) for t in (states, inputs.tokens[:, 1:]))
-        pairs = self.span_loss(states, inputs, 1.0)
-        sums = token_sums("loss", inputs, *score_predictions(self.predict, x, targets, V))
+        states = self.states(inputs)
+        sums, pairs = self.next_token_sums(states, inputs), self.span_loss(states, inputs, 1.0)
         return sums | {"loss_pairs": torch.stack([pairs, pairs.new_tensor(inputs.counts["pairs"])])}
-
-    def flops(self, inputs: Inputs) -> int:
-        config, (B, T), n = self.config, inputs.scored.shape, inputs.tallies
-        logits = B * (T - config.context_length) + 2 * n["avg_sampled_pairs"] - n["avg_half_pairs"]
-        layers = config.bst_backward_layers or config.n_layer
-        products = (
-            logits * matrix_size(self.lm_head)
-            + n["_span"] * matrix_size(self.encoders()[1])
-            + n["_span squared"] * layers * 2 * config.n_head * config.head_size
-            + (n["_span"] + n["_prefixes"]) * matrix_size(self.head.up) // 2
-            + n["avg_sampled_pairs"] * matrix_size(self.head.down)
-        )
-        return self.encoder_flops(B, T) + 6 * products
 
     def gpt_weights(self) -> dict[str, Tensor]:
         return {name.removeprefix("forward_"): tensor for name, tensor in self.state_dict().items()}

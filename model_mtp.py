@@ -19,10 +19,9 @@ from model_gpt import GPT, Layout, make_encoder, make_norm
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.fast.token_loss import linear_cross_entropy
 from nanobst.keys import key
-from nanobst.language_model import matrix_size
 from nanobst.nn.attention import LayerCache
+from nanobst.nn.chunked import linear_cross_entropy
 from nanobst.nn.lookahead import Past, reaches, shifted
 
 
@@ -48,12 +47,14 @@ class Head(nn.Module):
 
 
 class MTP(GPT):
+    fused_loss = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.keys = config.own(Keys)
         self.offsets = range(1, self.keys.mtp_horizon + 1)
         self.heads: Any = nn.ModuleList(Head(config, self.keys.mtp_heads) for _ in self.offsets)
-        self.reset_parameters()
+        self.init_weights()
 
     def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs:
         inputs, eos = super().plan(batch, seeds), self.config.eos_id
@@ -86,9 +87,7 @@ class MTP(GPT):
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> dict[str, Tensor]:
         config, tokens, is_linear = self.config, inputs.tokens[:, :-1], self.keys.mtp_heads == "linear"
-        self.encoder.notes_last_block = not is_linear
-        earlier = self.states(inputs)
-        below, layout = (earlier, Layout(None, None, False)) if is_linear else self._take_last_block_inputs()
+        earlier, below, layout = self.states_and_below(inputs)
         next_token, later = (
             self.next_token_loss(earlier, inputs, scale),
             torch.zeros((), device=tokens.device),
@@ -103,6 +102,7 @@ class MTP(GPT):
                 for t in (states, shifted(inputs.tokens[:, 1:], k), weights / len(self.offsets))
             )
             if is_linear:
+                targets = targets.clamp(max=config.vocab_size - 1)  # a model's own ids are never scored
                 later = later + linear_cross_entropy(x, matrix, targets, weights, config.compile)
             else:
                 later = later + self.prediction_loss(x, targets, weights)
@@ -112,14 +112,16 @@ class MTP(GPT):
             "later_tokens": later,
         }
 
-    def _take_last_block_inputs(self) -> tuple[Tensor, Layout]:
-        noted = self.encoder.last_block_inputs
-        self.encoder.notes_last_block, self.encoder.last_block_inputs = False, None
-        if noted is None:
+    def states_and_below(self, inputs: Inputs) -> tuple[Tensor, Tensor, Layout]:
+        """The GPT's states, and the input and the layout of its last block."""
+        given: list[tuple[Tensor, Layout]] = []
+        self.encoder.block_inputs = None if self.keys.mtp_heads == "linear" else given
+        states, self.encoder.block_inputs = self.states(inputs), None
+        if not given and self.keys.mtp_heads != "linear":
             raise UserError(
                 "these heads need an encoder that calls its blocks through `run`; use mtp_heads=linear"
             )
-        return noted
+        return states, *(given[-1] if given else (states, Layout(None, None, False)))
 
     def draft(self, past: Past) -> Iterator[Tensor]:
         # The blocks read what is new since the last draft. Before that, a few positions were told drafted tokens.
@@ -137,13 +139,3 @@ class MTP(GPT):
             states, matrix, earlier = self.run_head(k, below, earlier, told, layout, past.caches[k])
             past.caches[k].length = end
             yield matrix @ states[0, -1].to(matrix.dtype)
-
-    def flops(self, inputs: Inputs) -> int:
-        config, (B, T) = self.config, inputs.scored.shape
-        with_logits = sum(T - max(config.context_length - k, 0) for k in (0, *self.offsets))
-        heads = with_logits * matrix_size(self.lm_head)
-        if self.keys.mtp_heads != "linear":
-            heads += T * (
-                matrix_size(self.heads) + len(self.offsets) * 2 * T * config.n_head * config.head_size
-            )
-        return self.encoder_flops(B, T) + 6 * B * heads

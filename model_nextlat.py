@@ -16,10 +16,8 @@ from torch import Tensor, nn
 from model_gpt import GPT, make_norm
 from nanobst.batch import Batch, Inputs
 from nanobst.config import Config
-from nanobst.fast.token_loss import compiled, of_any_length
 from nanobst.keys import key
-from nanobst.language_model import matrix_size
-from nanobst.nn.chunked import rows_per_chunk, sum_in_chunks
+from nanobst.nn.chunked import compiled, of_any_length, rows_per_chunk, sum_in_chunks
 from nanobst.nn.lookahead import Past, held_still, reaches, shifted
 
 
@@ -59,12 +57,14 @@ def _kl(our_logits: Tensor, their_logits: Tensor, weights: Tensor) -> Tensor:
 
 
 class NextLat(GPT):
+    fused_loss = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.keys = config.own(Keys)
         self.offsets = range(1, self.keys.nextlat_horizon + 1)
         self.dynamics = Dynamics(config, self.keys.nextlat_width or config.n_embd)
-        self.reset_parameters()
+        self.init_weights()
 
     def counted(self, inputs: Inputs, i: int) -> dict[str, Tensor]:
         """(B, T): the positions t whose s_i counts. States count in a prompt too, but not in padding."""
@@ -113,10 +113,3 @@ class NextLat(GPT):
                 state, self.embed(torch.tensor([past.tokens[-1:]], device=state.device))[0, 0]
             )
             yield self.predict(state)
-
-    def flops(self, inputs: Inputs) -> int:
-        """A divergence takes two products forward and one back, which is what an output layer costs."""
-        B, T = inputs.scored.shape
-        with_logits = sum(T - max(self.config.context_length - i, 0) for i in (0, *self.offsets))
-        heads = len(self.offsets) * T * matrix_size(self.dynamics) + with_logits * matrix_size(self.lm_head)
-        return self.encoder_flops(B, T) + 6 * B * heads

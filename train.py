@@ -43,9 +43,8 @@ from nanobst.data.datasets import Dataset
 from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
 from nanobst.evaluation.scoring import Stopped
-from nanobst.fast import cuda_graphs
 from nanobst.language_model import LanguageModel
-from nanobst.nn import norms
+from nanobst.nn import cuda_graphs, layers
 from nanobst.overrides import Setting, read_overrides
 from nanobst.randomness import reseed
 from nanobst.training import flops, hooks, recording, schedule, signals, startup, validation
@@ -57,7 +56,6 @@ from nanobst.world import (
     World,
     backend_for,
     choose_parallelism,
-    fill,
     is_one_of_several,
     limit_waits,
     rendezvous,
@@ -382,7 +380,7 @@ def join_ranks(config: Config) -> World:
 def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageModel, nn.Module]:
     """The model, spread over the ranks and initialised, and the module to call for a training step."""
     parallel, shard_size = choose_parallelism(config, world)
-    model, blank = models.blank_model(config)  # blank weights take no memory, so a rank holds only its share
+    model = models.build_model(config)
     freeze(model, config.freeze)
     if config.compile or parallel in ("fsdp", "hsdp"):
         models.warn_of_loose_layers(model)
@@ -399,7 +397,7 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
         limit_waits(mesh.get_all_groups(), config.rank_timeout)
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for block in model.blocks():
-            norms.adopt(block)  # torch's norms refuse 16-bit gains beside a float32 input
+            layers.replace_norms(block)  # torch's norms refuse 16-bit gains beside a float32 input
             fully_shard(
                 block, mesh=mesh, mp_policy=precision, reshard_after_forward=config.reshard is not False
             )
@@ -411,9 +409,6 @@ def build(config: Config, world: World, dtype: torch.dtype) -> tuple[LanguageMod
     else:
         model.to(world.device)
 
-    for name in blank:
-        parameter = model.get_parameter(name)
-        fill(parameter, model.initial_weight(name, parameter.shape))
     if parallel != "ddp":
         return model, model
     torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into several graphs

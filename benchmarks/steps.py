@@ -20,6 +20,7 @@ from nanobst.errors import require, say
 from nanobst.language_model import LanguageModel
 from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
+from nanobst.training.flops import count
 from nanobst.training.optimizers import build_optimizers
 from nanobst.world import World
 
@@ -60,7 +61,7 @@ def _add_share_of_peak(
 ) -> None:
     device = model.lm_head.weight.device
     peak = hardware.matmul_peak(device, dtype, 8192 if device.type == "cuda" else 2048, repeats=8)
-    flops = model.flops(model.plan(batch, np.arange(len(batch.tokens))))
+    flops = count(model, model.plan(batch, np.arange(len(batch.tokens))), dtype)
     figure.details |= {"share_of_matmul_peak": flops / figure.details[key] / peak, "peak_gflops": peak / 1e9}
     figure.details["dtype"] = str(dtype).removeprefix("torch.")
 

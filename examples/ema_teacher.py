@@ -31,6 +31,7 @@ class EMATeacher(GPT):
         super().__init__(config)
         self.keys = config.own(Keys)
         self.predictor = nn.Linear(config.n_embd, config.n_embd, bias=False)
+        self.init_weights()
 
     def after_load(self) -> None:
         """Here and not in `__init__`, so that the teacher starts from pretrained weights too."""
@@ -51,8 +52,7 @@ class EMATeacher(GPT):
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> dict[str, Tensor]:
         states, tokens = self.states(inputs), inputs.tokens[:, :-1]
         with torch.no_grad():
-            ids = {"tokens": tokens} if getattr(self.teacher, "reads_tokens", False) else {}
-            targets = self.teacher.eval()(self.embed(tokens), self.positions(tokens), inputs.masked[0], **ids)
+            targets = self.encode(tokens, encoder=self.teacher.eval())
         distances = F.smooth_l1_loss(
             self.predictor(states).float(), shifted(targets, 1).float(), reduction="none"
         )

@@ -35,6 +35,7 @@ class FimWithLength(GPT):
             raise UserError("this model reads rows that have their goal in front; add --gpt_mode=fim")
         self.farthest = config.own(Keys).fim_told_gaps
         self.distance_embedding = nn.Embedding(1 + self.farthest, config.n_embd)
+        self.init_weights()
 
     def embed(self, tokens: Tensor) -> Tensor:
         V = self.config.vocab_size

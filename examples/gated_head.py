@@ -23,3 +23,4 @@ class GatedBST(BST):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.head = GatedHead(config)
+        self.init_weights()

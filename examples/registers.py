@@ -35,10 +35,13 @@ class Registers(GPT):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         if config.token_shift:
-            raise UserError("with token_shift, a token would read the register before it; set it to False")
+            raise UserError(
+                "with token_shift, a register would cut each token off from the last; set it to False"
+            )
         self.keys = config.own(Keys)
         self.register_id = config.vocab_size
         self.register_embedding = nn.Embedding(1, config.n_embd)
+        self.init_weights()
 
     def embed(self, tokens: Tensor) -> Tensor:
         is_register = tokens == self.register_id

@@ -23,6 +23,7 @@ class Teacherless(GPT):
         super().__init__(config)
         self.blank_id = config.vocab_size
         self.blank_embedding = nn.Embedding(1, config.n_embd)
+        self.init_weights()
 
     def embed(self, tokens: Tensor) -> Tensor:
         is_blank = tokens == self.blank_id

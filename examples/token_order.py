@@ -30,6 +30,7 @@ class TokenOrder(GPT):
         super().__init__(config)
         self.keys = config.own(Keys)
         self.order_lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        self.init_weights()
 
     def coming(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Each position's next W tokens, and their weights: exp(-k) for a token first seen k places on."""

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor, nn
 
+from nanobst import check
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Precision
 from nanobst.errors import UserError, warn
-from nanobst.fast import check, decodable
 from nanobst.hardware import can_compile, pick_device, pick_dtype
 from nanobst.interop.opening import open_model
 from nanobst.keys import keys_of
 from nanobst.models import is_ours, is_shipped, model_for_decoding, own_keys, with_model
-from nanobst.nn.output_layer import OutputLayer
+from nanobst.nn.layers import OutputLayer
 from nanobst.sampling import generation, templates
 from nanobst.sampling.arguments import (
     Texts,
@@ -66,8 +66,8 @@ class Model:
         self._said: set[str] = set()
         # `load` checks any model, and first use any other.
         if is_ours(type(network)) and is_shipped(self.config):
-            for name in decodable.DECODES, decodable.CACHES:
-                check.answers(network).setdefault(name, True)
+            for name in "decodable", "cache":
+                network.checked.setdefault(name, True)
 
     def generate(self, start: Any = "", goal: Texts = "", num_samples: int = 1, **keys: Any) -> list[Sample]:
         """Write between `start` and `goal`: `num_samples` samples for each prompt in turn.
@@ -164,7 +164,7 @@ class Model:
 
         `layer` 0 is the embeddings and n the output of block n. The default is the last, which the head reads.
         """
-        decodable.require(self.network)
+        check.require_decodable(self.network)
         checked_layer(self.network, -1 if layer is None else layer)
         texts = for_each(lambda text: self.tokenizer.encode(as_text("text", text)), text=text)
         task = WritingTask(
@@ -324,7 +324,7 @@ def load(
         for layer in network.modules():
             if type(layer) in (nn.Linear, OutputLayer):  # stored by columns, it multiplies a vector faster
                 layer.weight.data = layer.weight.data.T.contiguous().T
-    if decodable.is_decodable(network) and not decodes_itself(network):
+    if check.is_decodable(network) and not decodes_itself(network):
         fits_cache(network)
     if compile and can_compile(where):  # attention stays outside: its shapes change at every token
         for block in network.blocks():

@@ -1,12 +1,14 @@
 """What a dataset hands to a model, and what the model plans from it before a forward pass."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from nanobst.errors import UserError
 
@@ -23,6 +25,25 @@ class Batch:
         """A copy of these rows' first T positions."""
         graded = None if self.graded is None else self.graded[rows, :T].clone()
         return Batch(self.tokens[rows, : T + 1].clone(), self.scored[rows, :T].clone(), graded)
+
+    def with_longer_prompts(
+        self, after_prompt: Callable[[list[int]], list[int]], eos: int, most: int
+    ) -> "Batch":
+        """With the unscored ids that `after_prompt` gives in front of each row's last answer."""
+        if self.graded is None:
+            raise UserError("this model adds tokens to prompts, which running text lacks; use rows or a task")
+        rows = []
+        for tokens, scored, graded in zip(self.tokens, self.scored, self.graded, strict=True):
+            starts = (graded & ~F.pad(graded, (1, -1))).nonzero()[:, 0].tolist()
+            at = starts[-1] if starts else 0  # the prompt's last position
+            added = torch.tensor(after_prompt(tokens[: at + 1].tolist()) if starts else [], dtype=torch.long)
+            marks = (torch.cat([x[:at], x.new_zeros(len(added)), x[at:]]) for x in (scored, graded))
+            rows.append((torch.cat([tokens[: at + 1], added, tokens[at + 1 :]]), *marks))
+        columns = zip(zip(*rows, strict=True), (max(eos, 0), False, False), strict=True)
+        longer = Batch(*(pad_sequence(list(each), batch_first=True, padding_value=x) for each, x in columns))
+        if longer.scored[:, most:].any():
+            raise UserError(f"with the tokens that this model adds, a row has over {most}; raise block_size")
+        return longer.cut(most)
 
 
 # What a model's forward returns: the scaled loss, or a dict of it as "loss" and of terms to log, scaled alike.

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from nanobst import user_files
+from nanobst import check, user_files
 from nanobst.config import BUILT_IN_ARCHS, Config
-from nanobst.construction import construct, seeded
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import model_schemas
 from nanobst.hardware import autocast
 from nanobst.keys import keys_of
 from nanobst.language_model import LanguageModel
-from nanobst.nn import norms
-from nanobst.randomness import derive_seed
+from nanobst.nn.layers import replace_norms
+from nanobst.randomness import derive_seed, seeded
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -123,53 +123,84 @@ def own_keys(config: Config) -> set[str]:
     }
 
 
-def constructed(config: Config) -> tuple[LanguageModel, list[str]]:
-    """The model as its `__init__` leaves it, and the parameters that are still to get their `initial_weight`."""
+def build_model(config: Config, pretrained: Mapping[str, Tensor] | None = None) -> LanguageModel:
+    """A whole model as train.py starts it. Its `after_load` sees the `pretrained` weights, if there are any."""
+    usual = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(
+        "warn"
+    )  # torch.empty then gives NaN, so that what stays empty is found
+    try:
+        model = _construct(config)
+    finally:
+        torch.set_deterministic_debug_mode(usual)
+    with torch.no_grad():
+        for name, p in model.named_parameters():
+            if not p.is_meta and p.isnan().all():
+                p.copy_(model.initial_weight(name, p.shape))
+        for name, tensor in model.state_dict().items():
+            if pretrained and name in pretrained:
+                tensor.copy_(pretrained[name][: len(tensor)] if tensor.dim() else pretrained[name])
+    _after_load(model)
+    if not model.token_embedding.weight.is_meta:
+        check.choose_losses(model)
+    return model
+
+
+def blank_model(config: Config, after_load: bool = True) -> LanguageModel:
+    """A model for its shapes, or for weights that will replace all of its own. Those take no time and no memory."""
+    with _SkipInitialValues() as skipping:
+        model = _construct(config)
+    if skipping.drew_others:  # what it drew may not be in a checkpoint, and depends on the draws before it
+        model = _construct(config)
+    if after_load and hasattr(model, "after_load"):
+        for p in model.parameters():
+            p.data.zero_()
+        _after_load(model)
+    return model
+
+
+class _SkipInitialValues(TorchFunctionMode):
+    """Inside, a new layer's weights stay memory that nothing has written to, which the system does not lend yet."""
+
+    drew_others = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in ("kaiming_uniform_", "uniform_", "normal_"):
+            tensor = args[0] if args else kwargs["tensor"]
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+        before = torch.get_rng_state()
+        result = function(*args, **kwargs)
+        self.drew_others |= not torch.equal(before, torch.get_rng_state())
+        return result
+
+
+def _construct(config: Config) -> LanguageModel:
     if config.model or config.arch not in BUILT_IN_ARCHS:
         config = choose_model(config, config.model_name)
     kind, stack = model_class(config), encoder_class(config)
-    model, blank = construct(lambda: kind(config), config.seed)
+    with torch.inference_mode(False), seeded(config.seed):
+        model = kind(config)
     if stack and not any(isinstance(module, stack) for module in model.modules()):
         raise UserError(
             f"{config.model_name} builds encoders of its own; call make_encoder(config) there, or drop --arch"
         )
-    return model, blank
-
-
-def blank_model(
-    config: Config, pretrained: Mapping[str, Tensor] | None = None, is_stand_in: bool = False
-) -> tuple[LanguageModel, list[str]]:
-    """`constructed`, and then changed by the model's `after_load`, if it has one. That sees whole weights:
-    the `pretrained` ones, or else the initial ones, or zeros in a stand-in whose weights will all be replaced.
-    """
-    model, blank = constructed(config)
-    if not hasattr(model, "after_load"):
-        return model, blank
-    with torch.no_grad():
-        for name in blank:
-            if not (p := model.get_parameter(name)).is_meta and name not in (pretrained or {}):
-                p.zero_() if is_stand_in else p.copy_(model.initial_weight(name, p.shape))
-        for name, tensor in model.state_dict().items():
-            if pretrained and name in pretrained:
-                tensor.copy_(pretrained[name][: len(tensor)] if tensor.dim() else pretrained[name])
-        with seeded(derive_seed(config.seed, "after_load")):
-            model.after_load()  # type: ignore[operator]
-    return model, []
-
-
-@torch.no_grad()
-def build_model(config: Config) -> LanguageModel:
-    """A whole model with the initial weights that train.py gives it."""
-    model, blank = blank_model(config)
-    for name in blank:
-        if not (parameter := model.get_parameter(name)).is_meta:
-            parameter.copy_(model.initial_weight(name, parameter.shape))
+    for p in model.parameters():
+        if p.dim() == 0:  # FSDP cannot shard a scalar, and one element broadcasts alike
+            p.data = p.data.reshape(1)
     return model
+
+
+def _after_load(model: Any) -> None:
+    if hasattr(model, "after_load"):
+        with torch.no_grad(), seeded(derive_seed(model.config.seed, "after_load")):
+            model.after_load()
 
 
 def model_from_weights(config: Config, weights: dict[str, Tensor]) -> LanguageModel:
     """A model for inference that uses these tensors as they are, with no copy."""
-    model, _ = blank_model(config, is_stand_in=True)
+    model = blank_model(config)
     check_tensors(shapes_of(weights), shapes_of(model.state_dict()), "the checkpoint", config)
     is_tied = model.lm_head.weight is model.token_embedding.weight
     model.load_state_dict(weights, assign=True)
@@ -186,14 +217,14 @@ def model_for_decoding(
     """
     model = model_from_weights(config, weights)
     for block in model.blocks() if dtype != torch.float32 else []:
-        norms.adopt(block.to(device, dtype))
+        replace_norms(block.to(device, dtype))
         block.forward = autocast(device, dtype)(block.forward)
     return model.to(device)
 
 
 def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """The state dict that a model of this config has. It takes no memory to find out."""
-    return shapes_of(blank_model(config, is_stand_in=True)[0].state_dict())
+    return shapes_of(blank_model(config).state_dict())
 
 
 def shapes_of(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -62,7 +62,7 @@ SOURCES = {
     """,
     "sees_ahead": """
         class Mine(GPT):
-            def encode(self, tokens, reverse=False, positions=None, cache=None):
+            def encode(self, tokens, reverse=False, positions=None, cache=None, mask=None):
                 return super().encode(tokens, reverse, positions, cache, mask=lambda b, h, q, k: k <= q + 1)
     """,
     "denoiser": """

@@ -7,7 +7,6 @@ import torch
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.fast import check
 from nanobst.models import build_model
 
 SMALL = Config(
@@ -47,6 +46,4 @@ def our_loss(model, batch):
 
 
 def is_fused(model):
-    """Whether training has found that the fused loss may stand in for this model's."""
-    our_loss(model, random_batch(0))
-    return check.answers(model)[check.FUSED, True, True]
+    return model.checked.get("fused pairs" if model.reads_both_ways else "fused tokens", False)

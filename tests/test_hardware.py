@@ -17,8 +17,8 @@ from torch.torch_version import TorchVersion
 from nanobst import hardware, world
 from nanobst.batch import named_losses
 from nanobst.errors import UserError
-from nanobst.fast import token_loss
 from nanobst.nn import attention
+from nanobst.nn import chunked as token_loss
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_the_trim_threshold_is_never_set_alone(monkeypatch, most, settings):
 def test_off_the_cpu_a_mask_meets_neither_grouped_heads_nor_cudnn(monkeypatch):
     calls, sdpa = [], F.scaled_dot_product_attention
     q, k, v = torch.randn(2, 8, 6, 4).split([4, 2, 2], dim=1)
-    mask = attention.document_mask(torch.tensor([[0, 1, 0, 1, 2, 3]] * 2), torch.float32, flex=False)
+    mask = attention.make_mask(torch.tensor([[0, 1, 0, 1, 2, 3]] * 2), True, None, torch.float32, False)
     expected = attention.attend(q, k, v, mask, 0.0)
 
     def noting(*given, **keys):

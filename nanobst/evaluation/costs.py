@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from nanobst import check
 from nanobst.data.splits import Split, epoch_order
 from nanobst.errors import UserError, warn
 from nanobst.evaluation.answers import writing_tasks
 from nanobst.evaluation.scoring import unsharded
-from nanobst.fast import check, decodable
 from nanobst.nn.flop_counter import counting
 from nanobst.sampling.generation import generate_many
 from nanobst.sampling.kv_cache import fits_cache
@@ -26,13 +26,13 @@ def answer_costs(model: Any, split: Split, tokenizer: Tokenizer) -> dict[str, fl
     """passes_per_answer and flops_per_answer; nothing for a model that cannot write. All ranks call this."""
     model, answers = unsharded(model), 0
     if not decodes_itself(model):
-        if not decodable.is_decodable(model):
+        if not check.is_decodable(model):
             return {}
         fits_cache(model)  # this check runs the model, so it must come before the count
     indices = epoch_order(0, np.arange(min(split.size, MOST_ANSWERS)), split.size)
     try:
         tasks = writing_tasks(model, tokenizer, split, indices)
-        with check.rehearsal(model), _passes_of(model.eval()) as passes, counting(model) as flops:
+        with check.no_side_effects(model), _passes_of(model.eval()) as passes, counting(model) as flops:
             while answers < len(tasks) and len(passes) < ENOUGH_PASSES:
                 next(generate_many([tasks[answers]]))
                 answers += 1

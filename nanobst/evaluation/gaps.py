@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from nanobst.fast import decodable
+from nanobst import check
 from nanobst.sampling import requests
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many
@@ -76,6 +76,6 @@ def _log_probs(model: Any, tasks: list[WritingTask], middles: list[list[int]]) -
     """Of each whole middle; None from a model that writes in its own way and does not say."""
     if hasattr(model, "score_batch"):
         return [float(x) for x in model.score_batch([requests.request_for(task) for task in tasks], middles)]
-    if decodes_itself(model) or not decodable.is_decodable(model):
+    if decodes_itself(model) or not check.is_decodable(model):
         return [None] * len(tasks)
     return [each.log_probs.sum().item() for each in likelihoods(tasks, middles)]

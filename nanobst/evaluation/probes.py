@@ -42,18 +42,18 @@ class Options(DataKeys, ModelKeys):
 def probe_run(source: str, label: str, options: Options) -> list[Row]:
     say(f"opening {source}")
     # These import torch, which --help should not wait for.
+    from nanobst import check
     from nanobst.api import open_source, pick_precision
     from nanobst.evaluation.linear_probe import collect, fit_and_test
     from nanobst.evaluation.scoring import spread_rows
     from nanobst.evaluation.subject import open_subject
-    from nanobst.fast import decodable
     from nanobst.hardware import autocast, pick_device
     from nanobst.sampling.windows import checked_layer
 
     device, checkpoint = pick_device(options.device), open_source(source, options.n_head, options.tokenizer)
     own = replace(options, arch=_model_file(checkpoint.config.arch, options.arch))
     subject = open_subject(checkpoint, _model_file(checkpoint.config.model, options.model), own, device)
-    decodable.require(subject.model)  # or its states may have read the tokens that are asked for
+    check.require_decodable(subject.model)  # or its states may have read the tokens that are asked for
     has_prompts = subject.split.rows(spread_rows(subject.split, 1)).graded is not None
     if options.positions == "prompt_end" and not has_prompts:
         raise UserError(f"the data of {label} is running text, with no prompts; use --positions=all")

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from nanobst import check
 from nanobst.batch import Batch
+from nanobst.check import uncompiled
 from nanobst.data.feed import Planned
 from nanobst.data.feed import batches as planned_batches
 from nanobst.data.splits import Split
 from nanobst.errors import UserError, warn
 from nanobst.evaluation import referee
-from nanobst.fast import check, decodable
-from nanobst.fast.check import uncompiled
 from nanobst.hardware import autocast
 from nanobst.models import model_from_weights
 from nanobst.randomness import reseed
@@ -93,7 +93,7 @@ def score_rows(
     try:
         with uncompiled(model.config.compile):
             with autocast(world.device, dtype):
-                row = split.rows(indices[:1])
+                row = model.with_longer_prompts(split.rows(indices[:1]))
                 reads_as_trained = _check(model, row)
                 reseed(world.device, "validation", world.rank)
                 passes = -(-len(indices) // (world.size * model.config.batch_size))
@@ -141,11 +141,11 @@ def _with_unasked(metrics: dict[str, float], split: Split) -> dict[str, float]:
 
 def _check(model: Any, row: Batch) -> bool:
     """Whether the model can be decoded as it was trained. If it has no other way to write, this says so once."""
-    check.answers(model).pop(decodable.CACHES, None)  # the weights have changed since
-    is_decodable = decodable.is_decodable(model, row)
-    if not (is_decodable or hasattr(model, "generate_batch") or check.answers(model).get("warned")):
-        check.answers(model)["warned"] = True
-        warn(f"{decodable.why_not(model)}. Until then its scores are self-reported, and get no verdict")
+    model.checked.pop("cache", None)  # the weights have changed since
+    is_decodable = check.is_decodable(model, row)
+    if not (is_decodable or hasattr(model, "generate_batch") or model.checked.get("warned")):
+        model.checked["warned"] = True
+        warn(f"{check.why_not_decodable(model)}. Until then its scores are self-reported, and get no verdict")
     return is_decodable
 
 
@@ -205,7 +205,7 @@ def unsharded(model: Any) -> Any:
     _reshard(model)
     weights = {name: whole(tensor) for name, tensor in model.state_dict().items()}
     plain = model_from_weights(model.config, weights).to(next(model.parameters()).device)
-    check.answers(plain).update(check.answers(model))
+    plain.checked.update(model.checked)
     return plain
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nanobst import check
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.data.corpus import find_corpora
@@ -64,6 +65,8 @@ def open_subject(checkpoint: Checkpoint, model: str, keys: DataKeys, device: tor
     )
     config = with_keys_for_data(config, [split])
     network = model_from_weights(config, checkpoint.model).to(device, torch.float32)
+    if network.reads_both_ways:  # its pair loss is scored too
+        check.choose_losses(network)
     return Subject(network.requires_grad_(False), tokenizer, split, name)
 
 

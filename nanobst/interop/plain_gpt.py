@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from nanobst import models
+from nanobst import check, models
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import BUILT_IN_ARCHS
 from nanobst.errors import UserError, say
-from nanobst.fast import check, decodable
 
 CHECKED_TOKENS = 4096  # the two are compared over the whole context, up to this length
 TOLERANCE = 1e-5
@@ -39,8 +38,10 @@ def plain_gpt(checkpoint: Checkpoint, model: str = "", arch: str = "") -> Checkp
         raise UserError(
             f"{kind} writes through its generate_batch, which this format cannot hold; use --to=single"
         )
-    if not decodable.is_decodable(own):
-        raise UserError(f"this format would give other logits than training did: {decodable.why_not(own)}")
+    if not check.is_decodable(own):
+        raise UserError(
+            f"this format would give other logits than training did: {check.why_not_decodable(own)}"
+        )
     weights = {name: offered[name].detach() for name in shapes}
     if not _predict_alike(own, models.model_from_weights(plain_config, weights)):
         raise UserError(

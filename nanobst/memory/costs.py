@@ -12,8 +12,8 @@ from torch import Tensor
 from nanobst import models
 from nanobst.config import Config
 from nanobst.data.feed import passes_and_rows
-from nanobst.fast.pair_loss import PAIRS_PER_CHUNK
 from nanobst.memory import tracing
+from nanobst.nn.fused_pairs import PAIRS_PER_CHUNK
 from nanobst.training.optimizers import freeze, sort_parameters
 
 TRACED_TOKENS = 2**14  # from twice this on, a pass's memory is taken to grow in a straight line
@@ -42,7 +42,7 @@ class Costs:
     def __init__(self, config: Config, dtype: torch.dtype, for_gpu: bool) -> None:
         self.config, self.dtype, self.for_gpu, self.length = config, dtype, for_gpu, config.block_size
         with torch.device("meta"):
-            self.model: Any = models.blank_model(config, is_stand_in=True)[0]
+            self.model: Any = models.blank_model(config)
         freeze(self.model, config.freeze)
         self._traced: dict[int, int] = {}
         # In numbers, not bytes.

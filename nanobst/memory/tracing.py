@@ -17,10 +17,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanobst import hardware, models
+from nanobst import check, hardware, models
 from nanobst.batch import Batch, Inputs, named_losses
-from nanobst.fast import pair_loss
 from nanobst.nn import attention, chunked
+from nanobst.nn import fused_pairs as pair_loss
 from nanobst.training.optimizers import freeze
 
 TRACED_BLOCKS = 2
@@ -58,7 +58,8 @@ def sample_inputs(model: Any, rows: int, length: int) -> Inputs:
 @contextmanager
 def fake_twin(model: Any, **changes: Any) -> Iterator[Any]:
     """A model like this one, whose tensors have shapes and no contents. Use it inside the block."""
-    twin = models.blank_model(replace(model.config, compile=False, **changes), is_stand_in=True)[0]
+    twin = models.blank_model(replace(model.config, compile=False, **changes))
+    twin.checked = dict.fromkeys(check.declared_losses(twin), True)
     frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
     freeze(twin, [name for name, _ in twin.named_parameters() if name in frozen])
     fake = FakeTensorMode(allow_non_fake_inputs=True)

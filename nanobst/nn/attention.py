@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,20 +12,37 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from nanobst.config import Config
+from nanobst.nn.flop_counter import is_counting
+
 FLEX_FROM_LENGTH = 1024  # below this a dense mask is small
 MATMUL_UP_TO_LENGTH = 256
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class LastQueries(NamedTuple):
-    """A mask under which only the last N of the T positions ask, and get an answer."""
-
-    rows: Tensor  # (..., N, T)
-
-
-Mask = Tensor | BlockMask | LastQueries | None  # None is plain causal attention
+Mask = Tensor | BlockMask | None  # None is plain causal attention
 # (batch, head, query, key) -> may it attend?
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Causal:
+    """What `plan` has found out about a batch, so that `encode` need not wait for the device to look."""
+
+    crosses_documents: bool
+    lone_last: bool = False  # the last column is a lone EOS: how a BST encodes "nothing" in the same pass
+
+    def __bool__(self) -> bool:
+        """It only saves work, so an override of `encode` may pass on `mask or its_own`."""
+        return False
+
+
+class Layout(NamedTuple):
+    """Where the tokens of one forward pass stand. All its blocks share this."""
+
+    rotary: tuple[Tensor, Tensor] | None
+    mask: Mask
+    lone_last: bool
 
 
 class LayerCache(Protocol):
@@ -54,15 +72,6 @@ def crosses_documents(tokens: Tensor, used: Tensor, eos_id: int) -> bool:
     return bool((past_an_eos & used[:, 1:]).any())
 
 
-def planned(positions: Tensor, masked: bool, lone_last: bool = False) -> Tensor:
-    """These positions, noting what `plan` found out about them, so that `encode` need not wait for the device.
-
-    The note travels through any override of `encode`. A changed copy has none, and is looked at afresh.
-    """
-    vars(positions)["plan"] = masked, lone_last
-    return positions
-
-
 def suits_flex(device: torch.device, dtype: torch.dtype, length: int, head_size: int) -> bool:
     """Otherwise a dense mask is used. FlexAttention trains only on CUDA, and its kernel must fit in shared memory.
 
@@ -73,44 +82,46 @@ def suits_flex(device: torch.device, dtype: torch.dtype, length: int, head_size:
     return head_size * dtype.itemsize <= 256 and torch.cuda.get_device_properties(device).major >= 8
 
 
-def sees_previous(positions: Tensor, masked: bool | MaskFunction, heads: int) -> Tensor:
-    """(B, T): whether every head may attend to the column before."""
-    if not callable(masked):
-        return positions > 0
-    row, query, head = (torch.arange(n, device=positions.device) for n in (*positions.shape, heads))
-    allowed = masked(row[:, None, None], head[:, None], query, (query - 1).clamp(min=0))
-    return ((positions > 0)[:, None] & allowed).all(dim=1)
+def shift_tokens(x: Tensor, positions: Tensor, masked: bool | MaskFunction, heads: int) -> Tensor:
+    """Each position takes half of its channels from the token before it, if every head may attend to that one.
+
+    x is (B, T, C), or (B, T + 1, C) if it starts with a token that a cache has read already.
+    """
+    B, T = len(x), positions.size(1)
+    sees_previous = (positions > 0).expand(B, T)
+    if callable(masked):
+        row, head, query = (torch.arange(n, device=x.device) for n in (B, heads, T))
+        allowed = masked(row[:, None, None], head[:, None], query, (query - 1).clamp(min=0))
+        sees_previous = (sees_previous[:, None] & allowed).all(dim=1)
+    own, passed_on = x.tensor_split(2, dim=-1)
+    passed_on = F.pad(passed_on, (0, 0, 1, 0))[:, -T - 1 : -1] * sees_previous[:, :, None]
+    return torch.cat([own[:, -T:], passed_on], dim=-1)
 
 
-def custom_mask(allows: MaskFunction, positions: Tensor, heads: int, dtype: torch.dtype, flex: bool) -> Mask:
-    """Each token sees what `allows` says of its own document, which starts where `positions` (B, T) is 0."""
+def make_mask(
+    positions: Tensor, masked: bool | MaskFunction, config: Config, dtype: torch.dtype, training: bool
+) -> Mask:
+    """Each token sees its own document, which starts where `positions` (B, T) is 0: up to itself, or what the
+    function `masked` allows of it.
+    """
     (B, T), device = positions.shape, positions.device
-    document = (positions == 0).cumsum(dim=1)
+    document, heads = (positions == 0).cumsum(dim=1), config.n_head if callable(masked) else None
 
     def visible(b: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (document[b, query] == document[b, key]) & allows(b, head, query, key)
+        allowed = masked(b, head, query, key) if callable(masked) else key <= query
+        return (document[b, query] == document[b, key]) & allowed
 
-    if flex:
+    # FlexAttention is fast only when compiled, has no dropout, and hides its FLOPs from the counter.
+    flex = (
+        training and config.compile and not config.dropout and suits_flex(device, dtype, T, config.head_size)
+    )
+    if flex and (torch.compiler.is_compiling() or not is_counting()):
         return _block_mask_builder()(visible, B, heads, T, T, device=device)
-    b, head, index = (torch.arange(size, device=device) for size in (B, heads, T))
-    # `seen` is (B, 1 or heads, T, T).
-    seen = visible(b[:, None, None, None], head[:, None, None], index[:, None], index)
+    b, head, index = (torch.arange(size, device=device) for size in (B, heads or 1, T))
+    seen = visible(
+        b[:, None, None, None], head[:, None, None], index[:, None], index
+    )  # (B, 1 or heads, T, T)
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
-
-
-def document_mask(positions: Tensor, dtype: torch.dtype, flex: bool) -> Mask:
-    """Each token sees its own document up to itself. Built once and shared by all layers."""
-    B, T = positions.shape
-    index = torch.arange(T, device=positions.device)
-    start = index - positions  # (B, T)
-    if flex:
-
-        def visible(b: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (key >= start[b, query])
-
-        return _block_mask_builder()(visible, B, None, T, T, device=positions.device)
-    hidden = (index > index[:, None]) | (index < start[:, :, None])  # (B, T, T)
-    return torch.zeros(B, T, T, dtype=dtype, device=index.device).masked_fill_(hidden, -torch.inf)[:, None]
 
 
 @functools.cache
@@ -118,13 +129,26 @@ def _block_mask_builder() -> Callable[..., Any]:
     return torch.compile(create_block_mask)  # uncompiled, it would build the dense mask first
 
 
+def self_attention(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, cache: LayerCache | None, dropout: float
+) -> Tensor:
+    """q (B, heads, T, D) and k, v (B, kv_heads, T, D) -> (B, T, heads, D)."""
+    if cache is not None:
+        if layout.mask is not None:
+            raise NotImplementedError("the cache knows only causal attention")
+        return cache.attend(q, k, v).transpose(1, 2)
+    if not layout.lone_last:
+        return attend(q, k, v, layout.mask, dropout).transpose(1, 2)
+    y = attend(q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], layout.mask, dropout)
+    lone = v[:, :, -1:].repeat_interleave(q.size(1) // v.size(1), dim=1)  # it sees only itself
+    return torch.cat([y.transpose(1, 2), lone.transpose(1, 2)], dim=1)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, dropout: float) -> Tensor:
     """q (B, heads, T, D) and k, v (B, kv_heads, T, D) -> (B, heads, T, D)."""
     grouped = q.size(1) != k.size(1)
     if isinstance(mask, BlockMask):
         return flex_attention(q, k, v, block_mask=mask, enable_gqa=grouped)
-    if isinstance(mask, LastQueries):
-        q, mask = q[:, :, -mask.rows.size(-2) :], mask.rows
     if q.is_cpu and not grouped and _is_quicker_by_matmul(q, mask):
         return _attend_by_matmul(q, k, v, mask, dropout)
     if mask is not None:

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry
-
-from nanobst.config import Config
 
 
 class FlopCounter(TorchDispatchMode):
@@ -46,14 +43,8 @@ def is_counting() -> bool:
 
 @contextmanager
 def counting(model: Any) -> Iterator[FlopCounter]:
-    """Use it inside `check.rehearsal`, which restores the modules' configs."""
-    # The counter cannot see into FlexAttention, which only compiled models use, nor into fused recurrent layers.
-    for module in model.modules():
-        config = getattr(module, "config", None)
-        if module is not model and isinstance(config, Config) and config.compile:
-            module.config = replace(config, compile=False)
     with ExitStack() as undo:
-        if any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules()):
+        if any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules()):  # their kernels are opaque
             undo.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
             undo.enter_context(torch.backends.cudnn.flags(enabled=False))
         yield undo.enter_context(FlopCounter())

@@ -12,12 +12,12 @@ import torch
 
 from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
-from nanobst.fast import tiles
 from nanobst.randomness import mix, uniform
 
 GAP_SHIFT = 8
 NEAR_GAP = 12
 OPEN_GOAL_TOKENS = 24  # the mean distance between the cuts that end open goals
+TILE_SIDE = 8
 TILES_FROM_LENGTH = 128  # in shorter rows, too many tiles would be part empty
 # Kinds of pair. Where the window cut a document there is no EOS to pair with, so the last two use the empty state.
 USUAL, NEAR, CUT_RIGHT, CUT_LEFT = range(4)
@@ -76,7 +76,11 @@ def choose_pairs(
     if spans is not None:
         is_inside = (spans.start[chosen.row] < chosen.j) & (chosen.j <= spans.end[chosen.row])
         chosen = _Chosen(*(column[is_inside & (chosen.kind < CUT_RIGHT)] for column in chosen))
-    is_trained, gaps = _trained_halves(chosen, config), None
+    targets = _targets(chosen, tokens, config)
+    is_trained, gaps = (
+        _trained_halves(chosen, config) & (targets < config.vocab_size),
+        None,
+    )  # a model may add ids
     is_thinned = (
         min(config.bst_inner_pair_share, config.bst_inner_previous_share, config.bst_backward_pair_share) < 1
     )
@@ -90,7 +94,7 @@ def choose_pairs(
     else:
         prefix = chosen.row * S + chosen.i
         suffix = chosen.row * spans.width + (spans.end[chosen.row] - chosen.j).astype(np.int32)
-    pairs = _listed(prefix, suffix, _targets(chosen, tokens, config), weights, gaps)
+    pairs = _listed(prefix, suffix, np.minimum(targets, config.vocab_size - 1), weights, gaps)
     tallies = {
         "avg_valid_pairs": valid,
         "avg_sampled_pairs": len(pairs.prefix),
@@ -103,7 +107,7 @@ def choose_pairs(
         are_all and config.bst_pair_maximum_gap <= 0 and config.bst_previous_token_loss and gaps is None
     )
     if fill_tiles and S >= TILES_FROM_LENGTH and spans is None:
-        pairs = tiles.in_tiles(pairs, B, S + 1)
+        pairs = in_tiles(pairs, B, S + 1)
     return pairs, int(np.count_nonzero(terms)), tallies
 
 
@@ -270,3 +274,36 @@ def _draw_uniformly(lowest: np.ndarray, counts: np.ndarray, room: np.ndarray, se
         at.append(row * len(ends) + i)
         j.append(lowest[row, i] + chosen - (ends - counts[row])[i])
     return np.concatenate(at), np.concatenate(j)
+
+
+# ---- All pairs of a long row go in square tiles, whose gradients add up before they go back to the states
+
+
+def in_tiles(pairs: Pairs, rows: int, states: int) -> PlannedPairs:
+    """Single pairs as tiles. Each of the batch's `rows` has this many `states`."""
+    side, across = TILE_SIDE, -(-states // TILE_SIDE)
+    (row, prefix), suffix = np.divmod(pairs.prefix.numpy()[:, 0], states), pairs.suffix.numpy()[:, 0] % states
+    cell = (row * across + prefix // side) * across + suffix // side
+    used = np.bincount(cell, minlength=rows * across**2) > 0
+    place = ((used.cumsum() - 1)[cell] * side + prefix % side) * side + suffix % side
+    tile_row, *corners = np.unravel_index(np.flatnonzero(used), (rows, across, across))
+    edges = [np.minimum(corner[:, None] * side + np.arange(side), states - 1) for corner in corners]
+    arrays = [(tile_row[:, None] * states + edge).astype(np.int32) for edge in edges]
+    for values in pairs.targets.numpy(), pairs.weights.numpy():
+        arrays.append(np.zeros((len(tile_row), side, side, 2), values.dtype))
+        arrays[-1].reshape(-1, 2)[place] = values[:, 0, 0]
+    return PlannedPairs(*map(torch.from_numpy, arrays))
+
+
+def singly(pairs: Pairs, chosen: torch.Tensor) -> Pairs:
+    """The pairs of these tiles where `chosen` (n, side, side) is True, one by one."""
+    tile, i, j = chosen.nonzero().unbind(dim=1)
+    targets, weights = (t[tile, i, j, None, None] for t in (pairs.targets, pairs.weights))
+    return Pairs(pairs.prefix[tile, i, None], pairs.suffix[tile, j, None], targets, weights)
+
+
+def without_padding(pairs: Pairs) -> list[Pairs]:
+    """The full tiles, and the pairs of the others one by one. On a GPU, finding them would make the host wait."""
+    is_used = pairs.weights.any(dim=-1)
+    is_full = is_used.flatten(1).all(dim=1)
+    return [Pairs(*(t[is_full] for t in pairs)), singly(pairs, is_used & ~is_full[:, None, None])]

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanobst import check
 from nanobst.errors import warn
-from nanobst.fast import check, decodable
 from nanobst.nn import attention
 from nanobst.sampling.threads import threads_for
 from nanobst.sampling.windows import Network, Passage, Window, padded, passes, read_passages
@@ -187,16 +187,16 @@ def _cache_size(encoder: Any) -> int:
 
 def fits_cache(model: Any) -> bool:
     """A model may mix positions in a way that the cache knows nothing of. It then writes without one."""
-    answers = check.answers(model)
-    if decodable.CACHES not in answers:
-        with torch.inference_mode(False), torch.no_grad(), check.rehearsal(model):
-            text = decodable.made_up_row(model.eval()).tokens[0, :-1].tolist()
-            answers[decodable.CACHES] = all(
-                _reads_alike(model, bool(n), text) for n in range(len(model.encoders()))
-            )
-        if not answers[decodable.CACHES]:
+    if not model.use_cache:
+        return False
+    answers = model.checked
+    if "cache" not in answers:
+        with torch.inference_mode(False), torch.no_grad(), check.no_side_effects(model):
+            text = check.made_up_row(model.eval()).tokens[0, :-1].tolist()
+            answers["cache"] = all(_reads_alike(model, bool(n), text) for n in range(len(model.encoders())))
+        if not answers["cache"]:
             _warn_once(model.__class__)
-    return answers[decodable.CACHES]
+    return answers["cache"]
 
 
 def _reads_alike(model: Network, reverse: bool, text: list[int]) -> bool:
@@ -213,7 +213,7 @@ def _reads_alike(model: Network, reverse: bool, text: list[int]) -> bool:
         ]
     except (RuntimeError, IndexError, TypeError):  # it has a mask or shapes of its own, or takes no cache
         return False
-    return check.agree(torch.cat(cached[1:]), plain, decodable.tolerance(model))
+    return check.agree(torch.cat(cached[1:]), plain, check.tolerance(model))
 
 
 @functools.cache  # training checks a new copy of the model at each validation

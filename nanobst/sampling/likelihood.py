@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nanobst import check
 from nanobst.errors import UserError
-from nanobst.fast import decodable
 from nanobst.sampling.windows import Passage, read_passages
 from nanobst.sampling.writing_task import WritingTask, takes_goal
 
@@ -33,7 +33,7 @@ def likelihoods(
 ) -> list[Likelihood]:
     """Of each text, in the order of writing, as its task's continuation. The tasks share a model and a mode."""
     if tasks:
-        decodable.require(tasks[0].model)
+        check.require_decodable(tasks[0].model)
         if not takes_goal(tasks[0].model) and any(task.goal for task in tasks):
             raise UserError(
                 "this model's probabilities take no goal, which only its generate_batch reads; drop it"

@@ -22,6 +22,9 @@ class Network(Protocol):
     """What sampling needs of a model."""
 
     config: Config
+    checked: dict[str, bool]
+
+    def after_prompt(self, prompt: list[int]) -> list[int]: ...
 
     def parameters(self) -> Iterator[nn.Parameter]: ...
 

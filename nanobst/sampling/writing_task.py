@@ -15,9 +15,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nanobst import check
 from nanobst.config import SamplingMode
 from nanobst.errors import UserError
-from nanobst.fast import decodable
 from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
@@ -50,7 +50,7 @@ def check_request(model: Network, mode: str, has_goal: bool) -> None:
         if mode != "AR":
             raise UserError(f"this model writes through its own generate_batch; drop sampling_mode={mode}")
         return
-    decodable.require(model)
+    check.require_decodable(model)
     modes = typing.get_args(SamplingMode) if reads_both_ways(model) else ("AR", "beam")
     if mode not in modes:
         raise UserError(f"sampling_mode={mode} needs a BST; this GPT can use {' or '.join(modes)}")
@@ -91,7 +91,11 @@ class WritingTask:
         self.opening, self.closing = tokenizer.prompt_prefix, [eos] if tokenizer.goal_suffix else []
         if decoding.open_goal and goal:
             self.closing = []
-        sides, T, pinned = [prompt, self.closing + goal[::-1]], config.context_size, 0
+        sides, T, pinned = (
+            [prompt + model.after_prompt(prompt), self.closing + goal[::-1]],
+            config.context_size,
+            0,
+        )
         self.too_long = False
         if tokenizer.fim_id is not None and config.gpt_mode == "fim":
             if decoding.open_goal and goal and tokenizer.has_documents:
@@ -101,7 +105,9 @@ class WritingTask:
             goal, room = first_document(goal, eos), max(0, 3 * T // 4 - 2)  # the text keeps a quarter
             self.opening, self.too_long = [eos, *goal[:room], tokenizer.fim_id], len(goal) > room
             sides, pinned = [self.opening + last_document(prompt, eos), []], min(len(self.opening), T - 1)
-        self.too_long |= len(sides[0]) > T or len(sides[1]) > model.encoder_context(reverse=True)
+        self.too_long |= len(sides[0]) > model.encoder_context() or len(sides[1]) > model.encoder_context(
+            reverse=True
+        )
 
         near, far = sides[::-1] if self.reverse else sides
         near_size, far_size = model.encoder_context(self.reverse), model.encoder_context(not self.reverse)

@@ -139,13 +139,9 @@ def _flops_per_step(costs: Costs, row: Batch | None) -> int:
     """If every row is like this one or, by default, a full window of running text."""
     model, config = costs.model, costs.config
     inputs = model.plan(row, np.arange(1)) if row else tracing.sample_inputs(model, 1, config.block_size)
-    if (models.is_shipped(config) and not config.freeze and config.use_fused_kernels) or not models.is_ours(
-        type(model).flops
-    ):
-        return config.sequences_per_step * model.flops(inputs)
     inputs = without_tiles(inputs)
     with tracing.fake_twin(model) as twin:
-        return config.sequences_per_step * count(twin, inputs)
+        return config.sequences_per_step * max(count(twin, inputs), model.flops(inputs))
 
 
 def _plain_flops(costs: Costs) -> int:

@@ -84,7 +84,7 @@ def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkp
     if models.is_same_kind(source.config, config):
         models.check_tensors(source.shapes(), models.tensor_shapes(config), config.init_from, config)
         return source
-    model = models.constructed(config)[0]
+    model = models.blank_model(config, after_load=False)
     offered, wanted = start.shapes(), models.shapes_of(model.state_dict())
     taken = {
         name: name for name in wanted if name in offered and models.fits(name, offered[name], wanted[name])
@@ -116,7 +116,7 @@ def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkp
         return start
     weights = {name: start.model[old] for name, old in taken.items()}
     if hasattr(model, "after_load"):
-        weights = models.blank_model(config, weights)[0].state_dict()
+        weights = models.build_model(config, weights).state_dict()
     return Checkpoint(start.config, start.tokenizer, weights)
 
 
@@ -144,7 +144,7 @@ def refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) -> 
 
     While that layer is frozen, no other can learn to choose among them.
     """
-    model, _ = models.blank_model(config, is_stand_in=True)
+    model = models.blank_model(config)
     freeze(model, config.freeze)
     trains = any(p.requires_grad for p in model.lm_head.parameters())
     if trains or config.eval_only or "lm_head.weight" not in start.shapes():

@@ -13,7 +13,6 @@ import convert
 import nanobst
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
-from nanobst.fast import check
 from nanobst.nn.pairs import choose_spans
 
 
@@ -55,7 +54,7 @@ def test_loss_and_gradients_equal_the_plain_version(span, keys):
     plain = plain_models.next_token_loss(model, batch) + 0.3 * plain_pair_loss(model, batch)
     ours = loss_and_gradients(model, our_loss(model, batch)["loss"])
     torch.testing.assert_close(ours, loss_and_gradients(model, plain), atol=3e-5, rtol=1e-4)
-    assert all(check.answers(model)[name, True, True] for name in (check.FUSED, check.FUSED_BESIDE_PAIRS))
+    assert model.checked == {"fused tokens": True, "fused pairs": True}
 
 
 def test_a_span_is_a_whole_short_answer_or_any_part_of_a_long_one():

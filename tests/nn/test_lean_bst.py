@@ -13,7 +13,6 @@ from small_models import LEAN, SMALL, is_fused, loss_and_gradients, make, our_lo
 from torch.utils.flop_counter import FlopCounterMode
 
 from nanobst.errors import UserError
-from nanobst.fast import check
 from nanobst.nn.pairs import choose_pairs
 
 
@@ -65,11 +64,11 @@ def test_loss_and_gradients_equal_the_definition(keys, monkeypatch):
     for variant in (
         {"pair_batch_size": 7},
         {"use_fused_kernels": False},
-        {"refused": [check.FUSED]},
-        {"refused": [check.FUSED, check.ONE_HEAD_PASS]},
+        {"paths": ["one head pass"]},
+        {"paths": []},
     ):
-        model = make(**LEAN | keys | ({} if "refused" in variant else variant))
-        check.answers(model).update({(path, True, True): False for path in variant.get("refused", ())})
+        model = make(**LEAN | keys | ({} if "paths" in variant else variant))
+        model.checked = dict.fromkeys(variant.get("paths", model.checked), True)
         torch.testing.assert_close(
             loss_and_gradients(model, our_loss(model, batch)), expected, atol=2e-5, rtol=1e-4
         )
@@ -146,7 +145,7 @@ def test_validation_reads_whole_suffixes():
     assert our_loss(cut.eval(), batch) == our_loss(whole.eval(), batch)
 
 
-def test_logits_with_no_weight_are_not_made_and_flops_says_so():
+def test_logits_with_no_weight_are_not_made():
     model, batch = make(**LEAN, vocab_size=20000), random_batch(0, eos_rate=0)
     inputs = model.plan(batch, np.arange(4))
     assert is_fused(model)
@@ -155,4 +154,3 @@ def test_logits_with_no_weight_are_not_made_and_flops_says_so():
     with_weight = int((inputs.pairs.weights > 0).sum())
     assert with_weight < 1.5 * len(inputs.pairs.prefix)
     assert counter.get_total_flops() == pytest.approx(6 * with_weight * 16 * 20000, rel=0.05)
-    assert counter.get_total_flops() == pytest.approx(model.flops(inputs), rel=0.01)

@@ -11,9 +11,8 @@ from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random
 from benchmarks.reference import head_loss, reference_step
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.fast import pair_loss, tiles
 from nanobst.models import build_model
-from nanobst.nn import attention, chunked, pairs
+from nanobst.nn import attention, chunked, fused_pairs, pairs
 from nanobst.training.optimizers import build_optimizers
 
 FLAVOURS = [
@@ -75,9 +74,9 @@ def test_compiled_tiles_equal_the_definition_and_compute_no_padding(monkeypatch)
     found = loss_and_gradients(model, our_loss(model, batch))
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
-    chunks = pair_loss._chunks(model.plan(batch, np.arange(3)).pairs, batch.tokens, model.config)
+    chunks = fused_pairs._chunks(model.plan(batch, np.arange(3)).pairs, batch.tokens, model.config)
     weights = [own.weights[chunk] for own, chunk, _ in chunks]
-    assert [each.size(1) for each in weights] == [tiles.TILE_SIDE, 1]
+    assert [each.size(1) for each in weights] == [pairs.TILE_SIDE, 1]
     assert all(each.any(dim=-1).all() for each in weights)
 
 
@@ -141,7 +140,12 @@ def test_flex_mask_equals_the_dense_mask(monkeypatch):
     monkeypatch.setattr(attention, "_block_mask_builder", lambda: attention.create_block_mask)
     positions = attention.document_positions(random_batch(0, 2, 199, eos_rate=0.02).tokens, 0)
     q, k, v = torch.randn(2, 8, 200, 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2], dim=1)
-    masks = [attention.document_mask(positions, torch.float32, flex) for flex in (True, False)]
+    monkeypatch.setattr(attention, "suits_flex", lambda *_: True)
+    config = Config(compile=True)
+    masks = [
+        attention.make_mask(positions, True, config, torch.float32, training) for training in (True, False)
+    ]
+    assert isinstance(masks[0], attention.BlockMask)
     torch.testing.assert_close(*(attention.attend(q, k, v, mask, 0.0) for mask in masks))
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import plain_models
 import plain_objectives
 import pytest
@@ -11,7 +10,6 @@ import torch.nn.functional as F
 from runs import assert_same_run, column, finish, fit, keys_for, start
 from small_models import loss_and_gradients, make, our_loss, random_batch
 from test_models import FLAVOURS
-from torch.utils.flop_counter import FlopCounterMode
 
 import convert
 import nanobst
@@ -42,22 +40,6 @@ def test_loss_and_gradients_equal_the_formulas(name, keys, monkeypatch):
     plain = (plain_objectives.nextlat_loss if name == "nextlat" else plain_objectives.mtp_loss)(model, batch)
     ours = loss_and_gradients(model, our_loss(model, batch)["loss"])
     torch.testing.assert_close(ours, loss_and_gradients(model, plain), atol=3e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [*WITH_A_GPT_INSIDE.values(), {}, {"use_bst": True}, {"use_bst": True, "bst_backward_encoder": False}],
-)
-def test_flops_are_those_that_torch_counts(keys):
-    model, batch = make(**keys, block_size=64, n_embd=64), random_batch(0, length=64, eos_rate=0)
-    our_loss(model, batch)  # the check of the fused loss runs once
-    with (
-        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
-    ):
-        loss = our_loss(model, batch)
-        (loss["loss"] if isinstance(loss, dict) else loss).backward()
-    assert model.flops(model.plan(batch, np.arange(4))) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 @pytest.mark.parametrize("name", WITH_A_GPT_INSIDE)

@@ -12,7 +12,6 @@ from small_models import make, random_batch
 import nanobst
 from arch_speedrun import find_earlier
 from benchmarks import bars, speedrun
-from nanobst.fast import check, decodable
 from nanobst.user_files import shipped_models
 
 OURS = dict(arch="speedrun", file_keys={"bigram_rows": 37})
@@ -101,7 +100,7 @@ def test_every_objective_trains_all_its_parts_and_writes(tmp_path, stories, name
     for encoder in model.network.encoders():
         assert encoder.bigram_embedding.weight.any() and all(block.conv.any() for block in encoder.blocks)
     assert len(model.generate("the", length=4)[0].tokens) == 4
-    assert name == "diffusion" or check.answers(model.network)[decodable.CACHES]
+    assert name == "diffusion" or model.network.checked["cache"]
 
 
 @pytest.mark.parametrize("heads, token_shift", [("sequential", False), ("parallel", True)])
@@ -110,8 +109,8 @@ def test_searches_and_drafts_with_the_cache_equal_those_without(tmp_path, storie
     own = dict(model="mtp", token_shift=token_shift, max_iters=3, eval_iters=1, learning_rate=0.3)
     fit(tmp_path, stories, **ours(mtp_heads=heads, mtp_horizon=2), **own)
     cached, plain = (nanobst.load(tmp_path) for _ in range(2))
-    assert check.answers(cached.network)[decodable.CACHES]
-    check.answers(plain.network)[decodable.CACHES] = False
+    assert cached.network.checked["cache"]
+    plain.network.checked["cache"] = False
     prompts, keys = ["a", "a cat sat"], dict(temperature=0, length=10)  # the second outgrows the context
     for more in {}, dict(sampling_mode="beam", rollout_count=9, rollout_batch_size=4), dict(draft_tokens=2):
         fast, slow = (model.generate(prompts, **keys, **more) for model in (cached, plain))

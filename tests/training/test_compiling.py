@@ -11,9 +11,9 @@ from runs import column, fit
 from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 
 import train
-from nanobst.fast import token_loss
-from nanobst.fast.activations import gelu
 from nanobst.memory.tracing import sample_inputs
+from nanobst.nn import chunked as token_loss
+from nanobst.nn.layers import gelu
 
 
 @pytest.fixture

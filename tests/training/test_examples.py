@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from own_models import rows_file
-from runs import EXAMPLES, At, assert_same_run, column, finish, fit, keys_for, start
+from own_models import model_file, rows_file
+from runs import EXAMPLES, ROOT, At, assert_same_run, column, finish, fit, keys_for, start
+from small_models import make
 
 import convert
 import evaluate
@@ -16,7 +17,6 @@ import sample
 from nanobst.batch import Batch, named_losses
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
-from nanobst.fast import check, decodable
 
 CASES = EXAMPLES | {
     f"{arch} {model}": EXAMPLES[arch] | {"model": model}
@@ -61,7 +61,7 @@ def test_it_resumes_bit_for_bit_and_samples_what_it_trained(tmp_path, stories, n
         assert len(logits) == 1  # the whole answer in one pass
     else:
         assert model.score(written.generated, "the c").sum().item() == pytest.approx(trained, abs=1e-4)
-        assert check.answers(model.network)[decodable.CACHES]
+        assert model.network.checked["cache"]
 
 
 @pytest.mark.slow
@@ -201,10 +201,63 @@ def test_searches_and_drafts_with_the_cache_equal_those_without(tmp_path, storie
     )
     fit(tmp_path, stories, **EXAMPLES[arch], **own, max_iters=1)
     cached, plain = (nanobst.load(tmp_path, **EXAMPLES[arch]) for _ in range(2))
-    check.answers(plain.network)[decodable.CACHES] = False
+    plain.network.checked["cache"] = False
     prompts, keys = ["the", "a cat sat"], dict(temperature=0, max_new_tokens=12, min_new_tokens=12)
     for more in {}, dict(sampling_mode="beam", rollout_count=9, rollout_batch_size=4), dict(draft_tokens=2):
         ours, theirs = (
             [s.tokens for s in model.generate(prompts, **keys, **more)] for model in (cached, plain)
         )
         assert ours == theirs
+
+
+PROMPTED = {name: str(ROOT / f"examples/{name}.py") for name in ("pause", "latent_thoughts")}
+
+
+@pytest.mark.parametrize("arch", ["llama", "speedrun"])
+@pytest.mark.parametrize("name", PROMPTED)
+@pytest.mark.mostly_slow(3)
+def test_tokens_added_to_a_prompt_are_there_in_training_and_in_sampling(tmp_path, stories, name, arch):
+    own = dict(model=PROMPTED[name], arch=arch)
+    final = fit(tmp_path / "run", rows_file(tmp_path, longest=7), **own, init_std=0.3, token_shift=True)
+    assert "val_accuracy" in final and "val_self_reported" not in final
+    model = nanobst.load(tmp_path / "run", model=PROMPTED[name])
+    network, [written] = model.network, model.generate("abc=", length=5, temperature=1)
+    prompt = model.tokenizer.encode_prompt("abc=")
+    is_answer = torch.arange(1, len(prompt) + 5)[None] >= len(prompt)
+    batch = Batch(torch.tensor([prompt + written.tokens]), is_answer, is_answer)
+    longer = network.with_longer_prompts(batch)
+    assert longer.tokens[0].tolist() == prompt + network.after_prompt(prompt) + written.tokens
+    with_them, without = (-network(network.plan(each, np.zeros(1))).item() for each in (longer, batch))
+    assert written.score == pytest.approx(with_them, abs=1e-3) and abs(with_them - without) > 0.01
+    with pytest.raises(UserError, match="running text"):
+        fit(tmp_path / "text", stories, **own)
+
+
+def test_a_latent_thought_reads_the_state_before_it():
+    model = make(model=PROMPTED["latent_thoughts"], file_keys={"thoughts": 2})
+    tokens = torch.tensor([[3, 4, 11, 11, 5]])
+    x = model.embed(tokens.clamp(max=10)).detach()
+    for slot in 2, 3:
+        x[:, slot] = model.feedback(
+            model.encoder(x[:, :slot], torch.arange(slot)[None], False)[:, -1]
+        ).detach()
+    torch.testing.assert_close(model.encode(tokens), model.encoder(x, torch.arange(5)[None], False))
+
+
+@pytest.mark.parametrize("base", ["BST", "JointBST", "NextLat", "MTP"])
+@pytest.mark.mostly_slow
+def test_unscored_ids_of_a_models_own_pass_through_every_loss(tmp_path, base):
+    source = f"""
+        from model_joint_bst import JointBST
+        from model_mtp import MTP
+        from model_nextlat import NextLat
+
+        class Mine({base}):
+            def after_prompt(self, prompt): return [self.config.vocab_size] * 2
+            def embed(self, tokens): return super().embed(tokens % self.config.vocab_size)
+    """
+    keys = dict(
+        model=model_file(tmp_path, source), bst_single_gap_prediction_mode="next_token", block_size=20
+    )
+    final = fit(tmp_path / "run", rows_file(tmp_path, longest=7), **keys, max_iters=2)
+    assert final["train_loss"] < 10 and final["val_bits_per_byte"] < 10 and "val_accuracy" in final

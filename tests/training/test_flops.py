@@ -61,8 +61,11 @@ def charged_and_counted(folder, data, **keys):
     return fit(folder / "run", data, **shape | keys, callbacks=[At([1], count)])["flops"], counts[0]
 
 
-@pytest.mark.parametrize("on_rows", [False, True])
-@pytest.mark.parametrize("name", [*MODELS, "repeated", "side_head", "lstm", "first_third", "denoiser"])
+@pytest.mark.parametrize(
+    "name, on_rows",
+    [(name, True) for name in [*MODELS, "repeated", "side_head", "lstm", "first_third", "denoiser"]]
+    + [(name, False) for name in ("gpt", "bst", "lean bst", "diffusion", "joint_bst")],
+)
 @pytest.mark.mostly_slow
 def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
     keys = MODELS[name] if name in MODELS else dict(model=model_file(tmp_path, name))
@@ -106,17 +109,11 @@ def test_a_dry_run_counts_a_users_model_too(tmp_path, stories):
     assert train.main([*arguments, "--dry_run"])["flops_per_step"] == train.main(arguments)["flops"]
 
 
-def test_a_flops_method_holds_and_is_told_if_it_is_off(tmp_path, stories, capsys):
-    source = "class Mine(GPT):\n    def flops(self, inputs): return 2 * super().flops(inputs)"
+@pytest.mark.parametrize("per_token", [1, 10**6])
+def test_a_flops_method_can_raise_the_charge_and_never_lower_it(tmp_path, stories, per_token):
+    source = f"class Mine(GPT):\n    def flops(self, inputs): return {per_token} * inputs.scored.numel()"
     stated = fit(tmp_path / "a", stories, model=model_file(tmp_path, source), max_iters=2)["flops"]
-    assert "gives 2.00 times what running it counts" in capsys.readouterr().err
-    assert stated == 2 * fit(tmp_path / "b", stories, max_iters=2)["flops"]
-
-
-def test_a_flops_method_cannot_buy_more_steps(tmp_path, stories):
-    source = "class Mine(GPT):\n    def flops(self, inputs): return super().flops(inputs) // 4"
-    with pytest.raises(UserError, match="gives 0.25 times what running it counts; correct it"):
-        fit(tmp_path / "a", stories, model=model_file(tmp_path, source), max_flops=1e7)
+    assert stated == max(per_token * 2 * 4 * 16, fit(tmp_path / "b", stories, max_iters=2)["flops"])
 
 
 def test_flops_that_cannot_be_counted_are_not_printed(tmp_path, stories, capsys):

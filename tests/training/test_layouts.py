@@ -23,8 +23,8 @@ from small_models import random_batch
 import train
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.fast import pair_loss
 from nanobst.memory.costs import Costs, Spread, share_of_step
+from nanobst.nn import fused_pairs as pair_loss
 from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
 

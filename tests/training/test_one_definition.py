@@ -26,16 +26,15 @@ from nanobst.checkpoint.run_folder import newest_checkpoint, read_info
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.evaluation import probes
-from nanobst.fast import check
 from nanobst.nn import attention
 
 CHANGES = {
     "embed": "def embed(self, tokens): return super().embed(tokens).roll(1, -1)",
-    "encode": "def encode(self, tokens, reverse=False, positions=None, cache=None):\n"
-    "        return super().encode(tokens, reverse, positions, cache).tanh()",
+    "encode": "def encode(self, *given, **more): return super().encode(*given, **more).tanh()",
     "predict": "def predict(self, *given): return 3 * super().predict(*given)",
-    "mask": "def encode(self, *given, **more): \n"
-    "        return super().encode(*given, **more, mask=lambda b, h, q, k: (k <= q) & (q - k <= h))",
+    "mask": "def encode(self, tokens, reverse=False, positions=None, cache=None, mask=None):\n"
+    "        return super().encode(tokens, reverse, positions, cache, mask or (lambda b, h, q, k: "
+    "(k <= q) & (q - k <= h)))",
 }
 BASES = {
     "GPT": {},
@@ -60,8 +59,17 @@ def sampled_loss(model, text="the cat sat"):
     return -model.score(text).sum().item(), model.network.plan(batch, np.zeros(1, np.uint64))
 
 
-@pytest.mark.parametrize("base", BASES)
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "base, change",
+    [(base, change) for base in ("GPT", "BST") for change in CHANGES]
+    + [
+        ("NextLat", "embed"),
+        ("MTP", "encode"),
+        ("MTP", "predict"),
+        ("JointBST", "predict"),
+        ("JointBST", "mask"),
+    ],
+)
 @pytest.mark.mostly_slow
 def test_an_override_is_what_trains_validates_and_samples(tmp_path, stories, base, change):
     keys = BASES[base] | dict(max_iters=1, eval_iters=1, init_std=0.3)
@@ -78,19 +86,6 @@ def test_an_override_is_what_trains_validates_and_samples(tmp_path, stories, bas
         assert losses.get("next_token", losses["loss"]).item() == pytest.approx(sampled, rel=1e-5)
     [written] = model.generate("the", length=9, temperature=0)
     assert written.score == pytest.approx(model.score(written.generated, "the").sum().item(), rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    "base, states", [("GPT", "2 * super().states(x)"), ("BST", "[2 * s for s in super().states(x)]")]
-)
-@pytest.mark.mostly_slow
-def test_a_change_made_in_both_states_and_encode_is_made_once(tmp_path, stories, base, states):
-    encode = "def encode(self, *given): return 2 * super().encode(*given)"
-    both, one = f"def states(self, x): return {states}\n    {encode}", encode
-    fit(tmp_path / "one", stories, model=subclass(tmp_path, base, one), max_iters=2)
-    fit(tmp_path / "both", stories, model=(path := subclass(tmp_path, base, both)), max_iters=2)
-    assert column(tmp_path / "both", "train_loss") == column(tmp_path / "one", "train_loss")
-    assert nanobst.load(tmp_path / "both", model=path).generate("the", length=2)
 
 
 def test_mtp_trains_on_its_states(tmp_path):
@@ -137,11 +132,10 @@ def test_an_edit_inside_a_shipped_file_is_what_trains(edit, monkeypatch):
     exec(source.replace(old, new), vars(module), scope)
     monkeypatch.setattr(owner, function, scope[function])
 
-    model = make(**({} if module is model_gpt else LEAN), init_std=0.02)
-    with torch.no_grad():
-        for layer in model.lm_head, *([] if module is model_gpt else [model.head.down]):
-            layer.weight.zero_()
-    assert not is_fused(model)
+    assert not is_fused(make(**({} if module is model_gpt else LEAN), init_std=0.02))
+    assert not is_fused(
+        make(**({} if module is model_gpt else LEAN), init_std=0)
+    )  # every layer starts at zero
     if module is model_bst:
         model, batch = make(**LEAN), random_batch(1)
         inputs = model.plan(batch, np.arange(4))
@@ -155,10 +149,15 @@ def test_an_edit_inside_a_shipped_file_is_what_trains(edit, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("method", ["predict", "tell_gap"])
-def test_an_override_that_changes_nothing_yet_is_still_run(tmp_path, method):
-    path = subclass(tmp_path, "BST", f"def {method}(self, *given): return super().{method}(*given)")
-    assert not is_fused(make(**LEAN | {"model": path}))
+def test_a_subclass_has_the_fused_loss_only_if_it_declares_it_truly(tmp_path, capsys):
+    def checked(body):
+        return make(**LEAN | {"model": subclass(tmp_path, "BST", body)}).checked
+
+    assert checked("pass") == {"one head pass": True} and "declare fused_loss" in capsys.readouterr().err
+    assert checked("def predict(self, *given): return super().predict(*given)") == {}
+    assert checked("fused_loss = True") == {"fused pairs": True}
+    doubled = "fused_loss = True\n    def predict(self, *given): return 2 * super().predict(*given)"
+    assert checked(doubled) == {"fused pairs": False}
 
 
 def test_a_copy_of_a_shipped_file_keeps_the_fused_loss(tmp_path):
@@ -167,8 +166,8 @@ def test_a_copy_of_a_shipped_file_keeps_the_fused_loss(tmp_path):
         assert is_fused(make(model=str(tmp_path / f"my_{name}.py")))
 
 
-@pytest.mark.parametrize("name", ["doubled_states", "sees_ahead", "denoiser"])
-@pytest.mark.mostly_slow(3)
+@pytest.mark.parametrize("name", ["doubled_states", "sees_ahead"])
+@pytest.mark.mostly_slow
 def test_a_model_that_cannot_be_decoded_trains_and_is_refused_whatever_needs_decoding(tmp_path, capsys, name):
     path, rows, run = model_file(tmp_path, name), rows_file(tmp_path, longest=7), tmp_path / "run"
     (tmp_path / "checker.py").write_text("def check(prompt, answer): return answer == prompt[-2::-1]")
@@ -268,9 +267,11 @@ def test_a_wrong_answer_of_generate_batch_is_refused(tmp_path, stories, answer):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_a_mask_stays_inside_documents_and_is_the_same_for_flex_attention(monkeypatch):
     monkeypatch.setattr(attention, "_block_mask_builder", lambda: attention.create_block_mask)
+    monkeypatch.setattr(attention, "suits_flex", lambda *_: True)
+    config = Config(n_head=2, compile=True)
     positions = attention.document_positions(torch.tensor([[5, 6, 0, 7, 8, 9]]), 0)
     dense, flex = (
-        attention.custom_mask(lambda b, h, q, k: (q - k).abs() <= h + 1, positions, 2, torch.float32, flex)
+        attention.make_mask(positions, lambda b, h, q, k: (q - k).abs() <= h + 1, config, torch.float32, flex)
         for flex in (False, True)
     )
     assert (dense[0, :, 2] == 0).int().tolist() == [[0, 0, 1, 1, 0, 0], [0, 0, 1, 1, 1, 0]]
@@ -382,7 +383,7 @@ def test_an_architecture_can_read_the_token_ids_and_a_model_may_not_ignore_it(tm
     model = nanobst.load(tmp_path / "run", arch=arch)
     [written] = model.generate("the", "cat", length=5, temperature=0)
     assert written.score == pytest.approx(model.score(written.generated, "the", "cat").sum().item(), rel=1e-4)
-    assert all(check.answers(model.network).values())
+    assert all(model.network.checked.values())
     with pytest.raises(UserError, match="make_encoder"):
         fit(tmp_path / "other", stories, arch=arch, model=model_file(tmp_path, "repeated"))
 

@@ -22,7 +22,7 @@ from nanobst.batch import Batch
 from nanobst.checkpoint.run_folder import newest_checkpoint, read_pointer
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
-from nanobst.models import blank_model, build_model
+from nanobst.models import build_model
 
 ORDER, GATED = (str(ROOT / f"examples/{name}.py") for name in ("token_order", "gated_head"))
 SMALL = dict(
@@ -39,6 +39,9 @@ class Mine(GPT):
         self.added, self.zeroed = nn.Linear(50, 40), nn.Linear(5, 5)
         nn.init.zeros_(self.zeroed.weight)
         self.lm_head.weight.data.mul_(3)
+        self.init_weights()
+        self.as_torch_makes_it = nn.Linear(50, 40)
+        self.projection = torch.randn(3)
 
     def predict(self, forward, backward=None, reverse=False):
         return self.lm_head(forward * self.ramp) * self.scalar * self.unsaved[0] + self.zeros.sum()
@@ -71,26 +74,35 @@ def test_what_init_sets_is_what_trains_and_samples(tmp_path, stories):
     )
     for name, tensor in plain.items():
         assert torch.equal(mine[name], tensor * 3 if name == "lm_head.weight" else tensor)
-    assert nanobst.load(tmp_path / "mine", model=path).network.unsaved.tolist() == [3, 4]
+    assert mine["as_torch_makes_it.weight"].std().item() == pytest.approx(150**-0.5, rel=0.1)
+    loaded = nanobst.load(tmp_path / "mine", model=path).network
+    assert loaded.unsaved.tolist() == [3, 4]
+    assert torch.equal(loaded.projection, build_model(loaded.config).projection)
 
 
-def test_large_weights_stay_blank_unless_init_uses_them(tmp_path):
-    model, blank = blank_model(Config(**SMALL, model=model_file(tmp_path, WITH_STATE)))
-    real = {name for name, _ in model.named_parameters()} - set(blank)
-    assert real == {"zeros", "scalar", "drawn", "zeroed.weight", "zeroed.bias", "lm_head.weight"}
-    assert torch.nn.Linear(9, 9).weight.std() > 0.1  # torch's own defaults are back
+def test_init_runs_once_in_a_training_run(tmp_path, stories):
+    class Counted(model_gpt.GPT):
+        built = []
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.built.append(self.lm_head.weight.std().item())
+
+    nanobst.train(keys_for(tmp_path, stories, max_iters=1), model=Counted)
+    assert Counted.built == pytest.approx([0.02], rel=0.2)
 
 
 def test_an_edit_inside_a_block_keeps_its_values(monkeypatch):
     def init(self, config, original=model_gpt.Block.__init__):
         original(self, config)
         self.gain = torch.nn.Parameter(torch.zeros(4))
-        torch.nn.init.zeros_(self.mlp.down.weight)
+        self.mlp.down.weight.data.zero_()
+        torch.nn.init.normal_(self.attn.out.weight, std=5)
 
     monkeypatch.setattr(model_gpt.Block, "__init__", init)
     block = build_model(Config(**SMALL)).blocks()[0]
     assert not block.gain.any() and not block.mlp.down.weight.any() and block.mlp.up.weight.all()
-    assert not model_gpt.GPT(Config(**SMALL)).blocks()[0].gain.any()
+    assert block.attn.out.weight.std() > 4 and block.attn.qkv.weight.std() < 0.4
 
 
 HEAD_EDITS = {

@@ -1,6 +1,6 @@
 """The BST's pair loss, fused: the head's forward and backward passes by hand, a chunk of pairs at a time.
 
-It repeats model_bst.py's PairHead and pair_losses, and is used only where `check` finds that it equals them.
+It repeats model_bst.py's PairHead and pair_losses, and is used only where check.py finds that it equals them.
 """
 
 from collections.abc import Iterator
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from nanobst.batch import Pairs, PlannedPairs
 from nanobst.config import Config
-from nanobst.fast import tiles
-from nanobst.fast.token_loss import (
+from nanobst.nn.chunked import (
+    WithGradients,
     compiled,
     cross_entropy_and_gradient,
     of_any_length,
     padded_logits,
     padded_weight,
+    rows_per_chunk,
 )
-from nanobst.nn.chunked import WithGradients, rows_per_chunk
+from nanobst.nn.pairs import without_padding
 
 PAIRS_PER_CHUNK = {"cpu": 1024, "other": 32768}
 
@@ -128,7 +129,7 @@ def _tile_chunk(tables: list[Tensor], prefix: Tensor, suffix: Tensor, gaps: Tens
 def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[Pairs, slice, int | None]]:
     """Runs of tiles of about equal length, each with the one half that it trains, if it is only one."""
     compiles_tiles_on_cpu = config.compile and x.is_cpu and pairs.prefix.size(1) > 1
-    for own in tiles.without_padding(pairs) if compiles_tiles_on_cpu else [pairs]:
+    for own in without_padding(pairs) if compiles_tiles_on_cpu else [pairs]:
         halves = (own.next_only, own.previous_only) if isinstance(own, PlannedPairs) else (0, 0)
         start, side = 0, own.prefix.size(1)
         for count, half in zip((len(own.prefix) - sum(halves), *halves), (None, 0, 1), strict=True):
@@ -139,24 +140,23 @@ def _chunks(pairs: Pairs, x: Tensor, config: Config) -> Iterator[tuple[Pairs, sl
             start += count
 
 
-def pair_cross_entropy(
-    f: Tensor,  # (N, C) forward states
-    b: Tensor,  # (N, C) backward states
-    pairs: Pairs,
-    scale: Tensor | float,
-    up: nn.Linear,
-    down: nn.Linear,
-    norm: nn.LayerNorm | nn.RMSNorm | None,
-    lm_head: nn.Linear,
-    config: Config,
-    gap_table: Tensor | None = None,  # (G + 1, 2C): row g is added to [f; b] where `pairs.gaps` is g
-) -> Tensor:
-    """The weighted loss of the BST's head over `pairs`."""
+def pair_cross_entropy(model: Any, f: Tensor, b: Tensor, pairs: Pairs, scale: Tensor | float) -> Tensor:
+    """The weighted loss of a BST's head over `pairs` of (N, C) states."""
+    config, lm_head, up, down, norm = (
+        model.config,
+        model.lm_head,
+        model.head.up,
+        model.head.down,
+        model.head.norm,
+    )
     # The first layer is linear in [f; b]: two products per token here, and only an addition per pair.
     C = f.size(1)
     tables = [F.linear(f, up.weight[:, :C], up.bias), f, F.linear(b, up.weight[:, C:]), b]
-    gaps = None if gap_table is None else getattr(pairs, "gaps", None)
-    if gap_table is not None and gaps is not None:
+    gaps = None if model.gap_embedding is None else getattr(pairs, "gaps", None)
+    if gaps is not None:
+        gap_table = F.pad(
+            model.gap_embedding.weight, (0, 0, 1, 0)
+        )  # row g is added to [f; b] where the gap is g
         tables += [F.linear(gap_table, up.weight), gap_table]
     gain, norm_bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
     trained_lm_head = lm_head.weight if lm_head.weight.requires_grad else None
