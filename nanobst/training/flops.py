@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nanobst import check, hardware
 from nanobst.batch import Batch, Inputs, named_losses, unpadded_lengths
@@ -32,8 +33,7 @@ SHORT_ROW = 512  # tokens after context_length; two such rows fit wherever train
 
 def sizes(model: Any, inputs: Inputs, rates: Rates) -> dict[str, int]:
     """What a batch's cost depends on, the likeliest first. These add up over batches and ranks."""
-    assert inputs.unpadded_lengths is not None
-    n = inputs.unpadded_lengths.numpy()
+    n = (_lengths(model, inputs) if inputs.unpadded_lengths is None else inputs.unpadded_lengths).numpy()
     found = {"tokens": int(n.sum()), "_tokens squared": int(n @ n), "_rows": int(np.count_nonzero(n))}
     found |= (
         inputs.tallies | {"terms": inputs.count} | {f"_terms of {k}": v for k, v in inputs.counts.items()}
@@ -52,10 +52,13 @@ def is_tally(name: str) -> bool:
     return not name.startswith("_") and name not in ("terms", "tokens", "flops", "loss", "grad_norm", "stop")
 
 
+def _lengths(model: Any, inputs: Inputs) -> Tensor:
+    return unpadded_lengths(inputs.tokens, inputs.scored, model.config.eos_id) * inputs.scored.any(dim=1)
+
+
 def _stated(model: Any, inputs: Inputs) -> int:
     """What the model's own `flops` method gives, on the rows of each length without their padding."""
-    total = 0
-    lengths = unpadded_lengths(inputs.tokens, inputs.scored, model.config.eos_id) * inputs.scored.any(dim=1)
+    total, lengths = 0, _lengths(model, inputs)
     for length in filter(None, lengths.unique().tolist()):
         rows = lengths == length
         total += model.flops(

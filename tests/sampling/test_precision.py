@@ -47,7 +47,8 @@ def test_with_bfloat16_blocks_scores_and_greedy_tokens_are_those_of_float32(keys
     [
         "def predict(self, *given): return super().predict(*given)",
         "def predict(self, x, *_): return x @ self.lm_head.weight.T",
-        "def __init__(self, c): super().__init__(c); self.lm_head = nn.Linear(c.n_embd, c.vocab_size, False)",
+        "def __init__(self, c): super().__init__(c); self.lm_head = nn.Linear(c.n_embd, c.vocab_size, False)"
+        "; self.init_weights()",
     ],
 )
 def test_a_models_own_last_layers_are_as_exact_as_a_gpts(tmp_path, body):
