@@ -13,6 +13,7 @@ gpt2*, or hf:NAME_OR_FOLDER.
 Of a GPT with extra layers, all but single take that plain GPT, if it gives the same logits.
 """
 
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,23 +41,44 @@ if __name__ == "__main__":
     before_imports(Options, __doc__)
 
 from nanobst import models, user_files
-from nanobst.checkpoint.format import Checkpoint, write_weights
+from nanobst.checkpoint import run_folder
+from nanobst.checkpoint.format import Checkpoint, is_sharded, write_weights
 from nanobst.errors import UserError, run_script, say
-from nanobst.interop.destinations import check_destinations
-from nanobst.interop.export_hf import OUTRANKING_FILES, hf_files, write_hf
+from nanobst.interop.export_hf import HF_FILES, write_hf
 from nanobst.interop.export_llama2c import llama2c_files, write_llama2c
-from nanobst.interop.opening import open_model
+from nanobst.interop.import_checkpoints import MICROSOFT_SETTINGS
+from nanobst.interop.opening import hub_name, open_model
 from nanobst.interop.plain_gpt import plain_gpt
 from nanobst.overrides import read_command
 from nanobst.tokenizer.kinds import load_tokenizer
 
+RUN_MARKS = (*run_folder.POINTERS, ".lock", MICROSOFT_SETTINGS)
+RUN_FILES = (*RUN_MARKS, run_folder.NANOGPT_CHECKPOINT, run_folder.INFO, "config.json", "metrics.csv")
+
 
 def files_to_write(to: str, out: Path) -> list[Path]:
     if to in ("single", "gpt"):
-        if out.is_dir():
-            raise UserError(f"--to={to} writes one file, and {out} is a folder; try --out={out / 'model.pt'}")
         return [out]
-    return hf_files(out) if to == "hf" else llama2c_files(out)
+    return [out / name for name in HF_FILES] if to == "hf" else llama2c_files(out)
+
+
+def check_destination(file: Path, inputs: list[str]) -> None:
+    """What the model is read from, and a run's own files, are never replaced."""
+    read = [Path(name).expanduser() for name in inputs if name]
+    for path in Path(os.path.realpath(file.parent), file.name), Path(os.path.realpath(file)):  # of a link
+        folder = path.parent
+        if run_folder.holds_a_run(folder) or any((folder / mark).exists() for mark in RUN_MARKS):
+            pointed = [run_folder.read_pointer(folder, pointer) for pointer in run_folder.POINTERS]
+            if path.name.lower() in RUN_FILES or run_folder.step_in_name(path) >= 0 or path in pointed:
+                raise UserError(f"{file} belongs to the run in {folder}; choose another --out")
+            holders = [path]  # a name of one's own in a run's folder is fine
+        else:
+            holders = [path, folder]
+        is_input = path.exists() and any(one.exists() and one.samefile(p) for one in read for p in holders)
+        if is_input or is_sharded(folder):
+            raise UserError(f"{file} is the source itself, or part of a checkpoint; choose another --out")
+        if path.is_dir():
+            raise UserError(f"{file} is a folder, where a file has to go; choose another --out")
 
 
 def write_single(out: Path, checkpoint: Checkpoint, model: str = "", arch: str = "") -> None:
@@ -78,26 +100,24 @@ def write_single(out: Path, checkpoint: Checkpoint, model: str = "", arch: str =
 def main(argv: list[str]) -> None:
     sources, options = read_command(Options, argv, __doc__)
     if len(sources) != 1 or not options.out:
-        raise UserError(
-            "give one checkpoint and where to write it, as in: convert.py out --to=hf --out=my-model"
-        )
+        raise UserError("give one checkpoint and where to write it, as in: convert.py out --to=hf --out=mine")
     out = Path(options.out).expanduser()
     files = files_to_write(options.to, out)
-    removed = [out / name for name in OUTRANKING_FILES] if options.to == "hf" else []
-    check_destinations(files + removed, sources[0], options.tokenizer, options.overwrite)
+    for file in files:
+        check_destination(file, [hub_name(sources[0]) or sources[0], options.tokenizer])
+    if not options.overwrite and (existing := list(filter(os.path.lexists, files))):
+        raise UserError(f"{existing[0]} exists; choose another --out, or pass --overwrite")
 
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     checkpoint = open_model(sources[0], options.n_head, tokenizer, options.eos_id)
-    if options.to == "hf":
-        write_hf(out, plain_gpt(checkpoint, options.model, options.arch))
-    elif options.to == "llama2c":
-        write_llama2c(out, plain_gpt(checkpoint, options.model, options.arch))
-    elif options.to == "gpt":
-        if (gpt := plain_gpt(checkpoint, options.model, options.arch)).config.use_bst:
-            raise UserError("a BST holds no plain GPT that predicts as it does; use --to=single")
-        write_single(out, gpt)
-    else:
+    if options.to == "single":
         write_single(out, checkpoint, options.model, options.arch)
+    else:
+        gpt = plain_gpt(checkpoint, options.model, options.arch)
+        if gpt.config.use_bst:
+            raise UserError("a BST holds no plain GPT that predicts as it does; use --to=single")
+        write = write_hf if options.to == "hf" else write_llama2c if options.to == "llama2c" else write_single
+        write(out, gpt)
     say(f"wrote {out if options.to == 'hf' else ' and '.join(map(str, files))}")
 
 

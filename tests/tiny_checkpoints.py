@@ -9,7 +9,7 @@ from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.models import build_model, model_from_weights
-from nanobst.tokenizer.kinds import char_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer
 
 TEXT = "".join(f"The cat sat on mat {i % 7}, and the dog's bowl was {i % 3} feet away.\n" for i in range(200))
 QUICK_RUN = [
@@ -20,7 +20,7 @@ QUICK_RUN = [
 
 def random_checkpoint(tokenizer=None, **keys):
     """Norms and biases are random too, so that mixing two of them up changes the logits."""
-    tokenizer = tokenizer or char_tokenizer(sorted(set(TEXT)))
+    tokenizer = tokenizer or CharTokenizer(sorted(set(TEXT)))
     shape = dict(n_layer=2, n_head=4, n_embd=32, block_size=32, compile=False)
     config = Config(**(shape | {"vocab_size": tokenizer.vocab_size, "eos_id": tokenizer.eos_id} | keys))
     return Checkpoint(config, tokenizer, randomised(build_model(config)).state_dict())

@@ -5,25 +5,12 @@ from pathlib import Path
 
 from nanobst import user_files
 from nanobst.checkpoint.format import Checkpoint
-from nanobst.errors import UserError
-from nanobst.tokenizer.model_files import Repository
 
-PEFT_SETTINGS = "adapter_config.json"
 # The lines of examples/lora.py that say what an adapter computes.
 LORA_LINES = {
     b"self.base, self.scale = base, keys.lora_alpha / keys.lora_rank",
     b"return self.base(x) + self.scale * self.b(self.a(x))",
 }
-
-
-def refuse_peft_adapter(repository: Repository) -> None:
-    """peft has dozens of methods and options, so only peft can be trusted to merge one."""
-    if repository.find(PEFT_SETTINGS):
-        raise UserError(
-            f"{repository.name} holds a peft adapter ({PEFT_SETTINGS}); to merge it, keep its adapter_* files in "
-            "ADAPTER, apart from the model BASE, run peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM"
-            ".from_pretrained(BASE), ADAPTER).merge_and_unload().save_pretrained('merged'), and add the tokenizer"
-        )
 
 
 def lora_layers(source: Checkpoint) -> list[str]:

@@ -1,6 +1,7 @@
 """Write a folder that `transformers` loads, model and tokenizer, with no custom code."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,32 +12,21 @@ from torch import Tensor
 from nanobst import atomic
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.errors import UserError, first_line, require, say
-from nanobst.interop.export_tokenizer import to_tokenizers
-from nanobst.interop.hf_config import LLAMA3_ROPE
-from nanobst.interop.weight_names import GPT2, LLAMA, to_theirs, transpose_conv1d
-from nanobst.tokenizer.conventions import listed_ids
+from nanobst.interop.weight_names import GPT2, LLAMA, LLAMA3_ROPE, mlp_width, to_theirs, transpose_conv1d
+from nanobst.tokenizer.base import BYTE_OF_CHAR, EOS, FIM, Tokenizer
+from nanobst.tokenizer.vocabularies import listed_ids
 
-# config.json comes last, so that a folder that was cut short does not pass for a model.
-FILES = (
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "generation_config.json",
-    "config.json",
-)
-# Left in the folder by an earlier model, these would count for more than what we write.
-OUTRANKING_FILES = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
-
-
-def hf_files(out: Path) -> list[Path]:
-    return [out / name for name in FILES]
+# The last three are only removed: if an earlier model left them, they would count for more than ours.
+HF_FILES = (
+    "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "generation_config.json",
+    "chat_template.jinja", "special_tokens_map.json", "added_tokens.json",
+)  # fmt: skip
 
 
 def write_hf(out: Path, checkpoint: Checkpoint) -> None:
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     gpt2 = config.arch == "gpt2"
     for broken, reason in [
-        (config.use_bst, "a BST's second encoder and pair head"),
         (config.token_shift, "token_shift=True"),
         (gpt2 and config.qk_norm, "arch='gpt2' with qk_norm=True"),
         (gpt2 and config.kv_heads != config.n_head, "arch='gpt2' with fewer n_kv_head than n_head"),
@@ -73,14 +63,14 @@ def write_hf(out: Path, checkpoint: Checkpoint) -> None:
             "tokenizer does as its base does; start a plain prompt with that to get sample.py's text"
         )
 
-    weights_path, tokenizer_path, *json_paths = hf_files(out)
     out.mkdir(parents=True, exist_ok=True)
-    for name in ("config.json", *OUTRANKING_FILES):
+    for name in ("config.json", *HF_FILES[-3:]):
         (out / name).unlink(missing_ok=True)
-    atomic.write_text(tokenizer_path, converted.to_str())
-    _write_safetensors(weights_path, tensors, mode_of=tokenizer_path)
-    for path, content in zip(json_paths, [tokenizer_settings, generation, settings], strict=True):
-        atomic.write_text(path, json.dumps(content, indent=2) + "\n")
+    atomic.write_text(out / "tokenizer.json", converted.to_str())
+    _write_safetensors(out / "model.safetensors", tensors, mode_of=out / "tokenizer.json")
+    # config.json comes last, so that a folder that was cut short does not pass for a model.
+    for name, content in ("tokenizer_", tokenizer_settings), ("generation_", generation), ("", settings):
+        atomic.write_text(out / f"{name}config.json", json.dumps(content, indent=2) + "\n")
 
 
 def _token_ids(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -103,10 +93,6 @@ def _special_tokens(checkpoint: Checkpoint, converted: Any) -> dict[str, Any]:
     return {name: converted.id_to_token(i) for name, i in ids.items() if i >= 0}
 
 
-def _mlp_width(checkpoint: Checkpoint) -> int:
-    return checkpoint.model["encoder.blocks.0.mlp.down.weight"].size(1)
-
-
 def _gpt2(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = checkpoint.config
     tensors = to_theirs(checkpoint.model, GPT2, config)
@@ -119,7 +105,7 @@ def _gpt2(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "n_layer": config.n_layer,
         "n_head": config.n_head,
         "n_embd": config.n_embd,
-        "n_inner": _mlp_width(checkpoint),
+        "n_inner": mlp_width(checkpoint.model),
         "n_positions": config.block_size,
         "activation_function": "gelu_new" if config.gelu == "tanh" else "gelu",
         "layer_norm_epsilon": config.norm_eps,
@@ -152,7 +138,7 @@ def _llama(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "num_key_value_heads": config.kv_heads,
         "hidden_size": config.n_embd,
         "head_dim": config.head_size,
-        "intermediate_size": _mlp_width(checkpoint),
+        "intermediate_size": mlp_width(checkpoint.model),
         "max_position_embeddings": config.context_size,
         "attention_bias": attention_bias,
         "hidden_act": "silu",
@@ -169,14 +155,76 @@ def _llama(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _write_safetensors(path: Path, tensors: dict[str, Tensor], mode_of: Path) -> None:
     safetensors, partial = require("safetensors", "hub"), atomic.partial_path(path)
     try:
-        require("safetensors.torch", "hub").save_file(
-            {name: tensor.contiguous() for name, tensor in tensors.items()},
-            partial,
-            metadata={"format": "pt"},
-        )
+        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        require("safetensors.torch", "hub").save_file(tensors, partial, metadata={"format": "pt"})
         shutil.copymode(mode_of, partial)  # the library makes a file that only its owner can read
         atomic.publish(partial, path)
     except safetensors.SafetensorError as error:
         raise UserError(f"cannot write {path} ({first_line(error)}); check the free space") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def to_tokenizers(tokenizer: Tokenizer) -> Any:
+    """The same ids in the `tokenizers` library. A pretrained one frames a text as it did, any other as we do."""
+    library, eos = require("tokenizers", "hub"), tokenizer.definition.get("eos_token", EOS)
+    specials = {eos: tokenizer.eos_id} if tokenizer.eos_id >= 0 else {}
+    if tokenizer.kind == "json":
+        converted = library.Tokenizer.from_str(tokenizer.definition["json"])
+        converted.no_truncation()
+        converted.no_padding()
+    else:
+        build = _byte_pairs if tokenizer.kind in ("byte", "tiktoken") else _word_list
+        converted = build(library, tokenizer, specials)
+    for text, i in (specials | ({} if tokenizer.fim_id is None else {FIM: tokenizer.fim_id})).items():
+        if i not in converted.get_added_tokens_decoder():  # adding it again would reset how it takes spaces
+            converted.add_special_tokens([text])
+        if converted.token_to_id(text) != i:
+            raise UserError(f"a tokenizer.json cannot give {text} its id of {i}; use --to=single")
+
+    if tokenizer.conventions.pretrained and tokenizer.kind == "json":
+        return converted
+    converted.post_processor = None
+    if ids := tokenizer.prompt_prefix:
+        prefix = {"id": "prefix", "ids": ids, "tokens": list(map(converted.id_to_token, ids))}
+        forms = "prefix $A", "prefix $A prefix:1 $B:1"
+        converted.post_processor = library.processors.TemplateProcessing(*forms, special_tokens=[prefix])
+    return converted
+
+
+def _byte_pairs(library: Any, tokenizer: Tokenizer, specials: dict[str, int]) -> Any:
+    char_of_byte = {byte: char for char, byte in BYTE_OF_CHAR.items()}
+    ids = [i for i in range(tokenizer.plain_size) if i != tokenizer.eos_id]
+    pieces = {i: tokenizer.token_bytes(i).decode("latin-1").translate(char_of_byte) for i in ids}
+    known = set(pieces.values())
+    # tiktoken joins the neighbours that make the lowest rank, so every way to cut a token is a merge.
+    cuts = ((piece[:cut], piece[cut:]) for piece in pieces.values() for cut in range(1, len(piece)))
+    merges = [pair for pair in cuts if known.issuperset(pair)]
+    vocab = {piece or f"<|unused {i}|>": i for i, piece in pieces.items()} | specials
+    converted = library.Tokenizer(library.models.BPE(vocab, merges, ignore_merges=bool(merges)))
+    steps = [library.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    if pattern := tokenizer.definition.get("pattern"):
+        # In the library's dialect {1,3}+ repeats where tiktoken's is possessive, and $ also ends a line.
+        pattern = pattern.replace("{1,3}+", "{1,3}").replace("+$", r"+\z")
+        steps.insert(0, library.pre_tokenizers.Split(library.Regex(pattern), "isolated"))
+    converted.pre_tokenizer = library.pre_tokenizers.Sequence(steps)
+    converted.decoder = library.decoders.ByteLevel()
+    return converted
+
+
+def _word_list(library: Any, tokenizer: Tokenizer, specials: dict[str, int]) -> Any:
+    """Characters, a task's tokens, bare ids and star graphs."""
+    words = {i: tokenizer.decode([i]) for i in range(tokenizer.plain_size) if i != tokenizer.eos_id}
+    vocab = {word or f"<|unused {i}|>": i for i, word in words.items()} | specials
+    if tokenizer.kind in ("ids", "stargraph"):
+        patterns = ["[0-9]+", r"[^,\s]"]
+    else:
+        longest_first = sorted((word for word in words.values() if len(word) > 1), key=len, reverse=True)
+        patterns = [*map(re.escape, longest_first), "(?m:.)" if tokenizer.spells_text else "[^ ]"]
+    # An unknown token that is not in the vocabulary makes unknown text an error, as it is here.
+    converted = library.Tokenizer(library.models.WordLevel(vocab, unk_token="<not in the vocabulary>"))
+    word = library.Regex("|".join(patterns))
+    converted.pre_tokenizer = library.pre_tokenizers.Split(word, "removed", invert=True)
+    if tokenizer.spells_text:  # the others decode with spaces between their tokens, and read that back
+        converted.decoder = library.decoders.Fuse()
+    return converted

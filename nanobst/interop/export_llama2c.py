@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nanobst.atomic import atomic_file
 from nanobst.checkpoint.format import Checkpoint
-from nanobst.errors import UserError, say, warn
-from nanobst.interop.weight_names import LLAMA, to_theirs
+from nanobst.errors import UserError, say
+from nanobst.interop.weight_names import LLAMA, mlp_width, to_theirs
 from nanobst.tokenizer.base import Tokenizer
 
 START_ID = 1  # run.c feeds this id first, and stops when it comes up again
@@ -29,16 +29,12 @@ def llama2c_files(out: Path) -> list[Path]:
 def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     for broken, reason in [
-        (config.use_bst, "a BST's second encoder and pair head"),
         (config.arch != "llama", "arch='gpt2' (LayerNorm, learned positions, GELU)"),
         (config.bias, "bias=True"),
         (config.qkv_bias, "qkv_bias=True"),
         (config.token_shift, "token_shift=True"),
         (config.qk_norm, "qk_norm=True"),
-        (
-            config.head_size * config.n_head != config.n_embd,
-            "an attention_head_size other than n_embd / n_head",
-        ),
+        (config.head_size * config.n_head != config.n_embd, "its own attention_head_size"),
         (bool(config.rope_scaling), "rope_scaling"),
         (config.rope_base != 10000, f"rope_base={config.rope_base:g} (it is fixed at 10000)"),
         (config.norm_eps != 1e-5, f"norm_eps={config.norm_eps:g} (it is fixed at 1e-5)"),
@@ -46,8 +42,7 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
         (tokenizer.vocab_size <= START_ID, "a vocabulary of one token"),
     ]:
         if broken:
-            other = "single" if config.use_bst else "hf"
-            raise UserError(f"llama2.c cannot express {reason}; use --to={other}, or train without it")
+            raise UserError(f"llama2.c cannot express {reason}; use --to=hf, or train without it")
 
     start = tokenizer.prompt_prefix[0] if tokenizer.prompt_prefix else config.eos_id
     pieces = [tokenizer.token_bytes(i) for i in range(tokenizer.vocab_size)]
@@ -58,27 +53,15 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
     predicted = [{start: config.eos_id, config.eos_id: start}.get(i, i) for i in order]
     is_tied = config.tied and predicted == order
     if differences := list(_differences(tokenizer)):
-        # In one long text a space can come anywhere. A model that knows how texts begin has not seen one there.
-        tell = say if tokenizer.kind in ("char", "byte") and not tokenizer.prompt_prefix else warn
-        tell(f"the weights are exact, but run.c {', and '.join(differences)}")
+        say(f"the weights are exact, but run.c {', and '.join(differences)}")
 
     model_path, tokenizer_path = llama2c_files(out)
     model_path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(tokenizer_path) as file:
         file.write(_tokenizer_bin(pieces, order, special={start, config.eos_id, tokenizer.fim_id}))
     with atomic_file(model_path) as file:
-        hidden = checkpoint.model["encoder.blocks.0.mlp.down.weight"].size(1)
-        vocab = len(order) if is_tied else -len(order)
-        header = (
-            config.n_embd,
-            hidden,
-            config.n_layer,
-            config.n_head,
-            config.kv_heads,
-            vocab,
-            config.context_size,
-        )
-        file.write(struct.pack("<7i", *header))
+        shape = config.n_embd, mlp_width(checkpoint.model), config.n_layer, config.n_head, config.kv_heads
+        file.write(struct.pack("<7i", *shape, len(order) if is_tied else -len(order), config.context_size))
         for tensor in _tensors(checkpoint, order, [] if is_tied else predicted):
             file.write(tensor.numpy().astype("<f4", copy=False).tobytes())
 
@@ -86,13 +69,9 @@ def write_llama2c(out: Path, checkpoint: Checkpoint) -> None:
 def renumbering(pieces: list[bytes], start: int) -> list[int]:
     """Our id for each of run.c's. A model's padding rows are left out, since run.c would sample them."""
     placed = {START_ID: start}
-    by_byte = {
-        piece[0]: i for i, piece in reversed(list(enumerate(pieces))) if len(piece) == 1 and i != start
-    }
+    by_byte = {piece[0]: i for i, piece in [*enumerate(pieces)][::-1] if len(piece) == 1 and i != start}
     if len(by_byte) == 256:  # with only 257 ids, 0xFE and 0xFF move to the front; UTF-8 never uses them
-        placed |= {
-            FIRST_BYTE_ID + byte: i for byte, i in by_byte.items() if FIRST_BYTE_ID + byte < len(pieces)
-        }
+        placed |= {FIRST_BYTE_ID + b: i for b, i in by_byte.items() if FIRST_BYTE_ID + b < len(pieces)}
     rest = iter(sorted(set(range(len(pieces))) - set(placed.values())))
     return [placed[new] if new in placed else next(rest) for new in range(len(pieces))]
 

@@ -9,129 +9,182 @@ from typing import Any
 from torch import Tensor
 
 from nanobst.checkpoint.format import Checkpoint, load_file
-from nanobst.errors import UserError, first_line, require, warn
-from nanobst.interop.adapters import PEFT_SETTINGS, refuse_peft_adapter
-from nanobst.interop.hf_config import config_from_hf
-from nanobst.interop.weight_names import (
-    GPT2,
-    LLAMA,
-    from_theirs,
-    head_is_embedding,
-    transpose_conv1d,
-    without_wrappers,
-)
-from nanobst.tokenizer.conventions import Conventions, listed_ids, read_conventions
-from nanobst.tokenizer.kinds import Tokenizer, ids_tokenizer, json_tokenizer, tokenizer_from_state
-from nanobst.tokenizer.model_files import Repository, read_json, read_text, refuse_stand_in
+from nanobst.config import Config
+from nanobst.errors import UserError, first_line, require, say, warn
+from nanobst.interop import weight_names as names
+from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.kinds import IdsTokenizer, JsonTokenizer, tokenizer_from_state
+from nanobst.tokenizer.model_files import read_json, refuse_stand_in
+from nanobst.tokenizer.vocabularies import TOKENIZER_FILES, download, listed_ids, read_conventions
+
+PEFT_SETTINGS = "adapter_config.json"
+GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
+# Settings that change the computation, each with the values that our models implement.
+SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model_type": ("gpt2", "llama", "mistral", "qwen2", "qwen3"),
+    "quantization_config": (),
+    "activation_function": tuple(GELUS),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "rope_type": ("default", "llama3"),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1,),
+    "use_sliding_window": (False,),
+    "use_mrope": (False,),
+    "is_causal": (True,),
+}
 
 
 def holds_model(folder: Path) -> bool:
     """Our run folders have a config.json too, but no model_type in it."""
-    settings = folder / "config.json"
-    return (folder / PEFT_SETTINGS).is_file() or (settings.is_file() and "model_type" in read_json(settings))
+    return (folder / PEFT_SETTINGS).is_file() or "model_type" in read_json(folder / "config.json")
 
 
 def read_hf(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
-    repository = Repository(name)
-    if not repository.folder and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise UserError(f"there is no folder {name!r}, and it is no hub name such as OWNER/MODEL; check it")
-    refuse_peft_adapter(repository)
-    settings = read_json(repository.need("config.json"))
-    config = config_from_hf(name, settings)  # refuses before the weights are downloaded
-    if tokenizer is None:
-        tokenizer = _tokenizer(repository, settings, config.vocab_size)
+    folder = Path(name).expanduser()
+    if on_hub := not folder.is_dir():
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise UserError(
+                f"there is no folder {name!r}, and it is no hub name such as OWNER/MODEL; check it"
+            )
+        folder = download(name, [*TOKENIZER_FILES, PEFT_SETTINGS, "vocab.json", "merges.txt", "*.index.json"])
+    if (folder / PEFT_SETTINGS).is_file():  # peft has dozens of methods, so only peft can be trusted to merge
+        raise UserError(
+            f"{name} holds a peft adapter ({PEFT_SETTINGS}); to merge it, keep its adapter_* files in ADAPTER, "
+            "apart from the model BASE, run peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM"
+            ".from_pretrained(BASE), ADAPTER).merge_and_unload().save_pretrained('merged'), and add the tokenizer"
+        )
+    if not (settings := read_json(folder / "config.json")):
+        raise UserError(f"found no config.json for {name}; copy the whole model folder")
+    config = _config(name, settings)  # it refuses before the weights are downloaded
+    tokenizer = tokenizer or _tokenizer(name, folder, settings)
 
     gpt2 = config.arch == "gpt2"
-    prefix = "transformer." if gpt2 else "model."  # a model saved without its head lacks it
+    prefix = "transformer." if gpt2 else "model."  # a model that was saved without its head lacks it
     tensors = {
         key if key.startswith((prefix, "lm_head.")) else prefix + key: tensor
-        for key, tensor in without_wrappers(_read_weights(repository)).items()
-        if not key.endswith("rotary_emb.inv_freq")
+        for key, tensor in names.without_wrappers(_read_weights(name, folder, on_hub)).items()
     }
-    if gpt2:
-        tensors = transpose_conv1d(tensors)
-    embedding = "transformer.wte.weight" if gpt2 else "model.embed_tokens.weight"
-    tied = config.tied and head_is_embedding(tensors, embedding)
+    tensors, naming = (names.transpose_conv1d(tensors), names.GPT2) if gpt2 else (tensors, names.LLAMA)
+    tied = config.tied and names.head_is_embedding(tensors, naming)
     config = replace(config, eos_id=tokenizer.eos_id, tie_embeddings=tied)
-    return Checkpoint(config, tokenizer, from_theirs(tensors, GPT2 if gpt2 else LLAMA, config, name))
+    return Checkpoint(config, tokenizer, names.from_theirs(tensors, naming, config, name))
 
 
-def _tokenizer(repository: Repository, settings: dict[str, Any], vocab_size: int) -> Tokenizer:
+def _config(name: str, settings: dict[str, Any]) -> Config:
+    """What our models do not compute is refused here, by name."""
+    # transformers 4 has rope_theta and rope_scaling, at first with a "type"; version 5 has rope_parameters.
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    settings = settings | {"rope_type": rope.get("type")} | rope
+    for key, allowed in SUPPORTED.items():
+        if settings.get(key) is not None and settings[key] not in allowed:
+            fix = f"one with {' or '.join(map(repr, allowed))}" if allowed else "a model without it"
+            raise UserError(f"{name} has {key}={settings[key]!r:.60}, which is not supported; use {fix}")
+    for architecture in settings.get("architectures") or []:
+        if "For" in architecture and not architecture.endswith("ForCausalLM"):
+            raise UserError(f"{name} is a {architecture}, not a language model; use the one it was made from")
+
+    if (kind := settings["model_type"]) == "gpt2":
+        return Config(
+            **{key: settings[key] for key in ("vocab_size", "n_layer", "n_head", "n_embd")},
+            arch="gpt2",
+            bias=True,
+            block_size=settings["n_positions"],
+            mlp_width=settings.get("n_inner") or 0,
+            gelu=GELUS[settings.get("activation_function", "gelu_new")],  # type: ignore[arg-type]
+            norm_eps=settings.get("layer_norm_epsilon", 1e-5),
+            tie_embeddings=settings.get("tie_word_embeddings", True),
+            document_mask=False,
+        )
+    context = settings.get("max_position_embeddings", 2048)
+    window = settings.get("sliding_window", 4096) if kind == "mistral" else None
+    if window and window < context:  # within its window, sliding attention is plain attention
+        say(f"{name} has sliding_window={window}, so its context is cut to that")
+        context = window
+    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    head_size = settings.get("head_dim", 128 if kind == "qwen3" else None) or 0
+    return Config(
+        vocab_size=settings["vocab_size"],
+        n_layer=settings["num_hidden_layers"],
+        n_head=heads,
+        n_kv_head=settings.get("num_key_value_heads") or 0,
+        attention_head_size=0 if head_size * heads == width else head_size,
+        n_embd=width,
+        mlp_width=settings["intermediate_size"],
+        block_size=context,
+        pretrained_block_size=context,
+        qkv_bias=kind == "qwen2",
+        qk_norm=kind == "qwen3",
+        qk_norm_gain=kind == "qwen3",
+        rope_base=settings.get("rope_theta", 10000.0),
+        rope_scaling=tuple(rope[key] for key in names.LLAMA3_ROPE if settings["rope_type"] == "llama3"),
+        norm_eps=settings.get("rms_norm_eps", 1e-6),
+        tie_embeddings=settings.get("tie_word_embeddings", False),
+        document_mask=False,
+    )
+
+
+def _tokenizer(name: str, folder: Path, settings: dict[str, Any]) -> Tokenizer:
     if "nanobst_tokenizer" in settings:  # our own export
         return tokenizer_from_state(settings["nanobst_tokenizer"])
-    conventions = read_conventions(repository)
-    tokenizer = _vocabulary(repository, settings, conventions)
-    if tokenizer is None:
-        if repository.folder is None:
-            raise UserError(
-                f"found no tokenizer.json for {repository.name}; give one to convert.py --tokenizer"
-            )
-        warn(f"{repository.name} has no tokenizer.json, so text is read and written as token ids")
-        eos_id = next((i for i in _ends(settings, conventions) if 0 <= i < vocab_size), -1)
-        tokenizer = ids_tokenizer(vocab_size, eos_id)
+    conventions = read_conventions(folder)
+    ends = listed_ids(settings.get("eos_token_id")) + conventions.end_ids  # config.json's come first
+    description = read_json(folder / "tokenizer.json")
+    texts = {token["id"]: token["content"] for token in description.get("added_tokens", [])}
+    if not description and settings["model_type"] == "gpt2" and (vocab := read_json(folder / "vocab.json")):
+        description, texts = _from_gpt2s_files(folder), {i: text for text, i in vocab.items()}
+
+    tokenizer: Tokenizer
+    if description:
+        end_tokens, eos = [texts[i] for i in ends if i in texts], conventions.special_tokens.get("eos_token")
+        eos = eos if eos in end_tokens or not end_tokens else end_tokens[0]
+        tokenizer = JsonTokenizer(json.dumps(description, ensure_ascii=False), eos)
+    else:
+        warn(f"{name} has no tokenizer.json, so text is read and written as token ids")
+        size = settings["vocab_size"]
+        tokenizer = IdsTokenizer(size, next((i for i in ends if i < size), -1))
     tokenizer.conventions = conventions
     return tokenizer
 
 
-def _ends(settings: dict[str, Any], conventions: Conventions) -> list[int]:
-    """Those in config.json come first."""
-    return [*listed_ids(settings.get("eos_token_id")), *conventions.end_ids]
+def _from_gpt2s_files(folder: Path) -> dict[str, Any]:
+    library = require("tokenizers", "hub")
+    try:
+        built = library.ByteLevelBPETokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(
+            f"cannot read vocab.json and merges.txt in {folder} ({first_line(error)}); get them again"
+        ) from None
+    return json.loads(built.to_str())
 
 
-def _eos_token(texts: dict[int, str], settings: dict[str, Any], conventions: Conventions) -> str | None:
-    """Of several end tokens, the one that the tokenizer calls its EOS."""
-    ends = [texts[i] for i in _ends(settings, conventions) if i in texts]
-    named = conventions.special_tokens.get("eos_token")
-    return named if named in ends or not ends else ends[0]
-
-
-def _vocabulary(
-    repository: Repository, settings: dict[str, Any], conventions: Conventions
-) -> Tokenizer | None:
-    if path := repository.find("tokenizer.json"):
-        description = read_json(path)
-        added = {token["id"]: token["content"] for token in description.get("added_tokens", [])}
-        return json_tokenizer(
-            json.dumps(description, ensure_ascii=False), _eos_token(added, settings, conventions)
-        )
-    if settings["model_type"] == "gpt2" and (path := repository.find("vocab.json")):  # its older form
-        vocab, text = read_json(path), read_text(repository.need("merges.txt"))
-        lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#version")]
-        try:
-            built = require("tokenizers", "hub").ByteLevelBPETokenizer(
-                vocab, [tuple(m.split()) for m in lines]
-            )
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(
-                f"{path} and merges.txt do not fit ({first_line(error)}); get them again"
-            ) from None
-        texts = {i: text for text, i in vocab.items()}
-        return json_tokenizer(built.to_str(), _eos_token(texts, settings, conventions))
-    return None
-
-
-def _read_weights(repository: Repository) -> dict[str, Tensor]:
-    for file in ("model.safetensors", "pytorch_model.bin"):
-        if path := repository.find(file):
-            return _read_tensors(path)
-        if index := repository.find(f"{file}.index.json"):
-            shards = sorted(set(read_json(index)["weight_map"].values()))
-            if any(Path(shard).name != shard for shard in shards):
-                raise UserError(f"{index} names a file outside the model's folder; get the model again")
-            return {key: t for shard in shards for key, t in _read_tensors(repository.need(shard)).items()}
+def _read_weights(name: str, folder: Path, on_hub: bool) -> dict[str, Tensor]:
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        index = {} if (folder / whole).is_file() else read_json(folder / f"{whole}.index.json")
+        files = sorted(set(index["weight_map"].values())) if index else [whole]
+        if any(Path(file).name != file for file in files):
+            raise UserError(f"the index of {name} names a file outside its folder; get the model again")
+        if on_hub:
+            download(name, files, commit=folder.name)
+        if index or (folder / whole).is_file():
+            return {key: tensor for file in files for key, tensor in _read_tensors(folder / file).items()}
     raise UserError(
-        f"found no model.safetensors or pytorch_model.bin for {repository.name}; check the folder or network"
+        f"found no model.safetensors or pytorch_model.bin for {name}; check the folder or network"
     )
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    refuse_stand_in(path)
+    if not path.is_file():
+        raise UserError(f"found no {path.name} in {path.parent}; copy the whole model folder")
     if path.suffix != ".safetensors":
         return load_file(path)
+    refuse_stand_in(path)
     safetensors = require("safetensors", "hub")
     try:
         return require("safetensors.torch", "hub").load_file(path)
     except safetensors.SafetensorError as error:
-        raise UserError(
-            f"{path} is cut off or damaged ({first_line(error)}); copy or download it again"
-        ) from None
+        raise UserError(f"{path} is cut off or damaged ({first_line(error)}); get it again") from None

@@ -10,14 +10,13 @@ import torch.distributed as dist
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, is_sharded, load_file, read_checkpoint
 from nanobst.errors import UserError, first_line
-from nanobst.interop import import_hf, import_microsoft
-from nanobst.interop.import_nanogpt import read_nanogpt
+from nanobst.interop.import_checkpoints import best_of_microsoft, read_microsoft, read_nanogpt
+from nanobst.interop.import_hf import holds_model, read_hf
 from nanobst.interop.weight_names import weight_shapes
-from nanobst.tokenizer.kinds import Tokenizer, char_tokenizer, ids_tokenizer
-from nanobst.tokenizer.model_files import refuse_stand_in
+from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer, IdsTokenizer
 
 GPT2_NAMES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
-POINTER_TRIES = 20
 
 
 def open_model(
@@ -31,9 +30,7 @@ def open_model(
         checkpoint = _open(source, n_head, tokenizer)
     except (KeyError, TypeError, AttributeError, IndexError) as error:  # a file's contents can be anything
         problem = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-        raise UserError(
-            f"{source} is incomplete or from a modified project ({problem}); check the file"
-        ) from error
+        raise UserError(f"{source} is incomplete or from a modified project ({problem}); check it") from error
     if tokenizer is not None and checkpoint.path is not None:  # only ours are read from a path
         raise UserError(f"{source} holds its own tokenizer; drop --tokenizer")
     if checkpoint.tokenizer.vocab_size > checkpoint.config.vocab_size:
@@ -57,7 +54,7 @@ def _with_eos_id(checkpoint: Checkpoint, eos_id: int, source: str) -> Checkpoint
         raise UserError(f"the tokenizer of {source} already decides its EOS; drop --eos_id")
     if eos_id >= size:
         raise UserError(f"eos_id={eos_id} is outside the vocabulary; use less than {size}")
-    tokenizer = ids_tokenizer(size, eos_id)
+    tokenizer = IdsTokenizer(size, eos_id)
     tokenizer.prompt_prefix = [eos_id] if checkpoint.tokenizer.prompt_prefix else []
     return Checkpoint(replace(checkpoint.config, eos_id=eos_id), tokenizer, checkpoint.model, checkpoint.step)
 
@@ -71,7 +68,7 @@ def hub_name(source: str) -> str:
 
 def _open(source: str, n_head: int, tokenizer: Tokenizer | None) -> Checkpoint:
     if name := hub_name(source):
-        return import_hf.read_hf(name, tokenizer)
+        return read_hf(name, tokenizer)
     path = Path(source).expanduser()
     if path.name in run_folder.POINTERS and path.is_file():
         return _open_pointed(path, n_head, tokenizer)
@@ -80,45 +77,37 @@ def _open(source: str, n_head: int, tokenizer: Tokenizer | None) -> Checkpoint:
             f"there is no checkpoint or run folder {source!r}; give a path, one of {', '.join(GPT2_NAMES)}, "
             "or hf:NAME"
         )
-    if is_sharded(path):
-        return read_checkpoint(path)
-    if path.is_file():
+    if path.is_file() or is_sharded(path):
         return _open_file(path, n_head, tokenizer)
-    if found := import_microsoft.find_checkpoint(path):  # first, since its files are named as ours are
+    if found := best_of_microsoft(path):  # first, since its files are named as ours are
         return _open_file(found, n_head, tokenizer)
     if (ours := run_folder.best_checkpoint(path)) is not None:
         return ours
     if (found := path / run_folder.NANOGPT_CHECKPOINT).is_file():
         return _open_file(found, n_head, tokenizer)
-    if import_hf.holds_model(path):
-        return import_hf.read_hf(str(path), tokenizer)
-    newest = run_folder.newest_run(path)
-    raise UserError(
-        f"{source} holds no checkpoint; " + (f"did you mean {newest}?" if newest else "check the path")
-    )
+    if holds_model(path):
+        return read_hf(str(path), tokenizer)
+    fix = f"did you mean {newest}?" if (newest := run_folder.newest_run(path)) else "check the path"
+    raise UserError(f"{source} holds no checkpoint; {fix}")
 
 
 def _open_pointed(pointer: Path, n_head: int, tokenizer: Tokenizer | None) -> Checkpoint:
     """The run may be live. It moves a pointer before it deletes a checkpoint, so a second look finds the new one."""
-    for _ in range(POINTER_TRIES):
-        path = run_folder.read_pointer(pointer.parent, pointer.name)
-        if path is None:
-            continue
+    while path := run_folder.read_pointer(pointer.parent, pointer.name):
         try:
-            checkpoint = read_checkpoint(path) if is_sharded(path) else _open_file(path, n_head, tokenizer)
+            checkpoint = _open_file(path, n_head, tokenizer)
             if checkpoint.path is not None and not dist.is_initialized():  # ranks each read their own part
                 checkpoint.hold_weights()
             return checkpoint
         except (UserError, OSError):
             if os.path.lexists(path):
                 raise
-    raise UserError(
-        f"{pointer} names no checkpoint in its folder; give the run's folder or a checkpoint instead"
-    )
+    raise UserError(f"{pointer} names no checkpoint in its folder; give the run's folder or a checkpoint")
 
 
 def _open_file(path: Path, n_head: int, tokenizer: Tokenizer | None) -> Checkpoint:
-    refuse_stand_in(path)
+    if path.is_dir():
+        return read_checkpoint(path)
     if path.suffix == ".safetensors":
         raise UserError(f"{path} holds weights alone; give its folder, with config.json and the tokenizer")
     saved = load_file(path)
@@ -128,7 +117,7 @@ def _open_file(path: Path, n_head: int, tokenizer: Tokenizer | None) -> Checkpoi
     if {"model", "model_args"} <= keys:
         return read_nanogpt(path, saved, tokenizer)
     if {"encoder", "text_head"} <= keys or {"model", "training_steps"} <= keys:
-        return import_microsoft.read_microsoft(path, saved, n_head, tokenizer)
+        return read_microsoft(path, saved, n_head, tokenizer)
     raise UserError(
         f"{path} is not a checkpoint of nanoBST, nanoGPT or microsoft/BST; for Hugging Face, give the folder"
     )
@@ -166,7 +155,7 @@ def _with_eos(gpt: Checkpoint) -> Checkpoint:
     size = gpt.tokenizer.vocab_size
     if gpt.tokenizer.kind != "char":
         raise UserError("a BST needs an EOS token and this GPT has none; name one with convert.py --eos_id")
-    tokenizer = char_tokenizer([gpt.tokenizer.decode([i]) for i in range(size)])
+    tokenizer = CharTokenizer([gpt.tokenizer.decode([i]) for i in range(size)])
     tokenizer.prompt_prefix = []
     weights = dict(gpt.model)
     for name in ("token_embedding.weight", "lm_head.weight"):

@@ -51,15 +51,18 @@ MICROSOFT_BST: Naming = {
     "head.down": "mlp.2",
     "head.norm": "norm",
 }
+# transformers' names for the four numbers of our rope_scaling.
+LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# What torch.compile, DDP and the like put into names.
+WRAPPERS = {"_orig_mod", "module", "_forward_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def their_names(name: str, naming: Naming) -> list[str]:
     names = [name]
     for ours, theirs in naming.items():
         if ours in names[0]:
-            names = [
-                names[0].replace(ours, part) for part in ([theirs] if isinstance(theirs, str) else theirs)
-            ]
+            parts = [theirs] if isinstance(theirs, str) else theirs
+            names = [names[0].replace(ours, part) for part in parts]
     return names
 
 
@@ -99,9 +102,7 @@ def from_theirs(
             parts.append(part.float())
         weights[name] = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
     if left:
-        raise UserError(
-            f"{source} has a tensor {min(left)} that nanoBST's models lack, so it cannot be imported"
-        )
+        raise UserError(f"{source} has a tensor {min(left)} that our models lack, so it cannot be imported")
     return weights
 
 
@@ -116,27 +117,24 @@ def to_theirs(weights: Mapping[str, Tensor], naming: Naming, config: Config) -> 
     return tensors
 
 
+def mlp_width(weights: Mapping[str, Tensor]) -> int:
+    return weights["encoder.blocks.0.mlp.down.weight"].size(1)
+
+
 def transpose_conv1d(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Hugging Face's GPT-2 stores a block's matrices as (in, out)."""
     return {name: t.T if ".h." in name and t.dim() == 2 else t for name, t in tensors.items()}
 
 
 def without_wrappers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop what torch.compile, DDP and the like put into names, and GPT-2's stored causal masks."""
-    wrappers = {
-        "_orig_mod",
-        "module",
-        "_forward_module",
-        "_fsdp_wrapped_module",
-        "_checkpoint_wrapped_module",
-    }
+    """Also without the causal masks and RoPE tables that some models store."""
     return {
-        ".".join(part for part in name.split(".") if part not in wrappers): tensor
+        ".".join(part for part in name.split(".") if part not in WRAPPERS): tensor
         for name, tensor in state.items()
-        if not name.endswith((".attn.bias", ".attn.masked_bias"))
+        if not name.endswith((".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"))
     }
 
 
-def head_is_embedding(tensors: Mapping[str, Tensor], embedding: str) -> bool:
-    head = tensors.get("lm_head.weight")
-    return head is None or (embedding in tensors and torch.equal(head, tensors[embedding]))
+def head_is_embedding(tensors: Mapping[str, Tensor], naming: Naming) -> bool:
+    head, embedding = tensors.get("lm_head.weight"), tensors.get(f"{naming['token_embedding']}.weight")
+    return head is None or (embedding is not None and torch.equal(head, embedding))

@@ -1,17 +1,16 @@
 """A task that trains on whole documents and is tested on gaps. A hash of its text decides a document's split."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import count
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.checking import load_checker, some_to_check
+from nanobst.data.checking import some_to_check
 from nanobst.data.contents import document_key
 from nanobst.data.fim import Fim
 from nanobst.data.row_ids import document_opening
@@ -19,25 +18,20 @@ from nanobst.data.splits import Split, as_batch
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds
-from nanobst.tasks.gap_file import PARTS, DocumentFile, GapFile, GapText
 from nanobst.tasks.interface import Settings
+from nanobst.tasks.task_file import GapText, TaskFile
 from nanobst.tasks.task_rows import ExampleTask
-from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.tokenizer.base import Tokenizer
 
 
 class GapTask(ExampleTask):
     has_documents = True
 
-    def __init__(self, module: ModuleType, name: str, config: Config) -> None:
-        super().__init__(DocumentFile(module, name, config), config, load_checker(config, PARTS))
-        self.gap_file = GapFile(module, name, config)
+    def __init__(self, file: TaskFile, config: Config) -> None:
+        super().__init__(file, config, "document")
 
     def split(self, name: str, tokenizer: Tokenizer) -> Split:
-        if name == "train":
-            self._require_some(name, any(self.side(example) == name for example in self.survey))
-            return Documents(self, tokenizer, name, [example.prompt for example in self.survey])
-        gaps: Sequence = ExampleTask(self.gap_file, self.config).held_out(name)
-        return Gaps(self, tokenizer, name, [example.prompt for example in self.held_out(name)], gaps)
+        return (Documents if name == "train" else Gaps)(self, tokenizer, name)
 
     def settings(self, splits: Mapping[str, Split]) -> Settings:
         return Settings({}, {})
@@ -45,22 +39,15 @@ class GapTask(ExampleTask):
     def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
         return ""  # the model then writes a whole document
 
-    def keys(self, split: Split, tokenizer: Tokenizer) -> list[int]:
-        assert isinstance(split, Gaps)
-        return [
-            self._key(text, tokenizer) for text in (*split.texts, *(gap.text.prompt for gap in split.gaps))
-        ]
-
-    def _key(self, text: str, tokenizer: Tokenizer) -> int:
-        return document_key(tokenizer.encode(text), tokenizer)
+    def _key(self, prompt: str, tokenizer: Tokenizer) -> int:
+        return document_key(tokenizer.encode(prompt), tokenizer)
 
 
 class Documents(Split):
     """Rows of as many whole documents as fit, each after an EOS. Of one that is too long, a row holds a window."""
 
-    def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str, texts: list[str]) -> None:
-        """For training, `texts` are only a sample."""
-        config = task.config
+    def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
+        config, texts = task.config, [example.prompt for example in task.examples(name)]
         self.task, self.tokenizer, self.texts = task, tokenizer, texts
         self.size, self.width, self.endless = len(texts), config.block_size + 1, name == "train"
         self.fim = Fim(tokenizer.eos_id, tokenizer.plain_size, config.goal_range, True)
@@ -90,7 +77,9 @@ class Documents(Split):
     def _row(self, number: int, rng: random.Random) -> list[int]:
         """Each document keeps room for a fim GPT's extra token, so that all models get the same ones, uncut."""
         row, room = [self.tokenizer.eos_id], self.width - 1
-        for text in self._texts(number, rng):
+        for place in count(number):
+            text = self.texts[place % len(self.texts)]
+            text = self.task.training_example(rng).prompt if self.endless else text
             ids = document_opening(self.tokenizer) + self.encode(text)
             if len(ids) + 2 <= room or len(row) == 1:
                 row += [*ids, self.tokenizer.eos_id]
@@ -102,14 +91,6 @@ class Documents(Split):
         # The draw reaches past both ends, so that they get their turn.
         first = rng.randrange(1 - self.width // 2, len(row) - self.width // 2)
         return row[min(max(first, 0), len(row) - self.width) :][: self.width]
-
-    def _texts(self, number: int, rng: random.Random) -> Iterator[str]:
-        for place in count(number):
-            yield (
-                self.task.training_example(rng).prompt
-                if self.endless
-                else self.texts[place % len(self.texts)]
-            )
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -131,11 +112,11 @@ class Gap(NamedTuple):
 class Gaps(Documents):
     """Row n is held-out documents, for the loss, and comes with gap n, for the accuracy."""
 
-    def __init__(
-        self, task: GapTask, tokenizer: Tokenizer, name: str, texts: list[str], gaps: Sequence[GapText]
-    ) -> None:
-        super().__init__(task, tokenizer, name, texts)
-        self.file, self.gaps, self.size = task.gap_file, [*map(self._encode_gap, gaps)], len(gaps)
+    def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
+        super().__init__(task, tokenizer, name)
+        gaps = ExampleTask(task.file, task.config, "gap").examples(name)
+        self.file, self.gaps, self.size = task.file, [*map(self._encode_gap, gaps)], len(gaps)
+        self.prompts = self.texts + [gap.prompt for gap in gaps]
         self.fingerprint, self.check = digest(self.fingerprint, gaps), self._check
         for index, gap in some_to_check([*enumerate(self.gaps)]):
             if (decoded := self.middle_text(gap, gap.middle)) != gap.text.middle:

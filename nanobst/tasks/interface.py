@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from nanobst.data.splits import Split
-from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.tokenizer.base import Tokenizer
 
 
 class Settings(NamedTuple):

@@ -18,19 +18,27 @@ from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, mix, row_seeds, uniform
 from nanobst.tasks.interface import Settings, Task
 from nanobst.tasks.line_format import LineFormat
-from nanobst.tokenizer.kinds import Tokenizer, stargraph_tokenizer
+from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.kinds import StarGraphTokenizer
 
 CLASSES = 16
 FIXED_GRAPHS = 10_000  # in a held-out split
 MAX_ROW_TOKENS = 4096
 STAR_GRAPH_DEFAULTS = {"bst_pair_minimum_gap": 2, "bst_pairs_per_token": 0}
 GRAPH_FILES = "graph_*.txt"  # what data/stargraph/prepare.py writes
+GRAPH_EXAMPLE = "3,1|3,2/3,2=3,2"
 GRAPH_LINE = re.compile(r"(\d+,\d+(?:\|\d+,\d+)*/\d+,\d+=)(\d+(?:,\d+)*)", re.ASCII)
 
 
-def _parse_line(line: str) -> tuple[str, str] | None:
+def parse_graph(line: str) -> tuple[str, str] | None:
+    """The prompt and the answer, if this line of a file is a star graph."""
     match = GRAPH_LINE.fullmatch("".join(line.split()))
     return (match[1], match[2]) if match else None
+
+
+def graph_key(prompt: str) -> str:
+    """Its edges, in any order. Rows with the same key stay in one split."""
+    return "".join(sorted(prompt.partition("/")[0].split("|")))
 
 
 LINES = LineFormat(
@@ -39,10 +47,10 @@ LINES = LineFormat(
     example="3,1|3,2/3,2=3,2",
     task="stargraph",
     files=GRAPH_FILES,
-    parse=_parse_line,
-    key=lambda prompt: "".join(sorted(prompt.partition("/")[0].split("|"))),  # its edges, in any order
+    parse=parse_graph,
+    key=graph_key,
     tokenizer_kind="stargraph",
-    tokenizer=lambda keys: stargraph_tokenizer(keys.stargraph_max_nodes),
+    tokenizer=lambda keys: StarGraphTokenizer(keys.stargraph_max_nodes),
     options=(("stargraph_max_nodes", 50, "node labels in star-graph files"),),
 )
 
@@ -52,7 +60,7 @@ class StarGraphTask(Task):
         self.config = config
 
     def tokenizer(self, given: Tokenizer | None) -> Tokenizer:
-        own = LINES.tokenizer(self.config)
+        own = StarGraphTokenizer(self.config.stargraph_max_nodes)
         if given and (given.kind not in ("stargraph", "ids") or given.plain_size != own.plain_size):
             raise UserError(
                 f"the model's tokenizer ({given.name}, {given.plain_size} ids) is not that of star graphs with "
@@ -84,10 +92,8 @@ class StarGraphs(Split):
         self.name, self.size, self.endless = name, fixed or FIXED_GRAPHS, name == "train" and not fixed
         self.degree, self.length = config.stargraph_degree, config.stargraph_path_length
         self.labels, self.curriculum = config.stargraph_max_nodes, config.stargraph_curriculum
-        self.path_curriculum, self.shortest = (
-            config.stargraph_path_curriculum,
-            config.stargraph_min_path_length,
-        )
+        self.path_curriculum = config.stargraph_path_curriculum
+        self.shortest = config.stargraph_min_path_length
         self.blank, self.eos = self.labels + 3, self.labels + 4  # `$` stands for a node that is left out
         self.edges = self.degree * (self.length - 1)
         self.context_length = 3 * self.edges + 2  # where the `=` is
@@ -124,9 +130,7 @@ class StarGraphs(Split):
     def rows(self, indices: np.ndarray) -> Batch:
         seeds = row_seeds(derive_seed(self.name), np.asarray(indices))
         if self.name == "train":  # a fixed set may be too large to hold, so its graphs are made again
-            return self._batch(
-                self._own_nodes(seeds, np.full((len(seeds), 1), self.labels)), seeds, self.edges
-            )
+            return self._batch(self._own_nodes(seeds, self.labels), seeds, self.edges)
         return self._batch(self._fixed_nodes[indices], seeds, self.edges)
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
@@ -158,9 +162,7 @@ class StarGraphs(Split):
 
     @cached_property
     def _fixed_nodes(self) -> np.ndarray:
-        return self._own_nodes(
-            row_seeds(derive_seed(self.name), np.arange(self.size)), np.full((self.size, 1), self.labels)
-        )
+        return self._own_nodes(row_seeds(derive_seed(self.name), np.arange(self.size)), self.labels)
 
     def _any_nodes(self, seeds: np.ndarray, labels: np.ndarray | int) -> np.ndarray:
         """(B, E + 1) different labels. Each is drawn as a rank among those that are left. Short arms end in blanks."""
@@ -169,12 +171,11 @@ class StarGraphs(Split):
         for n in reversed(range(self.edges)):
             nodes[n + 1 :] += nodes[n + 1 :] >= nodes[n]
         if self.shortest:
-            lengths = self.shortest + (
-                uniform(~seeds, self.degree) * (self.length + 1 - self.shortest)
-            ).astype(int)
-            nodes.T[:, 1:][(np.arange(1, self.length) >= lengths[:, :, None]).reshape(len(seeds), -1)] = (
-                self.blank
-            )
+            extra = (uniform(~seeds, self.degree) * (self.length + 1 - self.shortest)).astype(int)
+            is_beyond = (
+                np.arange(1, self.length) >= self.shortest + extra[:, :, None]
+            )  # (B, arms, length - 1)
+            nodes.T[:, 1:][is_beyond.reshape(len(seeds), -1)] = self.blank
         return nodes.T.astype(np.int64)
 
     def _classes(self, nodes: np.ndarray, salt: int) -> np.ndarray:
@@ -190,10 +191,10 @@ class StarGraphs(Split):
                 return salt
         raise UserError("there are too few different star graphs to hold some out; raise stargraph_max_nodes")
 
-    def _own_nodes(self, seeds: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _own_nodes(self, seeds: np.ndarray, labels: np.ndarray | int) -> np.ndarray:
         """For each seed, the first graph in its series that belongs to this split."""
         nodes = np.empty((len(seeds), self.edges + 1), np.int64)
-        waiting = np.arange(len(seeds))
+        waiting, labels = np.arange(len(seeds)), np.broadcast_to(labels, (len(seeds), 1))
         while len(waiting):
             seeds = mix(seeds)
             nodes[waiting] = drawn = self._any_nodes(seeds, labels[waiting])

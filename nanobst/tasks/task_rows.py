@@ -1,9 +1,9 @@
 """Turn a file's `example(rng)` into splits. A hash of the prompt decides which split an example belongs to."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import count, islice
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -11,7 +11,7 @@ from tqdm import tqdm
 from nanobst.batch import Batch
 from nanobst.config import Config
 from nanobst.data.apart import NONE_LEFT
-from nanobst.data.checking import some_to_check
+from nanobst.data.checking import load_checker, some_to_check
 from nanobst.data.contents import key_of
 from nanobst.data.row_ids import encode_row, opening
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
@@ -19,122 +19,31 @@ from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.tasks.interface import Settings, Task
-from nanobst.tasks.task_file import Check, Example, TaskFile
-from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, Tokenizer, load_tokenizer
-from nanobst.tokenizer.vocabularies import bpe_size, is_made_from_text, train_bpe
-from nanobst.tokenizer.words import WordTokenizer
+from nanobst.tasks.task_file import Example, TaskFile
+from nanobst.tokenizer.base import EOS, Tokenizer, is_made_from_text
+from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, WordTokenizer, load_tokenizer
+from nanobst.tokenizer.vocabularies import bpe_size, train_bpe
 
 SURVEY_ROWS = 10_000  # the examples that the alphabet, the width and the fingerprint come from
 PATIENCE = 5000  # examples in a row that are of no use to a split, before we stop looking
 
 
 class ExampleTask(Task):
-    def __init__(self, file: TaskFile, config: Config, checker: Check | None = None) -> None:
-        self.file, self.config, self.check = file, config, checker or file.check
-        self.is_held_out: Callable[[Example], bool] = lambda _: False  # by other data, whatever its hash says
+    def __init__(self, file: TaskFile, config: Config, maker: str = "example") -> None:
+        """`maker` is the file's function that draws the examples."""
+        self.file, self.config, self.maker = file, config, maker
+        self.make: Callable[[random.Random], Any] = getattr(file, maker)
+        self.check = load_checker(config, file.check_parameters) or file.check
+        self.is_left_out: Callable[[str], bool] = lambda _: False  # a prompt that other data holds out
 
     def tokenizer(self, given: Tokenizer | None) -> Tokenizer:
         tokenizer = (given or self._new_tokenizer()).with_conventions(writes_own_space=True)
         if tokenizer.eos_id < 0:
             raise UserError("a task's rows end in an EOS, and this model has none; start from another")
-        if tokenizer.conventions.pretrained:
-            # A goal then ends in an EOS, as a row does.
+        if tokenizer.conventions.pretrained:  # a goal then ends in an EOS, as a row does
             tokenizer = tokenizer.with_conventions(has_documents=True)
         tokenizer.prompt_prefix = opening(tokenizer)
         return tokenizer
-
-    def split(self, name: str, tokenizer: Tokenizer) -> Split:
-        if name == "train":
-            self._require_some(name, any(self.side(example) == name for example in self.survey))
-            return TaskRows(self, tokenizer, name, self.survey)
-        return TaskRows(self, tokenizer, name, self.held_out(name))
-
-    def settings(self, splits: Mapping[str, Split]) -> Settings:
-        own = [split for split in splits.values() if isinstance(split, TaskRows)]
-        required = {"answer_length": own[0].answer_length} if own[0].answer_length else {}
-        if self.file.answer_length and not required:
-            say(
-                f"ANSWER_LENGTH counts the task's own tokens, so the {own[0].tokenizer.name} tokenizer ignores it"
-            )
-        is_short = max(split.longest_answer for split in own) <= SHORT_ANSWER_TOKENS
-        return Settings(required, {"bst_pairs_per_token": 0} if is_short else {})
-
-    def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
-        """With val_fraction=0 nothing is unseen, and any prompt has to do."""
-        rng = random.Random(derive_seed(seed, "prompt"))
-        return (self.draw("val", rng) or self.file.example(rng)).prompt
-
-    def keys(self, split: Split, tokenizer: Tokenizer) -> list[int]:
-        assert isinstance(split, TaskRows)
-        return [self._key(example.prompt, tokenizer) for example in split.examples]
-
-    def leave_out(self, keys: set[int], tokenizer: Tokenizer) -> bool:
-        self.is_held_out = lambda example: self._key(example.prompt, tokenizer) in keys
-        return True
-
-    def _key(self, text: str, tokenizer: Tokenizer) -> int:
-        return key_of(text.rstrip(" "))
-
-    def side(self, example: Example) -> str:
-        """Validation takes the low hashes and the test the high ones, so that neither moves the other."""
-        key = self.file.hold_out_key(example.prompt).encode(errors="replace").decode()
-        place = derive_seed("hold out", key) / 2**63
-        if place < self.config.val_fraction:
-            return "val"
-        return "test" if place > 1 - self.config.test_fraction else "train"
-
-    def draw(self, side: str, rng: random.Random) -> Example | None:
-        """The first of this generator's examples that belongs to `side`."""
-        examples = (self.file.example(rng) for _ in range(PATIENCE))
-        return next((example for example in examples if self.side(example) == side), None)
-
-    def training_example(self, rng: random.Random) -> Example:
-        for _ in range(PATIENCE):
-            example = self.draw("train", rng)
-            self._require_some("train", example is not None)
-            if example is not None and not self.is_held_out(example):
-                return example
-        raise UserError(NONE_LEFT)
-
-    @cached_property
-    def survey(self) -> list[Example]:
-        """The same examples in every run, whatever its seed."""
-        self.file.require_repeatable()
-        examples = islice(self._series("val"), SURVEY_ROWS)
-        return list(tqdm(examples, f"reading {self.file.name}", SURVEY_ROWS, False, delay=2, disable=None))
-
-    def _series(self, name: str, start: int = 0) -> Iterator[Example]:
-        first_seed = derive_seed("task", name)
-        return (self.file.example(random.Random(first_seed + number)) for number in count(start))
-
-    def held_out(self, name: str) -> list[Example]:
-        """Examples with different prompts: as many as the file asks for, or all that turn up."""
-        # A test that has no share of its own borrows validation's, which is not trained on either.
-        side = "test" if name == "test" and self.config.test_fraction else "val"
-        share = self.config.test_fraction if side == "test" else self.config.val_fraction
-        if not share:
-            raise UserError(f"val_fraction=0 holds out no prompts of {self.file.name}; raise it")
-        known = self.survey if name == "val" else []
-        later = self._series(name, len(known))
-        found: dict[str, Example] = {}
-        number = last_find = 0
-        while len(found) < self.file.held_out_rows and number - last_find < PATIENCE:
-            example = known[number] if number < len(known) else next(later)
-            number += 1
-            if example.prompt not in found and self.side(example) == side:
-                found[example.prompt], last_find = example, number
-        self._require_some(side, bool(found))
-        return list(found.values())
-
-    def _require_some(self, side: str, has_some: bool) -> None:
-        if not has_some:
-            different = len({self.file.hold_out_key(example.prompt) for example in self.survey})
-            fix = "lower val_fraction" if side == "train" else f"raise {side}_fraction"
-            raise UserError(
-                f"{self.file.name} has too few different prompts to hold some out: {SURVEY_ROWS:,} examples gave "
-                f"{different:,}, and none falls in the {side} split; make {self.file.maker} vary more, or {fix}"
-            )
 
     def _new_tokenizer(self) -> Tokenizer:
         name, tokens = self.config.tokenizer, self.file.tokens
@@ -145,8 +54,96 @@ class ExampleTask(Task):
             return JsonTokenizer(train_bpe(texts, bpe_size(name)), EOS, name)
         chars = set("".join(texts).replace(EOS, ""))
         if name == "char" or tokens is None:
-            return CharTokenizer("".join(sorted(chars.union(*tokens or ()))))
+            return CharTokenizer(sorted(chars.union(*tokens or ())))
         return WordTokenizer(tokens, spaced=" " in chars and not any(" " in token for token in tokens))
+
+    def split(self, name: str, tokenizer: Tokenizer) -> Split:
+        return TaskRows(self, tokenizer, name, self.examples(name))
+
+    def settings(self, splits: Mapping[str, Split]) -> Settings:
+        own = [split for split in splits.values() if isinstance(split, TaskRows)]
+        required = {"answer_length": own[0].answer_length} if own[0].answer_length else {}
+        if self.file.answer_length and not required:
+            say(f"ANSWER_LENGTH counts the task's own tokens, so {own[0].tokenizer.name} ignores it")
+        is_short = max(split.longest_answer for split in own) <= SHORT_ANSWER_TOKENS
+        return Settings(required, {"bst_pairs_per_token": 0} if is_short else {})
+
+    def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
+        """With val_fraction=0 nothing is unseen, and any prompt has to do."""
+        rng = random.Random(derive_seed(seed, "prompt"))
+        prompts = (self.make(rng).prompt for _ in range(PATIENCE))
+        unseen = next((prompt for prompt in prompts if self.side(prompt) == "val"), None)
+        return self.make(rng).prompt if unseen is None else unseen
+
+    def keys(self, split: Any, tokenizer: Tokenizer) -> list[int]:
+        return [self._key(prompt, tokenizer) for prompt in split.prompts]
+
+    def leave_out(self, keys: set[int], tokenizer: Tokenizer) -> bool:
+        self.is_left_out = lambda prompt: self._key(prompt, tokenizer) in keys
+        return True
+
+    def _key(self, prompt: str, tokenizer: Tokenizer) -> int:
+        return key_of(prompt.rstrip(" "))
+
+    def side(self, prompt: str) -> str:
+        """Validation takes the low hashes and the test the high ones, so that neither moves the other."""
+        key = self.file.hold_out_key(prompt).encode(errors="replace").decode()
+        place = derive_seed("hold out", key) / 2**63
+        if place < self.config.val_fraction:
+            return "val"
+        return "test" if place > 1 - self.config.test_fraction else "train"
+
+    def training_example(self, rng: random.Random) -> Example:
+        for _ in range(PATIENCE):
+            example = self.make(rng)
+            if self.side(example.prompt) == "train" and not self.is_left_out(example.prompt):
+                return example
+        raise UserError(NONE_LEFT)
+
+    @cached_property
+    def survey(self) -> list[Any]:
+        """The same examples in every run, whatever its seed."""
+        for seed in range(50):  # resuming, and running on several ranks, make a row again from its seed
+            before = random.getstate()
+            if (
+                self.make(random.Random(seed)) != self.make(random.Random(seed))
+                or random.getstate() != before
+            ):
+                raise UserError(
+                    f"{self.maker} in {self.file.name} depends on more than its rng; draw with rng.choice, rng.randint "
+                    "and so on, not from the global random or numpy.random, and keep no state between calls"
+                )
+        seed = derive_seed("task", "val")
+        numbers = tqdm(range(SURVEY_ROWS), f"reading {self.file.name}", leave=False, delay=2, disable=None)
+        return [self.make(random.Random(seed + number)) for number in numbers]
+
+    def examples(self, name: str) -> list[Any]:
+        """Those of a held-out split or, for training, a sample to measure."""
+        # A test that has no share of its own borrows validation's, which is not trained on either.
+        side = "val" if name == "test" and not self.config.test_fraction else name
+        if side == "val" and not self.config.val_fraction:
+            raise UserError(f"val_fraction=0 holds out no prompts of {self.file.name}; raise it")
+        examples = self.survey if name == "train" else self._held_out(name, side)
+        if not any(self.side(example.prompt) == side for example in examples):
+            different = len({self.file.hold_out_key(example.prompt) for example in self.survey})
+            fix = "lower val_fraction" if side == "train" else f"raise {side}_fraction"
+            raise UserError(
+                f"{self.file.name} has too few different prompts to hold some out: {SURVEY_ROWS:,} examples gave "
+                f"{different:,}, and none falls in the {side} split; make {self.maker} vary more, or {fix}"
+            )
+        return examples
+
+    def _held_out(self, name: str, side: str) -> list[Any]:
+        """Examples with different prompts: as many as the file asks for, or all that turn up."""
+        seed, known = derive_seed("task", name), self.survey if name == "val" else []
+        found: dict[str, Any] = {}
+        number = last_find = 0
+        while len(found) < self.file.held_out_rows and number - last_find < PATIENCE:
+            example = known[number] if number < len(known) else self.make(random.Random(seed + number))
+            number += 1
+            if example.prompt not in found and self.side(example.prompt) == side:
+                found[example.prompt], last_find = example, number
+        return list(found.values())
 
 
 class TaskRows(Split):
@@ -156,10 +153,8 @@ class TaskRows(Split):
         """For training, `examples` are only a sample to measure."""
         self.task, self.file, self.tokenizer, self.examples = task, task.file, tokenizer, examples
         self.size, self.endless = len(examples), name == "train"
-        self.answer_length = 0
-        if self.file.answer_length and isinstance(
-            tokenizer, WordTokenizer if self.file.tokens else CharTokenizer
-        ):
+        self.prompts, self.answer_length = [example.prompt for example in examples], 0
+        if self.file.answer_length and tokenizer.kind == ("words" if self.file.tokens else "char"):
             prompt, answer, _ = examples[0]
             spaces = len(tokenizer.encode_pair(prompt, answer)[1]) - len(tokenizer.encode(answer))
             self.answer_length = self.file.answer_length + spaces  # those at a prompt's end go to its answer
@@ -169,7 +164,7 @@ class TaskRows(Split):
         self.first_answer = min(start for _, start in rows)
         self.longest_answer = max(len(ids) - start for ids, start in rows)
         shares = [task.config.val_fraction, task.config.test_fraction] if self.endless else []
-        keys = [self.file.hold_out_key(example.prompt) for example in examples]
+        keys = list(map(self.file.hold_out_key, self.prompts))
         self.fingerprint = digest("task", name, examples, keys, shares, self.file.changed_keys)
 
         if task.check or any(len(example.right_answers) > 1 for example in examples):
@@ -181,8 +176,6 @@ class TaskRows(Split):
         return self._batch([self._example(index) for index in np.asarray(indices).tolist()])
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
-        if not self.endless:
-            return super().training_rows(seed, numbers)
         seeds = row_seeds(derive_seed(seed, "task"), np.asarray(numbers))
         return self._batch([self.task.training_example(random.Random(own)) for own in seeds.tolist()])
 

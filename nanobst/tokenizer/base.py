@@ -3,18 +3,38 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from nanobst.disk_cache import digest
-from nanobst.tokenizer.conventions import Conventions
 
 FORMAT_VERSION = 1
 EOS = "<|endoftext|>"
 FIM = "<|fim|>"
 NEIGHBOURS = 16  # tokens on each side that are enough to decode a text in its place
+
+# Byte-level vocabularies spell a printable byte as itself, and the other bytes as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF_CHAR = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a model expects beyond its vocabulary. A pretrained one says so in the files beside its weights."""
+
+    pretrained: bool = False  # they came with a model or its tokenizer, and were not made up here
+    end_ids: list[int] = field(default_factory=list)  # each ends a generation
+    special_tokens: dict[str, Any] = field(default_factory=dict)  # by transformers' names, as in pad_token
+    chat_template: str = ""  # Jinja
+    chat_date: str = ""  # "today" for a template during training, so that a resumed run has the same rows
+    has_documents: bool = False  # its training texts ended in an EOS, whatever they began with
+    writes_own_space: bool = False  # it learned rows cut by `encode_pair`, whose answers hold that space
+    answers_apart: bool = False  # it learned rows whose prompt and answer were each encoded alone
+    config_ids: dict[str, Any] = field(default_factory=dict)  # bos_token_id and so on, from config.json
+    generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json, kept for exports
 
 
 class Tokenizer(ABC):
@@ -174,6 +194,6 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def with_eos_between(ids: np.ndarray, parts: Sequence[Any], eos_id: int) -> np.ndarray:
-    """`ids` holds the parts end to end."""
-    return np.insert(ids, np.cumsum([len(part) for part in parts[:-1]]), eos_id) if len(parts) > 1 else ids
+def is_made_from_text(name: str) -> bool:
+    """Whether this value of the key `tokenizer` asks for a new vocabulary."""
+    return name in ("auto", "char") or name.startswith("bpe:")

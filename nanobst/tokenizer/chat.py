@@ -11,9 +11,8 @@ import numpy as np
 
 from nanobst.errors import UserError
 from nanobst.tokenizer.base import Tokenizer, well_formed
-from nanobst.tokenizer.marks import REASONING_KEYS
 from nanobst.tokenizer.templates import render
-from nanobst.tokenizer.turns import WrittenChat
+from nanobst.tokenizer.turns import EMPTIED, REASONING, REASONING_KEYS, RenderedChat
 
 Messages = Sequence[Mapping[str, Any]]  # each has a "role" and a "content"
 Tools = list[Any] | None  # JSON schemas, for the templates that list them
@@ -30,6 +29,7 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _MARK = "\ue000"  # a character for private use, to find where a template puts a message
 
 
@@ -63,7 +63,8 @@ def chat_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -
 
 def lost_from_prompt(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> set[str]:
     """What the template has no place for, in words for the user."""
-    return WrittenChat(functools.partial(chat_text, tokenizer, datetime.now()), messages, tools).losses([])
+    chat = RenderedChat(functools.partial(chat_text, tokenizer, datetime.now()), messages, tools)
+    return chat.lost(len(messages))
 
 
 def prompt_text(tokenizer: Tokenizer, messages: Messages, begun: bool = False) -> str:
@@ -88,7 +89,7 @@ def chat_row(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> C
     """Each of the assistant's turns is scored with its end token, unless it has a `weight` of 0."""
     day = tokenizer.conventions.chat_date
     write = functools.partial(chat_text, tokenizer, datetime.fromisoformat(day) if day else datetime.now())
-    chat = WrittenChat(write, messages, tools)
+    chat = RenderedChat(write, messages, tools)
     ids, places = tokenizer.encode_located(chat.text)
     starts, stops = np.ascontiguousarray(places.T)
     ends = stops[np.isin(ids, turn_ends(tokenizer) + tokenizer.end_ids)].tolist()
@@ -97,16 +98,16 @@ def chat_row(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> C
     for turn in wanted:
         start, end = chat.span(turn, ends)
         scored[np.searchsorted(stops, start, side="right") : np.searchsorted(starts, end)] = True
-    return ChatRow(ids, scored.tolist(), chat.losses(wanted))
+    lost = chat.lost(max(wanted, default=len(messages)))
+    lost |= {EMPTIED} if lost - {REASONING} else set()
+    return ChatRow(ids, scored.tolist(), lost)
 
 
 def chat_text(
     tokenizer: Tokenizer, now: datetime, messages: Messages, tools: Tools, asks: bool = False
 ) -> str:
     if not tokenizer.spells_text:
-        raise UserError(
-            f"a chat is text, which the {tokenizer.name} tokenizer cannot read; use another model"
-        )
+        raise UserError(f"the {tokenizer.name} tokenizer cannot read a chat's text; use another model")
     if tokenizer.eos_id < 0:
         raise UserError("a chat's turns end in an EOS, and this model has none; start from another")
     template = tokenizer.conventions.chat_template or DEFAULT_TEMPLATE
@@ -117,9 +118,8 @@ def chat_text(
     except UserError:
         if any(turn.get("tool_calls") for turn in turns):  # DeepSeek's templates take arguments only as text
             with suppress(UserError, KeyError, TypeError):
-                return well_formed(
-                    render(template, now, messages=list(map(_arguments_as_text, turns)), **keys)
-                )
+                turns = list(map(_arguments_as_text, turns))
+                return well_formed(render(template, now, messages=turns, **keys))
         raise
 
 
@@ -147,3 +147,66 @@ def turn_ends(tokenizer: Tokenizer) -> list[int]:
     for closing in chat_text(tokenizer, datetime.now(), chat, None).split(_MARK)[2::2]:
         ends += list(filter(tokenizer.is_special, tokenizer.encode_located(closing)[0]))[:1]
     return list(dict.fromkeys(ends))
+
+
+# Tools and their calls, in the one form that templates expect, however they were saved.
+
+
+def as_calls(value: Any, padded: bool = False) -> list[Any]:
+    """Each as {"type": "function", "function": {"name": ..., "arguments": {...}}}, after any id.
+
+    `padded` ones have been through a table, which gives each the keys of all the others, as nulls.
+    """
+    return [_call(call) for call in _objects(value, padded, "a tool call is not a JSON object")]
+
+
+def as_tools(value: Any, padded: bool = False) -> list[Any]:
+    """Each function as {"type": "function", "function": its schema}."""
+    return [_tool(tool) for tool in _objects(value, padded, "the tools are not a list of JSON schemas")]
+
+
+def calls_in_words(words: str) -> tuple[str, list[Any]]:
+    """ShareGPT's `function_call` turn: any reasoning, then its calls as JSON. Other words stay words."""
+    thinks = words.lstrip().startswith("<think>")
+    thought, tag, rest = words.rpartition("</think>") if thinks else ("", "", words)
+    with suppress(UserError):
+        return thought + tag + rest.removesuffix(rest.lstrip()), as_calls(rest)
+    return words, []
+
+
+def _objects(value: Any, padded: bool, complaint: str) -> list[dict[str, Any]]:
+    """One or a list of them, of which either may be saved as text."""
+    value = _parsed(value)
+    objects = [_parsed(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if not all(isinstance(item, dict) for item in objects):
+        raise UserError(complaint)
+    return _without_nulls(objects) if padded else objects
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function") or call
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        return call  # a form of its own, which its template may know
+    arguments: Any = next((function[key] for key in ARGUMENT_KEYS if function.get(key)), {})
+    rest = {k: v for k, v in function.items() if k not in ("id", "type", *ARGUMENT_KEYS) and v is not None}
+    own = {"name": function["name"], "arguments": _parsed(arguments), **rest}
+    return {**({"id": call["id"]} if call.get("id") else {}), "type": "function", "function": own}
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {key: part for key, part in tool.items() if key != "type"}}
+
+
+def _parsed(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value, strict=False)
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

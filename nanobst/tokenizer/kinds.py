@@ -8,21 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from nanobst.errors import UserError
-from nanobst.tokenizer import vocabularies
-from nanobst.tokenizer.base import EOS, FORMAT_VERSION, Tokenizer, well_formed, with_eos_between
-from nanobst.tokenizer.conventions import Conventions, conventions_of
-from nanobst.tokenizer.json_kind import JsonTokenizer
-from nanobst.tokenizer.words import WordTokenizer
+from nanobst.errors import UserError, first_line, require
+from nanobst.tokenizer.base import (
+    BYTE_OF_CHAR,
+    EOS,
+    FIM,
+    FORMAT_VERSION,
+    Conventions,
+    Tokenizer,
+    is_made_from_text,
+    well_formed,
+)
 
 
 class CharTokenizer(Tokenizer):
     kind = "char"
 
-    def __init__(self, chars: str, eos: bool = True) -> None:
-        super().__init__("char", len(chars) + eos, len(chars) if eos else -1, chars=chars, eos=eos)
-        self.chars = chars
-        points = _code_points(chars)
+    def __init__(self, chars: Sequence[str], eos: bool = True) -> None:
+        """Ids in the order of `chars`, then an EOS if asked."""
+        if not all(isinstance(char, str) and len(char) == 1 for char in chars):
+            raise UserError("this vocabulary holds more than single characters; pass its --tokenizer instead")
+        self.chars = "".join(chars)
+        super().__init__("char", len(chars) + eos, len(chars) if eos else -1, chars=self.chars, eos=eos)
+        points = _code_points(self.chars)
         self._ids = np.full(int(points.max(initial=0)) + 2, -1, np.int32)  # the last stands for all above
         self._ids[points] = np.arange(len(chars))
 
@@ -31,10 +39,9 @@ class CharTokenizer(Tokenizer):
         parts = text.split(EOS) if self.eos_id >= 0 else [text]
         ids = self._ids.take(_code_points("".join(parts)), mode="clip")
         if ids.min(initial=0) < 0:
-            missing = sorted(set("".join(parts)) - set(self.chars))
-            listed = " ".join(map(repr, missing[:20])) + (" and more" if len(missing) > 20 else "")
-            raise UserError(f"the char tokenizer has no {listed}; use only the characters it was made from")
-        return with_eos_between(ids, parts, self.eos_id)
+            missing = _listed(sorted(set("".join(parts)) - set(self.chars)))
+            raise UserError(f"the char tokenizer has no {missing}; use only the characters it was made from")
+        return _join_with_eos(ids, parts, self.eos_id)
 
     def _bytes(self, token: int) -> bytes:
         return self.chars[token].encode(errors="replace")
@@ -48,7 +55,7 @@ class ByteTokenizer(Tokenizer):
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
         parts = well_formed(text).encode().split(EOS.encode())
-        return with_eos_between(np.frombuffer(b"".join(parts), np.uint8).astype(np.int32), parts, self.eos_id)
+        return _join_with_eos(np.frombuffer(b"".join(parts), np.uint8).astype(np.int32), parts, self.eos_id)
 
     def _bytes(self, token: int) -> bytes:
         return bytes([token])
@@ -83,6 +90,136 @@ class TiktokenTokenizer(Tokenizer):
 
     def _bytes(self, token: int) -> bytes:
         return self._tokens[token] if token < len(self._tokens) else b""
+
+
+class JsonTokenizer(Tokenizer):
+    """A tokenizer.json, as pretrained models bring and bpe:N learns, run by the `tokenizers` library."""
+
+    kind = "json"
+
+    def __init__(self, json: str, eos_token: str | None = None, name: str = "tokenizer.json") -> None:
+        library = require("tokenizers", "hub")
+        try:
+            self.backend = backend = library.Tokenizer.from_str(json)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{name} is not a tokenizer.json ({first_line(error)}); check the file") from None
+        backend.no_truncation()
+        backend.no_padding()
+        usual = (eos_token, EOS, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+        eos_token = next((t for t in usual if t and backend.token_to_id(t) is not None), EOS)
+        if backend.token_to_id(eos_token) is None:
+            backend.add_special_tokens([eos_token])
+        size = max(backend.get_vocab().values()) + 1
+        super().__init__(name, size, backend.token_to_id(eos_token), json=json, eos_token=eos_token)
+        self.definition["name"] = name
+        self._added = {i: token.content for i, token in backend.get_added_tokens_decoder().items()}
+        self._byte_level = isinstance(backend.decoder, library.decoders.ByteLevel)
+        framed = backend.encode("a")
+        self._anchor = backend.encode("a", add_special_tokens=False).ids
+        self.bos_ids = framed.ids[: [*framed.special_tokens_mask, 0].index(0)]
+        self.prompt_prefix = list(self.bos_ids)
+        self.makes_up_space = b"".join(map(self._bytes, self._anchor)).startswith(b" ")
+
+    def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
+        parts = well_formed(text).split(EOS)
+        # Some tokenizers start each text with a space. Encode after a lead-in, and then take that off.
+        lead = "a" if parts[0].startswith(" ") else "a\n"
+        texts = [*parts, lead, lead + parts[0]] if continued else parts
+        ids = [one.ids for one in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if continued:
+            *ids, lead_ids, led = ids
+            if led[: len(lead_ids)] == lead_ids:
+                ids[0] = led[len(lead_ids) :]
+        return _join_with_eos(np.concatenate([np.array(i, np.int32) for i in ids]), ids, self.eos_id)
+
+    def encode_located(self, text: str) -> tuple[list[int], np.ndarray]:
+        encoded = self.backend.encode_batch([text], add_special_tokens=False)[0]  # a batch frees the GIL
+        return encoded.ids, np.array(encoded.offsets).reshape(-1, 2)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._decode(ids, EOS)
+
+    def spell(self, ids: Iterable[int]) -> str:
+        return self._decode(ids, self.definition["eos_token"])
+
+    def is_special(self, token: int) -> bool:
+        return bool(self._added.get(token, "").strip()) or token in self.end_ids
+
+    def _decode(self, ids: Iterable[int], eos_text: str) -> str:
+        runs: list[list[int]] = [[]]
+        marks = []
+        for token in map(int, ids):
+            if token in (self.eos_id, self.fim_id):
+                marks.append(eos_text if token == self.eos_id else FIM)
+                runs.append([])
+            elif 0 <= token < self.vocab_size:
+                runs[-1].append(token)
+        return "".join(self._decode_run(run) + mark for run, mark in zip(runs, [*marks, ""], strict=True))
+
+    def _decode_run(self, ids: list[int]) -> str:
+        text = self.backend.decode(ids, skip_special_tokens=False)
+        if "\ufffd" not in text or self._byte_level:
+            return text
+        # For one stray byte the library replaces a whole run of byte tokens, whole characters and all.
+        text = b"".join(map(self._bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.makes_up_space else text
+
+    def _bytes(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        piece = self.backend.id_to_token(token) or ""
+        if self._byte_level:
+            return b"".join(bytes([BYTE_OF_CHAR[c]]) if c in BYTE_OF_CHAR else c.encode() for c in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        before, after = (self.backend.decode(self._anchor + more, False) for more in ([], [token]))
+        return after.removeprefix(before).encode()
+
+
+class WordTokenizer(Tokenizer):
+    """A task's own tokens, in their order, then an EOS. At each place, the longest one that fits is read."""
+
+    kind = "words"
+
+    def __init__(self, words: Sequence[str], spaced: bool = False) -> None:
+        """If `spaced`, spaces only separate words, and decoding puts one between each two."""
+        super().__init__("words", len(words) + 1, len(words), words=list(words), spaced=spaced)
+        self.words, self.spaced, self.spells_text = list(words), spaced, not spaced
+        self._ids = {word: token for token, word in enumerate([*words, EOS])}
+        self._lengths = sorted({len(word) for word in self._ids}, reverse=True)
+        # A text of only these can be read in one way, a character at a time, which is faster.
+        initials = {word[0] for word in self._ids if len(word) > 1}
+        self._letters = {word for word in words if len(word) == 1} - initials
+        self._word_bytes = {token: self._bytes(token) for token in range(len(words))}
+
+    def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
+        if self._letters.issuperset(text):
+            return np.array([self._ids[letter] for letter in text], np.int32)
+        ids, place = [], 0
+        while place < len(text):
+            for length in self._lengths:
+                if (word := text[place : place + length]) in self._ids:
+                    ids.append(self._ids[word])
+                    break
+            else:
+                word = text[place]
+                if not (self.spaced and word == " "):
+                    rest = text[place : place + 20]
+                    raise UserError(f"no token matches {rest!r}; the tokens are {_listed(self.words)}")
+            place += len(word)
+        return np.array(ids, np.int32)
+
+    def encode_pair(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+        """No word spans the cut: a prompt that ends in 1 and the answer 2 do not make the word 12."""
+        cut = len(prompt.rstrip(" ")) if " " in self._ids else len(prompt)
+        return self.encode(prompt[:cut]), self.encode(prompt[cut:] + answer)
+
+    def _bytes(self, token: int) -> bytes:
+        return (" " * self.spaced + self.words[token]).encode(errors="replace")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        parts = [self._word_bytes.get(token) or self.token_bytes(int(token)) for token in ids]
+        return b"".join(parts).decode(errors="replace").removeprefix(" " * self.spaced)
 
 
 class IdsTokenizer(Tokenizer):
@@ -142,22 +279,16 @@ class StarGraphTokenizer(Tokenizer):
         return re.sub(r",(?!\d)", "", super().decode(ids))
 
 
-_KINDS: tuple[Any, ...] = (
-    CharTokenizer, ByteTokenizer, TiktokenTokenizer, JsonTokenizer, IdsTokenizer, StarGraphTokenizer,
-    WordTokenizer,
-)  # fmt: skip
-
-
 def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
+    kinds: dict[str, Any] = {kind.kind: kind for kind in Tokenizer.__subclasses__()}
     definition = dict(state)
     name = definition.pop("kind", None)
-    kind = next((kind for kind in _KINDS if kind.kind == name), None)
-    if definition.pop("format_version", 1) > FORMAT_VERSION or kind is None:
+    if definition.pop("format_version", 1) > FORMAT_VERSION or name not in kinds:
         raise UserError("this tokenizer was saved by a newer nanoBST; upgrade to read it")
     fim, prefix = definition.pop("fim", False), definition.pop("prompt_prefix", [])
     try:
         conventions = Conventions(**definition.pop("conventions", {}))
-        tokenizer = kind(**definition)
+        tokenizer = kinds[name](**definition)
     except (TypeError, KeyError, AttributeError):
         raise UserError(f"the saved {name} tokenizer is damaged; use another copy of the file") from None
     tokenizer.prompt_prefix, tokenizer.conventions = list(prefix), conventions
@@ -168,33 +299,32 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`byte`, a tiktoken name, a tokenizer.json or its folder, or a hub name."""
     if name == "byte":
         return ByteTokenizer()
-    if vocabularies.is_made_from_text(name):
+    if is_made_from_text(name):
         raise UserError(f"tokenizer={name} is made from text; name one that exists, such as gpt2 or byte")
-    if vocabularies.is_tiktoken_name(name):
+    import tiktoken
+
+    from nanobst.tokenizer import vocabularies  # a run on prepared data downloads nothing
+
+    if name in tiktoken.list_encoding_names():
         return TiktokenTokenizer(**vocabularies.tiktoken_definition(name))
-    tokenizer = JsonTokenizer(*vocabularies.json_definition(name), name=name)
-    tokenizer.conventions = conventions_of(name)
+    json, conventions = vocabularies.json_definition(name)
+    tokenizer = JsonTokenizer(json, conventions.special_tokens.get("eos_token"), name)
+    tokenizer.conventions = conventions
     return tokenizer
 
 
-def char_tokenizer(chars: Sequence[str], eos: bool = True) -> Tokenizer:
-    """Ids in the order of `chars`, then an EOS if asked."""
-    if not all(isinstance(char, str) and len(char) == 1 for char in chars):
-        raise UserError("this vocabulary holds more than single characters; pass its --tokenizer instead")
-    return CharTokenizer("".join(chars), eos)
-
-
-def json_tokenizer(text_of_tokenizer_json: str, eos_token: str | None = None) -> Tokenizer:
-    return JsonTokenizer(text_of_tokenizer_json, eos_token)
-
-
-def ids_tokenizer(vocab_size: int, eos_id: int) -> Tokenizer:
-    return IdsTokenizer(vocab_size, eos_id)
-
-
-def stargraph_tokenizer(max_nodes: int) -> Tokenizer:
-    return StarGraphTokenizer(max_nodes)
+def _join_with_eos(ids: np.ndarray, parts: Sequence[Any], eos_id: int) -> np.ndarray:
+    """`ids` holds the parts end to end."""
+    return np.insert(ids, np.cumsum([len(part) for part in parts[:-1]]), eos_id) if len(parts) > 1 else ids
 
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " ".join(map(repr, words[:20])) + (" and more" if len(words) > 20 else "")
+
+
+char_tokenizer, ids_tokenizer = CharTokenizer, IdsTokenizer
+json_tokenizer, stargraph_tokenizer = JsonTokenizer, StarGraphTokenizer

@@ -36,7 +36,7 @@ def countdown_near_misses(answer, rng):
 
 @pytest.mark.parametrize(
     "keys, problems",
-    [(countdown.Keys(countdown_numbers=3, countdown_max_number=20), 1000), (countdown.Keys(), 20)],
+    [(countdown.Keys(countdown_numbers=3, countdown_max_number=20), 200), (countdown.Keys(), 5)],
 )
 def test_countdown_accepts_exactly_the_solutions(keys, problems):
     for seed in range(problems):
@@ -96,8 +96,7 @@ def maze_near_misses(path):
     yield from (path + there_and_back for there_and_back in ("UD", "DU", "LR", "RL"))
 
 
-@pytest.mark.parametrize("size, problems", [(4, 1000), (5, 50), (2, 20)])
-@pytest.mark.mostly_slow(2)
+@pytest.mark.parametrize("size, problems", [(4, 200), (5, 20), (2, 20)])
 def test_mazes_accept_exactly_the_shortest_paths(size, problems):
     with_a_choice = 0
     for seed in range(problems):

@@ -9,12 +9,12 @@ from data_helpers import all_rows, load, own_cache, refusal, write  # noqa: F401
 from runs import ROOT, assert_same_run, column, fit
 
 import train
+from nanobst import user_files
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
-from nanobst.tasks import task_rows
+from nanobst.tasks import task_file, task_rows
 from nanobst.tasks.task import example_prompt
-from nanobst.tokenizer.kinds import EOS, load_tokenizer, tokenizer_from_state
-from nanobst.tokenizer.words import WordTokenizer
+from nanobst.tokenizer.kinds import EOS, load_tokenizer
 
 ADD = """\
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ def example(rng, keys):
 def short_survey(monkeypatch):
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
     monkeypatch.setattr(task_rows, "PATIENCE", 400)
+    monkeypatch.setattr(task_file, "HELD_OUT_ROWS", 150)
 
 
 @pytest.fixture
@@ -69,13 +70,13 @@ def test_rows_depend_on_the_seed_and_their_number_alone(task):
 
 def test_held_out_prompts_are_never_trained_on(task):
     data = load(task(ADD), block_size=16, test_fraction=0.2)
-    batches = data.train.training_rows(0, np.arange(4000)), all_rows(data.val), all_rows(data.test)
+    batches = data.train.training_rows(0, np.arange(2000)), all_rows(data.val), all_rows(data.test)
     train, val, test = ({prompt for prompt, _ in pairs(data, batch)} for batch in batches)
     assert len(train) + len(val) + len(test) == len(train | val | test) > 350
     assert 20 < len(val) == data.val.size < 60 < len(test) < 100
 
     borrowed = load(task(ADD), block_size=16, test_dataset=task(ADD))
-    trained = pairs(borrowed, borrowed.train.training_rows(0, np.arange(4000)))
+    trained = pairs(borrowed, borrowed.train.training_rows(0, np.arange(2000)))
     assert not set(trained) & set(pairs(borrowed, all_rows(borrowed.test)))
 
 
@@ -121,16 +122,6 @@ def test_a_checkpoints_tokenizer_and_another_checker_are_used(task):
     checker = task("def check(prompt, answer):\n    return answer.isdecimal()\n", "lenient.py")
     data = load(task(ADD), load_tokenizer("byte"), block_size=16, checker=checker)
     assert data.tokenizer.kind == "byte" and data.val.check(0, "999") and not data.val.check(0, "x")
-
-
-def test_words_are_read_longest_first_and_rebuilt_from_their_state():
-    tokenizer = tokenizer_from_state(WordTokenizer(["1", "2", "12", "+", "é."]).state())
-    assert tokenizer.encode(f"121+é.{EOS}2") == [2, 0, 3, 4, 5, 1] and tokenizer.decode([2, 0, 4]) == "121é."
-    assert tokenizer.encode_pair("1", "2") == ([0], [1])
-    with pytest.raises(UserError, match="no token matches ' 2'"):
-        tokenizer.encode("1 2")
-    spaced = tokenizer_from_state(WordTokenizer(["go", "left"], spaced=True).state())
-    assert spaced.decode(spaced.encode(" go  left go")) == "go left go"
 
 
 def test_the_fingerprint_follows_rows_and_keys_and_not_comments(task):
@@ -179,7 +170,7 @@ def test_a_faulty_task_gets_its_cause(task, source, named):
 def test_rows_that_the_survey_missed(task):
     source = returning('f"{n}=", rare if n % 2 and rare else "x"', "rare = ''")
     data = load(task(source), block_size=16)
-    variables = data.train.file._example.__globals__
+    variables = vars(user_files.load(task(source), "dataset"))
     variables["rare"] = "x" * 10
     assert ("x" * 10 + EOS) in dict(pairs(data, data.train.training_rows(0, np.arange(20)))).values()
     for variables["rare"], named in [("x" * 20, "raise block_size"), ("y", "no 'y'.*TOKENS")]:
@@ -220,7 +211,7 @@ def test_the_shipped_configs_train(name, tmp_path):
 def test_the_default_prompt_is_unseen_and_never_runs_a_saved_file(task, tmp_path):
     path = task(ADD)
     data = load(path, block_size=16)
-    trained = {prompt for prompt, _ in pairs(data, data.train.training_rows(0, np.arange(3000)))}
+    trained = {prompt for prompt, _ in pairs(data, data.train.training_rows(0, np.arange(2000)))}
     prompts = {EOS + example_prompt(Config(dataset=path), data.tokenizer, seed) for seed in range(20)}
     assert len(prompts) > 10 and not prompts & trained
     trap = task("open('ran', 'w').close()\n" + ADD, "trap.py")

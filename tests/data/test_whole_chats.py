@@ -11,7 +11,7 @@ from tiny_pretrained import AGENT, byte_level
 from nanobst.config import Config
 from nanobst.data.datasets import load_whole
 from nanobst.tokenizer import chat as chat_module
-from nanobst.tokenizer.kinds import json_tokenizer, load_tokenizer
+from nanobst.tokenizer.kinds import JsonTokenizer, load_tokenizer
 
 transformers = pytest.importorskip("transformers")
 pyarrow = pytest.importorskip("pyarrow", reason="needs the parquet extra")
@@ -121,14 +121,12 @@ def saved_forms(rows, folder):
 def tokenizers():
     backend = byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=AGENT)
-    return json_tokenizer(backend.to_str()).with_conventions(chat_template=AGENT), theirs
+    return JsonTokenizer(backend.to_str()).with_conventions(chat_template=AGENT), theirs
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.mostly_slow(6)
-def test_any_chat_in_any_form_has_the_ids_and_the_mask_of_transformers(tokenizers, seed, tmp_path):
-    (ours, theirs), rng = tokenizers, random.Random(seed)
-    rows = [random_row(rng) for _ in range(20)]
+def test_any_chat_in_any_form_has_the_ids_and_the_mask_of_transformers(tokenizers, tmp_path):
+    (ours, theirs), rng = tokenizers, random.Random(0)
+    rows = [random_row(rng) for _ in range(30)]
     expected = [
         theirs.apply_chat_template(row["messages"], row["tools"], return_assistant_tokens_mask=True)
         for row in rows

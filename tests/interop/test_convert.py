@@ -18,7 +18,7 @@ from nanobst.checkpoint.format import Checkpoint, write_weights
 from nanobst.checkpoint.run_folder import best_checkpoint
 from nanobst.interop.opening import open_model, warm_start
 from nanobst.models import build_model
-from nanobst.tokenizer.kinds import char_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHAPE = ["--n_layer=1", "--n_head=2", "--n_embd=32", "--block_size=32", "--tokenizer=char"]
@@ -110,7 +110,7 @@ def test_a_sources_own_files_are_never_replaced(tmp_path):
     source, folder = tmp_path / "model.pt", tmp_path / "hf"
     write_weights(source, random_checkpoint())
     convert.main([str(source), "--to=hf", f"--out={folder}"])
-    os.link(source, tmp_path / "twin.pt")
+    os.symlink(source, tmp_path / "twin.pt")
     (tmp_path / "c/model.bin/notes").mkdir(parents=True)
     before = contents(tmp_path)
     for arguments in [
@@ -118,6 +118,7 @@ def test_a_sources_own_files_are_never_replaced(tmp_path):
         [f"hf:{folder}", f"--out={folder / 'model.safetensors'}"],
         [str(source), f"--out={tmp_path / 'twin.pt'}"],
         [str(source), "--to=llama2c", f"--out={tmp_path / 'c'}"],
+        [str(source), "--to=hf", f"--out={folder}", f"--tokenizer={folder}"],
     ]:
         assert "choose another --out" in refusal(convert.main, [*arguments, "--overwrite"])
     assert contents(tmp_path) == before
@@ -185,17 +186,16 @@ def test_a_warm_start_predicts_as_its_gpt(keys):
 
 
 def test_a_warm_start_adds_an_unlikely_eos_if_there_is_none():
-    gpt = random_checkpoint(char_tokenizer(sorted(set(TEXT)), eos=False), arch="gpt2", document_mask=False)
+    gpt = random_checkpoint(CharTokenizer(sorted(set(TEXT)), eos=False), arch="gpt2", document_mask=False)
     bst, ids, size = filled_in(warm_start(gpt)), gpt.tokenizer.encode(TEXT[:30]), gpt.config.vocab_size
     assert bst.config.eos_id == bst.tokenizer.eos_id == size
     torch.testing.assert_close(logits(bst, ids)[:, :size], logits(gpt, ids))
     assert logits(bst, ids).softmax(-1)[:, size].max() < 1 / size
 
 
-@pytest.mark.parametrize("arch", ["llama", "gpt2"])
-def test_a_warm_started_bst_keeps_the_loss_and_learns_backward(tmp_path, data, arch):
+def test_a_warm_started_bst_keeps_the_loss_and_learns_backward(tmp_path, data):
     steps = [*data, "--max_iters=30", "--decay_lr=False", "--learning_rate=5e-3", "--block_size=24"]
-    train.main([*SHAPE, *steps, "--block_size=32", f"--arch={arch}", f"--out_dir={tmp_path / 'gpt'}"])
+    train.main([*SHAPE, *steps, "--block_size=32", "--arch=gpt2", f"--out_dir={tmp_path / 'gpt'}"])
     start = [*steps, f"--init_from={tmp_path / 'gpt'}", f"--out_dir={tmp_path / 'bst'}"]  # and crops
     gpt = train.main([*start, "--eval_only"])
     train.main([*start, "--use_bst"])

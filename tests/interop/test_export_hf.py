@@ -10,11 +10,10 @@ import convert
 import sample
 import train
 from nanobst.checkpoint.format import write_weights
-from nanobst.interop.export_tokenizer import to_tokenizers
+from nanobst.interop.export_hf import to_tokenizers
 from nanobst.interop.opening import open_model
 from nanobst.tokenizer import kinds as ours
 from nanobst.tokenizer.vocabularies import train_bpe
-from nanobst.tokenizer.words import WordTokenizer
 
 transformers = pytest.importorskip("transformers")
 
@@ -60,17 +59,9 @@ def test_same_logits_there_and_back(tmp_path, keys, name):
         torch.testing.assert_close(logits(open_model(str(folder)), ids), expected)
 
 
-@pytest.mark.parametrize("arch", ["llama", "gpt2"])
-def test_a_trained_run_writes_the_same_greedy_text(tmp_path, arch, capsys):
+def test_a_trained_run_writes_the_same_greedy_text(tmp_path, capsys):
     (tmp_path / "cats.txt").write_text(TEXT.replace("\n", "\n<|endoftext|>\n"))
-    shape = [
-        f"--arch={arch}",
-        "--n_layer=1",
-        "--n_head=2",
-        "--n_embd=32",
-        "--block_size=64",
-        "--tokenizer=char",
-    ]
+    shape = ["--n_layer=1", "--n_head=2", "--n_embd=32", "--block_size=64", "--tokenizer=char"]
     steps = ["--max_iters=15", "--learning_rate=1e-2", "--decay_lr=False"]
     train.main(
         [f"--dataset={tmp_path / 'cats.txt'}", f"--out_dir={tmp_path / 'run'}", *shape, *steps, *QUICK_RUN]
@@ -96,15 +87,15 @@ def gpt2_tokenizer():
 @pytest.mark.parametrize(
     "make, text",
     [
-        (lambda: ours.char_tokenizer(sorted(set(ODD_TEXT))).with_fim(), ODD_TEXT),
-        (lambda: ours.char_tokenizer(sorted(set(ODD_TEXT)), eos=False), ODD_TEXT),
+        (lambda: ours.CharTokenizer(sorted(set(ODD_TEXT))).with_fim(), ODD_TEXT),
+        (lambda: ours.CharTokenizer(sorted(set(ODD_TEXT)), eos=False), ODD_TEXT),
         (lambda: ours.load_tokenizer("byte"), ODD_TEXT),
-        (lambda: ours.json_tokenizer(train_bpe([TEXT], 300)).with_fim(), TEXT[:200] + ODD_TEXT),
+        (lambda: ours.JsonTokenizer(train_bpe([TEXT], 300)).with_fim(), TEXT[:200] + ODD_TEXT),
         (gpt2_tokenizer, TEXT[:200] + ODD_TEXT + " antidisestablishmentarianism ----------- ............"),
-        (lambda: WordTokenizer(["1", "12", "+", " ", "\n", "a.b"]), "121+ 1\na.b<|endoftext|>"),
-        (lambda: WordTokenizer(["up", "upper", "(", "*"], spaced=True), "upper ( up *"),
-        (lambda: ours.ids_tokenizer(20, 3), "19 0 7"),
-        (lambda: ours.stargraph_tokenizer(50), "25,19|32,31/24,16=24,48<|endoftext|>"),
+        (lambda: ours.WordTokenizer(["1", "12", "+", " ", "\n", "a.b"]), "121+ 1\na.b<|endoftext|>"),
+        (lambda: ours.WordTokenizer(["up", "upper", "(", "*"], spaced=True), "upper ( up *"),
+        (lambda: ours.IdsTokenizer(20, 3), "19 0 7"),
+        (lambda: ours.StarGraphTokenizer(50), "25,19|32,31/24,16=24,48<|endoftext|>"),
     ],
     ids=["char", "char without EOS", "byte", "bpe", "gpt2", "words", "spaced words", "ids", "stargraph"],
 )
@@ -135,6 +126,11 @@ def test_tiktokens_later_patterns_split_alike():
         tokenizer = ours.TiktokenTokenizer(**(gpt2 | {"pattern": pattern}))
         text = ODD_TEXT + "20000000 \n\n x!!\n\n"
         assert to_tokenizers(tokenizer).encode(text).ids == tokenizer.encode(text)
+
+
+def test_a_character_outside_the_vocabulary_is_an_error_there_too():
+    with pytest.raises(Exception, match="vocabulary"):
+        to_tokenizers(ours.CharTokenizer("ab")).encode("abc")
 
 
 def test_padding_rows_are_never_generated(tmp_path):

@@ -9,7 +9,7 @@ from tiny_checkpoints import TEXT, logits, random_checkpoint, refusal
 
 import convert
 from nanobst.checkpoint.format import write_weights
-from nanobst.tokenizer.kinds import char_tokenizer, json_tokenizer, load_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, load_tokenizer
 from nanobst.tokenizer.vocabularies import train_bpe
 
 
@@ -104,7 +104,7 @@ def test_the_reader_gets_our_logits(tmp_path, tied, keys):
 @pytest.mark.parametrize("kind", ["char", "byte"])
 def test_prompts_get_our_ids(tmp_path, kind, capsys):
     prompt = "".join(map(chr, range(1, 128))) + " <0x80> naïve 東京 🙂\U0010ffff"
-    tokenizer = load_tokenizer("byte") if kind == "byte" else char_tokenizer(sorted(set(prompt)))
+    tokenizer = load_tokenizer("byte") if kind == "byte" else CharTokenizer(sorted(set(prompt)))
     reader, our_ids = exported(random_checkpoint(tokenizer), tmp_path)
     assert [our_ids[i] for i in reader.encode(prompt)] == [tokenizer.eos_id, *tokenizer.encode(" " + prompt)]
     assert "warning" not in capsys.readouterr().err
@@ -112,19 +112,19 @@ def test_prompts_get_our_ids(tmp_path, kind, capsys):
 
 def test_a_bpe_is_reported_and_a_vocabulary_without_a_space_is_refused(tmp_path_factory, capsys):
     pytest.importorskip("tokenizers")
-    bpe = json_tokenizer(train_bpe([TEXT], 290))
+    bpe = JsonTokenizer(train_bpe([TEXT], 290))
     reader, our_ids = exported(random_checkpoint(bpe), tmp_path_factory.mktemp("bpe"))
     assert "other ids than in training" in capsys.readouterr().err
     assert [our_ids[i] for i in reader.encode("cat sat é")][1:] == bpe.encode(" cat sat é")  # still close
 
     folder = tmp_path_factory.mktemp("char")
-    assert "has none" in refusal(exported, random_checkpoint(char_tokenizer("ab")), folder)
+    assert "has none" in refusal(exported, random_checkpoint(CharTokenizer("ab")), folder)
     assert not (folder / "c").exists()
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_run_c_starts_from_a_bos_and_stops_at_the_eos(tmp_path, tied):
-    tokenizer = char_tokenizer("^ ab")
+    tokenizer = CharTokenizer("^ ab")
     tokenizer.prompt_prefix = tokenizer.encode("^")
     checkpoint = random_checkpoint(tokenizer, tie_embeddings=tied)
     write_weights(tmp_path / "model.pt", checkpoint)

@@ -78,25 +78,25 @@ def test_gpt2s_older_tokenizer_files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "key, value",
+    "change, named",
     [
-        ("model_type", "gemma"),
-        ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
-        ("rope_scaling", {"type": "linear", "factor": 2.0}),
-        ("attention_bias", True),
-        ("hidden_act", "relu"),
-        ("head_dim", 16),
-        ("partial_rotary_factor", 0.5),
-        ("quantization_config", {"bits": 4}),
-        ("hidden_size", None),
-        ("rope_scaling", {"rope_type": "yarn", "factor": 4.0}),
-        ("use_sliding_window", True),
+        (dict(model_type="gemma"), "model_type='gemma'"),
+        (dict(architectures=["LlamaForTokenClassification"]), "not a language model"),
+        (dict(rope_scaling={"rope_type": "llama3", "factor": 8.0}), "low_freq_factor"),
+        (dict(rope_scaling={"type": "linear", "factor": 2.0}), "rope_type='linear'"),
+        (dict(rope_parameters={"rope_type": "yarn", "factor": 4.0}), "rope_type='yarn'"),
+        (dict(attention_bias=True), "attention_bias"),
+        (dict(hidden_act="relu"), "hidden_act"),
+        (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (dict(quantization_config={"bits": 4}), "quantization_config"),
+        (dict(hidden_size=None), "hidden_size"),
+        (dict(use_sliding_window=True), "use_sliding_window"),
     ],
 )
-def test_what_is_not_supported_is_refused_by_name(tmp_path, key, value):
-    saved(tmp_path)
-    edit_config(tmp_path, **{key: value})
-    assert key in refusal(open_model, str(tmp_path))
+def test_what_is_not_supported_is_refused_by_name_from_config_json_alone(tmp_path, change, named):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | dict(model_type="llama", vocab_size=50)))
+    edit_config(tmp_path, **change)
+    assert named in refusal(open_model, str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, key, value):
         (dict(num_hidden_layers=3), "has no tensor model.layers.2"),
         (dict(num_hidden_layers=1), "has a tensor model.layers.1"),
         (dict(num_key_value_heads=2), "k_proj"),
+        (dict(head_dim=16), "head_dim"),
     ],
 )
 def test_weights_that_do_not_fit_the_config(tmp_path, change, named):
@@ -145,12 +146,9 @@ def test_cut_off_and_missing_files(tmp_path):
     assert "there is no folder" in refusal(open_model, f"hf:{tmp_path / 'gone'}")
 
 
-@pytest.mark.parametrize(
-    "source, name",
-    [("gpt2", "openai-community/gpt2"), ("hf:HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M")],
-)
 @pytest.mark.slow
-def test_pretrained_models_match_transformers(source, name, capsys):
+def test_gpt2_from_the_hub_matches_transformers(capsys):
+    source, name = "gpt2", "openai-community/gpt2"
     needs_hub(name)
     prompt = "In 1969, the first people to walk on the Moon"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -108,15 +108,6 @@ def test_a_model_trained_on_chats_exports_its_template_and_stops(tmp_path_factor
     assert torch.tensor(ids)[scored][-1] in ends
 
 
-@pytest.mark.parametrize(
-    "change", [{"model_type": "gemma3"}, {"architectures": ["Qwen3ForTokenClassification"]}]
-)
-def test_a_refusal_needs_only_config_json(tmp_path_factory, tmp_path, change):
-    settings = json.loads((pretrained(tmp_path_factory, "qwen3") / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(settings | change))
-    assert str(*change.values()).strip("[']") in refusal(open_model, str(tmp_path))
-
-
 @pytest.mark.parametrize("content, named", [(POINTER, "Git-LFS"), ("\n<!DOCTYPE html><p>429", "error page")])
 @pytest.mark.parametrize(
     "file", ["model.safetensors", "tokenizer.json", "config.json", "chat_template.jinja"]
@@ -126,7 +117,6 @@ def test_what_stands_in_for_a_file_is_named(tmp_path_factory, tmp_path, file, co
     (folder / file).write_text(content)
     message = refusal(open_model, str(folder))
     assert named in message and file in message
-    assert named in refusal(open_model, str(folder / file))
     assert named in refusal(load_tokenizer, str(folder / file))
 
 

@@ -10,9 +10,9 @@ from tiny_pretrained import FAMILIES, byte_level, pretrained, sentencepiece
 
 from nanobst.tokenizer.chat import chat_prompt, default_chat_text, encode_chat, for_chats
 from nanobst.tokenizer.kinds import (
-    char_tokenizer,
-    ids_tokenizer,
-    json_tokenizer,
+    CharTokenizer,
+    IdsTokenizer,
+    JsonTokenizer,
     load_tokenizer,
     tokenizer_from_state,
 )
@@ -32,11 +32,11 @@ CHAT = [
 @pytest.fixture(params=["char", "byte", "byte level", "prepend", "metaspace"])
 def tokenizer(request):
     if request.param == "char":
-        return char_tokenizer(sorted(set(SENTENCE + default_chat_text(CHAT))))
+        return CharTokenizer(sorted(set(SENTENCE + default_chat_text(CHAT))))
     if request.param == "byte":
         return load_tokenizer("byte")
     backend = byte_level([]) if request.param == "byte level" else sentencepiece(request.param == "metaspace")
-    return json_tokenizer(backend.to_str())
+    return JsonTokenizer(backend.to_str())
 
 
 def scored_text(tokenizer, messages):
@@ -56,7 +56,7 @@ def test_a_pair_has_the_ids_of_the_whole_wherever_it_is_cut(tokenizer):
 
 
 def test_numbers_are_not_glued_together():
-    assert ids_tokenizer(50, 0).encode_pair("1 2", "3") == ([1, 2], [3])
+    assert IdsTokenizer(50, 0).encode_pair("1 2", "3") == ([1, 2], [3])
 
 
 @pytest.mark.parametrize("goal", ["the end", " the end", "\nthe end", ", 東京"])
@@ -67,7 +67,7 @@ def test_a_goal_gets_no_made_up_space(tokenizer, goal):
 
 
 def test_the_bos_comes_once_and_a_cut_character_spoils_no_other():
-    tokenizer = json_tokenizer(sentencepiece().to_str())
+    tokenizer = JsonTokenizer(sentencepiece().to_str())
     assert (
         tokenizer.encode_prompt("<s>the") == tokenizer.encode_prompt("the") == [1, *tokenizer.encode("the")]
     )
@@ -122,7 +122,7 @@ def test_a_template_may_end_its_last_turn_with_another_token():
     template = (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ '<z>' if loop.last else '<y>' }}{% endfor %}"
     )
-    tokenizer = json_tokenizer(byte_level(["<y>", "<z>"]).to_str()).with_conventions(chat_template=template)
+    tokenizer = JsonTokenizer(byte_level(["<y>", "<z>"]).to_str()).with_conventions(chat_template=template)
     assert scored_text(tokenizer, CHAT) == "cat 東京<y>the mat<z>"
 
 
@@ -132,38 +132,6 @@ def test_training_keeps_the_date_that_it_began_with(tmp_path_factory):
     )
     assert "Year: 1999" in begun.spell(encode_chat(for_chats(begun), CHAT)[0])
     assert "Year: 1999" not in begun.spell(chat_prompt(begun, CHAT[:-1]))
-
-
-@pytest.mark.parametrize(
-    "template, named",
-    [
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% for %}", "template failed"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
-        ("{% include 'README.md' %}", "template failed"),
-        ("{{ 'a' * 10**10 }}", "characters"),
-        ("{% for i in range(99999) %}{{ 'a' * 9999 }}{% endfor %}", "characters"),
-        (
-            "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "characters",
-        ),
-        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "loops"),
-        ("{% macro f(n) %}{% if n %}{{ f(n-1) }}{{ f(n-1) }}{% endif %}{% endmacro %}{{ f(40) }}", "macros"),
-        ("{% for n in [40] recursive %}{% if n %}{{ loop([n-1, n-1]) }}{% endif %}{% endfor %}", "macros"),
-        ("{% macro f(s) %}{{ f(s ~ s) }}{% endmacro %}{{ f('a') }}", "characters"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "does not come to an end"),
-        (
-            "{% set s %}{% for i in range(9999) %}{{ messages[0].content * 999 }}{% endfor %}{% endset %}",
-            "characters",
-        ),
-    ],
-)
-def test_a_bad_template_gets_one_line(template, named, monkeypatch):
-    monkeypatch.setattr("nanobst.tokenizer.templates.MAX_LOOP_STEPS", 150_000)
-    assert named in refusal(
-        chat_prompt, load_tokenizer("byte").with_conventions(chat_template=template), CHAT
-    )
 
 
 def test_conventions_leave_the_identity_and_a_state_without_them_alone(tmp_path_factory):

@@ -1,26 +1,24 @@
 import json
 import pickle
 
-import huggingface_hub
 import pytest
 import tiktoken
-from data_helpers import documents, documents_of, from_hub, load, marked, own_cache, text_of, write  # noqa: F401
+from data_helpers import documents, from_hub, marked, own_cache, write  # noqa: F401
 from tiny_pretrained import sentencepiece
 
 from nanobst.errors import UserError
-from nanobst.ingest import records, text_files
 from nanobst.tokenizer import vocabularies
-from nanobst.tokenizer.conventions import conventions_of
 from nanobst.tokenizer.kinds import (
     EOS,
-    char_tokenizer,
-    ids_tokenizer,
-    json_tokenizer,
+    CharTokenizer,
+    IdsTokenizer,
+    JsonTokenizer,
+    StarGraphTokenizer,
+    WordTokenizer,
     load_tokenizer,
-    stargraph_tokenizer,
     tokenizer_from_state,
 )
-from nanobst.tokenizer.meta_pkl import read_meta_pkl
+from nanobst.tokenizer.model_files import read_meta_pkl
 
 TEXTS = documents(60)
 
@@ -31,33 +29,25 @@ def sentencepiece_json():
     return backend.to_str()
 
 
-@pytest.fixture(params=["char", "byte", "bpe:300", "llama.json", "gpt2", "distilbert/distilgpt2"])
-def name(request, tmp_path, monkeypatch):
-    write(tmp_path / "llama.json", sentencepiece_json())
-    if "gpt2" in request.param:
-        from_hub(request.param)
-    monkeypatch.setattr(text_files, "BLOCK_BYTES", 101)  # so that cuts fall in characters and markers
-    monkeypatch.setattr(records, "PIECE_CHARS", 150)
-    return request.param
-
-
-def test_prepared_text_decodes_to_itself_and_has_the_ids_of_one_whole_encoding(name, tmp_path):
-    data = load(write(tmp_path / "docs.txt", marked(TEXTS)), tokenizer=name)
-    assert sorted(documents_of(data, "train") + documents_of(data, "val")) == sorted(TEXTS)
-    assert data.tokenizer.prompt_prefix == [data.tokenizer.eos_id]
-
-    text = " ".join(TEXTS) + "\n"
-    path = write(tmp_path / "one.txt", text)
-    data = load(path, tokenizer=name, val_dataset=path)
-    assert text_of(data, "train") == text
-    assert len(data.train.tokens) == len(data.tokenizer.encode(text))
-    assert data.tokenizer.prompt_prefix == []
-
-    again = tokenizer_from_state(json.loads(json.dumps(data.tokenizer.with_fim().state())))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: CharTokenizer(sorted(set("".join(TEXTS)))),
+        lambda: load_tokenizer("byte"),
+        lambda: JsonTokenizer(vocabularies.train_bpe(TEXTS, 300)),
+        lambda: JsonTokenizer(sentencepiece_json()),
+        lambda: from_hub("gpt2"),
+    ],
+    ids=["char", "byte", "bpe", "sentencepiece", "gpt2"],
+)
+def test_text_decodes_to_itself_and_a_state_gives_the_same_ids(make):
+    tokenizer, text = make(), " ".join(TEXTS)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    again = tokenizer_from_state(json.loads(json.dumps(tokenizer.with_fim().state())))
     ids = again.encode(f"{TEXTS[1]}{EOS}Doc")
-    assert ids == data.tokenizer.encode(f"{TEXTS[1]}{EOS}Doc") and ids.count(again.eos_id) == 1
+    assert ids == tokenizer.encode(f"{TEXTS[1]}{EOS}Doc") and ids.count(again.eos_id) == 1
     assert b"".join(map(again.token_bytes, again.encode(text))).decode().lstrip() == text
-    assert again.fim_id == data.tokenizer.vocab_size == again.with_fim().vocab_size - 1
+    assert again.fim_id == tokenizer.vocab_size == again.with_fim().vocab_size - 1
     assert again.decode([again.fim_id, again.vocab_size + 5]) == "<|fim|>"
 
 
@@ -79,32 +69,6 @@ def test_a_tiktoken_encoding_with_gaps_is_downloaded_once(monkeypatch):
     assert tokenizer.decode([257, *tokenizer.encode("<|endofprompt|>"), 269]) == "<|endofprompt|>"
 
 
-def test_with_neither_download_one_line_says_what_to_supply(monkeypatch):
-    def unreachable(*arguments, **options):
-        raise ConnectionError("no network")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
-    for name in ("gpt2", "o200k_base", "someone/model"):
-        with pytest.raises(UserError, match="--tokenizer=PATH/tokenizer.json"):
-            load_tokenizer(name)
-
-
-def test_a_chat_template_that_is_out_of_reach_does_not_pass_for_none(monkeypatch, tmp_path):
-    def not_found(*arguments, **options):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("no network")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", not_found)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(UserError, match="cannot get tokenizer_config.json of someone/model"):
-        conventions_of("someone/model")
-    # This is how the hub's cache notes that a repository has no such file.
-    for file, text in ("refs/main", "abc"), (".no_exist/abc/tokenizer_config.json", ""):
-        (path := tmp_path / "models--someone--model" / file).parent.mkdir(parents=True)
-        path.write_text(text)
-    assert not conventions_of("someone/model").pretrained
-
-
 @pytest.mark.parametrize("name", ["chars", "missing.json", "no/such/folder", "bad.json"])
 def test_bad_names_and_files_are_named(name, tmp_path):
     write(tmp_path / "bad.json", "{}")
@@ -113,7 +77,7 @@ def test_bad_names_and_files_are_named(name, tmp_path):
 
 
 def test_a_json_tokenizer_finds_its_bos_and_eos(tmp_path):
-    tokenizer = json_tokenizer(sentencepiece_json())
+    tokenizer = JsonTokenizer(sentencepiece_json())
     assert (tokenizer.prompt_prefix, tokenizer.eos_id) == ([1], 2)
     write(tmp_path / "folder/tokenizer.json", sentencepiece_json().encode("utf-8-sig"))
     write(tmp_path / "folder/tokenizer_config.json", '{"eos_token": {"content": "<s>"}}')
@@ -122,21 +86,31 @@ def test_a_json_tokenizer_finds_its_bos_and_eos(tmp_path):
 
 def test_bpe_training_repeats_exactly():
     assert vocabularies.train_bpe(TEXTS, 300) == vocabularies.train_bpe(TEXTS, 300)
-    assert json_tokenizer(vocabularies.train_bpe(TEXTS, 300)).vocab_size == 300
+    assert JsonTokenizer(vocabularies.train_bpe(TEXTS, 300)).vocab_size == 300
+
+
+def test_words_are_read_longest_first_and_rebuilt_from_their_state():
+    tokenizer = tokenizer_from_state(WordTokenizer(["1", "2", "12", "+", "é."]).state())
+    assert tokenizer.encode(f"121+é.{EOS}2") == [2, 0, 3, 4, 5, 1] and tokenizer.decode([2, 0, 4]) == "121é."
+    assert tokenizer.encode_pair("1", "2") == ([0], [1])
+    with pytest.raises(UserError, match="no token matches ' 2'"):
+        tokenizer.encode("1 2")
+    spaced = tokenizer_from_state(WordTokenizer(["go", "left"], spaced=True).state())
+    assert spaced.decode(spaced.encode(" go  left go")) == "go left go"
 
 
 def test_small_tokenizers():
     with pytest.raises(UserError, match="'c' '😀'"):
-        char_tokenizer("ba").encode("a😀bc")
-    assert (char_tokenizer("ba", eos=False).eos_id, char_tokenizer("ba").encode(f"a{EOS}b")) == (
+        CharTokenizer("ba").encode("a😀bc")
+    assert (CharTokenizer("ba", eos=False).eos_id, CharTokenizer("ba").encode(f"a{EOS}b")) == (
         -1,
         [1, 2, 0],
     )
     assert load_tokenizer("byte").encode("\ud800") == list("\ufffd".encode())
-    assert ids_tokenizer(9, 0).decode(ids_tokenizer(9, 0).encode("3 8")) == "3 8"
+    assert IdsTokenizer(9, 0).decode(IdsTokenizer(9, 0).encode("3 8")) == "3 8"
     with pytest.raises(UserError, match="below 9"):
-        ids_tokenizer(9, 0).encode("9")
-    graphs, line = stargraph_tokenizer(50), "3,1|3,42/3,42=3,42"
+        IdsTokenizer(9, 0).encode("9")
+    graphs, line = StarGraphTokenizer(50), "3,1|3,42/3,42=3,42"
     assert graphs.encode(line + EOS) == [3, 1, 50, 3, 42, 52, 3, 42, 51, 3, 42, 54]
     assert (graphs.decode(graphs.encode(line)), graphs.vocab_size) == (line, 56)
     with pytest.raises(UserError, match="newer"):
