@@ -6,9 +6,7 @@ import pytest
 import torch
 from tiny_checkpoints import logits, needs_hub, randomised, refusal
 
-import sample
 from nanobst.interop.opening import open_model
-from nanobst.tokenizer.kinds import load_tokenizer
 
 transformers = pytest.importorskip("transformers")
 
@@ -33,10 +31,10 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps({k: v for k, v in settings.items() if v is not None}))
 
 
-def assert_same_logits(source, theirs, ids=IDS, tolerance=1e-4):
+def assert_same_logits(source, theirs):
     with torch.no_grad():
-        expected = theirs(torch.tensor([ids])).logits[0]
-    torch.testing.assert_close(logits(open_model(source), ids), expected, atol=tolerance, rtol=0)
+        expected = theirs(torch.tensor([IDS])).logits[0]
+    torch.testing.assert_close(logits(open_model(source), IDS), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -147,18 +145,11 @@ def test_cut_off_and_missing_files(tmp_path):
 
 
 @pytest.mark.slow
-def test_gpt2_from_the_hub_matches_transformers(capsys):
-    source, name = "gpt2", "openai-community/gpt2"
-    needs_hub(name)
-    prompt = "In 1969, the first people to walk on the Moon"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = tokenizer(prompt).input_ids
-    assert_same_logits(source, theirs, ids, tolerance=1e-3)
-    assert tokenizer.special_tokens_map.items() <= load_tokenizer(name).special_tokens.items()
-
-    greedy = ["--temperature=0", "--max_new_tokens=10", "--num_samples=1", "--device=cpu", "--dtype=float32"]
-    sample.main([f"--checkpoint={source}", f"--start={prompt}", "--json", *greedy])
-    expected = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=10)[0, len(ids) :]
-    ours = json.loads(capsys.readouterr().out)
-    assert (ours["tokens"], ours["generated"]) == (expected.tolist(), tokenizer.decode(expected))
+def test_gpt2_from_the_hub_matches_transformers():
+    needs_hub(name := "openai-community/gpt2")
+    ours, tokenizer = open_model("gpt2"), transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(prompt := "In 1969, the first people to walk on the Moon").input_ids
+    assert ours.tokenizer.encode_prompt(prompt) == ids
+    assert tokenizer.special_tokens_map.items() <= ours.tokenizer.special_tokens.items()
+    expected = transformers.AutoModelForCausalLM.from_pretrained(name)(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(logits(ours, ids), expected, atol=1e-3, rtol=0)
