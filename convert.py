@@ -113,11 +113,8 @@ def main(argv: list[str]) -> None:
     if options.to == "single":
         write_single(out, checkpoint, options.model, options.arch)
     else:
-        gpt = plain_gpt(checkpoint, options.model, options.arch)
-        if gpt.config.use_bst:
-            raise UserError("a BST holds no plain GPT that predicts as it does; use --to=single")
         write = write_hf if options.to == "hf" else write_llama2c if options.to == "llama2c" else write_single
-        write(out, gpt)
+        write(out, plain_gpt(checkpoint, options.model, options.arch))
     say(f"wrote {out if options.to == 'hf' else ' and '.join(map(str, files))}")
 
 

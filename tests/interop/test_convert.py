@@ -158,9 +158,14 @@ def test_a_gpt_with_an_extra_head_exports_its_gpt_or_all_of_itself(tmp_path, cap
 
 @pytest.mark.parametrize("method", ["predict", "encode", "states"])
 def test_a_model_that_predicts_otherwise_is_not_exported_as_a_gpt(tmp_path, method):
-    _, source, model = own_model(tmp_path, f"    def {method}(self, x): return 1.01 * super().{method}(x)")
+    _, source, model = own_model(tmp_path, f"    def {method}(self, *x): return 1.01 * super().{method}(*x)")
     assert "other logits" in refusal(convert.main, [source, "--to=llama2c", f"--out={tmp_path / 'c'}", model])
     assert not (tmp_path / "c").exists()
+
+
+def test_a_model_that_adds_to_its_prompts_is_not_exported_as_a_gpt(tmp_path):
+    _, source, model = own_model(tmp_path, "    def after_prompt(self, prompt): return [1]")
+    assert "adds tokens" in refusal(convert.main, [source, "--to=gpt", f"--out={tmp_path / 'gpt.pt'}", model])
 
 
 def test_what_is_no_model_gets_one_line(tmp_path):
