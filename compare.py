@@ -6,7 +6,7 @@ Or set a model of your own against the leaderboard's stored arms (`--suite --hel
 
     python compare.py --suite --model=examples/token_order.py
 
-Or just train every combination of some keys for several seeds, for a table and a picture of their curves:
+Or just train every combination of some keys for several seeds, with no tuning, for a picture of their curves:
 
     python compare.py config/maze_cpu.py --vary model=gpt,bst --seeds=0,1,2 --out_dir=out-grid
 
@@ -15,38 +15,15 @@ results. The same command again skips finished runs and resumes the rest. docs/c
 """
 
 import inspect
+import json
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanobst.errors import UserError, require, run_script, say, warn
-from nanobst.experiments.curves import Axis
-from nanobst.experiments.experiment import USUAL_SEEDS, Experiment, SuiteOptions
-from nanobst.experiments.results import EXPERIMENT, SOLVED_AT, csv_table, markdown_table, result_of
-from nanobst.keys import TRUTH, key, keys_of
+from nanobst.errors import UserError, require, run_script, warn
+from nanobst.experiments.experiment import USUAL_SEEDS, Axis, Experiment, Options, SuiteOptions
+from nanobst.keys import TRUTH, keys_of
 from nanobst.prelude import before_imports
-
-
-@dataclass(frozen=True)
-class Options(Experiment):
-    vary: str = key("", "KEY=A,B,... of train.py; repeat the flag to vary several keys", heading="The runs")
-    seeds: tuple[int, ...] = key(
-        (), "each arm runs once for each; left out, 0 to 5, or in a plain grid the config's", least=0
-    )
-    out_dir: str = key("out-compare", "where the run folders and the results go")
-    jobs: int = key(0, "runs at once; 0 = one on each GPU, or as many as the cores have room for", least=0)
-    threads: int = key(
-        0, "CPU threads of a run; 0 = OMP_NUM_THREADS, or the cores divided by the runs", least=0
-    )
-    solved_at: float = key(SOLVED_AT, "a seed has solved the task if it ends with this val_accuracy", least=0)
-    against: Axis | None = key(
-        None, "steps, tokens, flops or seconds, for the picture; None = the runs' budget"
-    )
-    overwrite: bool = key(False, "start afresh those runs whose folder holds a run of another command")
-    accept_changes: bool = key(
-        False, "keep the runs whose code has been edited, as the edit cannot change them"
-    )
 
 
 def asks_for_suite(argv: list[str]) -> bool:
@@ -58,76 +35,80 @@ if __name__ == "__main__" and asks_for_suite(sys.argv):
 elif __name__ == "__main__":
     before_imports(Options, __doc__)
 
-from nanobst.experiments import (
-    arms,
-    grid,
-    intervals,
-    launching,
-    outputs,
-    pictures,
-    protocol,
-    report,
-    suite,
-    summary_files,
-    tuning,
-)
-from nanobst.experiments.summary import summarise
-from nanobst.overrides import read_overrides
+from nanobst.experiments import outputs, pictures, runner, suite, tables
+from nanobst.experiments.arms import Arm, read_arms
+from nanobst.experiments.results import EXPERIMENT, Result
+from nanobst.experiments.summary import scipy_stats, summarise
+from nanobst.overrides import literal, read_overrides
 
-GRID_FILES = ("results.csv", "results.md", "results.png")
-EXPERIMENT_FILES = (*GRID_FILES, "results.tex", "summary.csv", EXPERIMENT)
+FILES = ("results.md", "results.tex", "results.csv", "summary.csv", "results.png")
 
 
 def main(argv: list[str]) -> None:
     if asks_for_suite(argv):
         ours, shared, _ = split_arguments(SuiteOptions, argv)
         return suite.main(SuiteOptions(**read_overrides(SuiteOptions, ours)), shared)
-    options, vary, shared = read_arguments(argv)
-    out_dir = Path(options.out_dir).expanduser()
-    outputs.claim(out_dir / name for name in (GRID_FILES if options.arms is None else EXPERIMENT_FILES))
-    if options.arms is None:
-        run_grid(grid.plan(shared, vary, options.seeds, out_dir), out_dir, options)
-    else:
-        run_experiment(shared, out_dir, options)
+    options, arms, seeds = read_arguments(argv)
+    out_dir, is_grid, with_picture = Path(options.out_dir).expanduser(), arms[0].in_grid, can_draw()
+    outputs.claim(out_dir / name for name in (FILES if is_grid else (*FILES, EXPERIMENT)))
+    if not is_grid:
+        scipy_stats()  # to ask for it now, and not after the runs
 
-
-def run_experiment(shared: list[str], out_dir: Path, options: Options) -> None:
-    seeds = list(dict.fromkeys(options.seeds or USUAL_SEEDS))
-    all_arms = arms.read_arms(options, shared, len(seeds))
-    intervals.scipy_stats()  # to ask for it now, and not after the runs
-    with_picture = can_draw()
-    with launching.claim(out_dir) as held_files:
-        how = launching.How(
-            held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
-        )
-        trials, searches, runs, results, metric = protocol.tune_and_run(
-            all_arms, options, seeds, out_dir, how
+    trials, results, metric = runner.run(arms, options, seeds, out_dir, options)
+    summary = summarise(results, metric, options.baseline, options.solved_at)
+    if trials and summary.split == "val":
+        summary.notes.append(
+            "There is no test split, so these rows also chose the keys; test_dataset gives one."
         )
 
-        # Judge them at their last step, on the test split if there is one.
-        summary = summarise(results, metric, options.baseline, options.solved_at)
-        if trials and summary.split == "val":
-            summary.notes.append(
-                "There is no test split, so these rows also chose the keys; test_dataset gives one."
-            )
-        files = protocol.tables(summary, results, searches, tuning.tuning_seed(seeds), options.solved_at)
-        picture = pictures.rendered(summary_files.draw(summary)) if with_picture else None
-        write_files(out_dir, {**files, "results.png": picture})
-    report.print_table(summary_files.as_text(summary))
-    protocol.refuse_failures(runs)
+    files: dict[str, str | bytes | None] = {
+        "results.md": f"{tables.as_markdown(summary)}\n{tables.tuning_table(trials, metric)}",
+        "results.tex": tables.as_latex(summary),
+        "results.csv": tables.as_csv(tables.run_records(results, options.solved_at)),
+        "summary.csv": tables.as_csv(tables.summary_records(summary)),
+        "results.png": None,
+    }
+    if with_picture and (finished := [result for result in results if result.status == "finished"]):
+        figure = draw_grid(finished, options.against) if is_grid else pictures.draw_scores(summary)
+        files["results.png"] = pictures.rendered(figure)
+    if not is_grid:  # from these, `nanobst report` gives the same table
+        facts = {
+            "baseline": options.baseline,
+            "metric": metric.name,
+            "higher_is_better": metric.higher_is_better,
+        }
+        facts |= {"solved_at": options.solved_at, "runs": [result.folder.name for result in results]}
+        files[EXPERIMENT] = json.dumps(facts, indent=2) + "\n"
+    outputs.write({out_dir / name: content for name, content in files.items()})
+    tables.show(summary)
+    runner.refuse_failures(results)
 
 
-def run_grid(runs: list[grid.Run], out_dir: Path, options: Options) -> None:
-    with_picture = can_draw()
-    with launching.claim(out_dir) as held_files:
-        launching.finish(
-            runs, held_files, options.jobs, options.threads, options.overwrite, options.accept_changes
-        )
-        write_results(runs, out_dir, options, with_picture)
-    if failed := [run for run in runs if run.failure]:
-        raise UserError(
-            f"{len(failed)} of {len(runs)} runs failed; {failed[0].folder.name}: {failed[0].failure}"
-        )
+def read_arguments(argv: list[str]) -> tuple[Options, list[Arm], list[int]]:
+    """Our own flags, the arms and the seeds. With none of an experiment's flags, the arms are a plain grid."""
+    ours, shared, lists = split_arguments(Options, argv)
+    given: dict[str, Any] = read_overrides(Options, ours, __doc__)
+    if file := given.get("experiment"):
+        given = {**read_overrides(Options, [file]), **given}
+    if lists["tune"]:
+        given["tune"] = parse_keys("tune", lists["tune"])
+    if lists["keys"]:
+        given["keys"] = (given.get("keys") or {}) | parse_keys("keys", lists["keys"])
+    options, vary = Options(**given), parse_keys("vary", lists["vary"])
+    is_grid = not given.keys() & keys_of(Experiment).keys()
+
+    if is_grid and not shared and not vary:
+        raise UserError("there is nothing to compare; try --experiment=experiments/maze.py")
+    if vary and options.arms:
+        raise UserError("an experiment's arms are in its file; drop --vary, or add the arms there")
+    for name in vary.keys() & {"seed", "out_dir", "experiment_name"}:
+        raise UserError(f"compare.py sets each run's {name} itself; use --seeds and --out_dir")
+    if options.seeds and any(word.partition("=")[0] == "--seed" for word in shared):
+        raise UserError("--seeds gives each run its seed; drop --seed")
+    if options.against and not is_grid:
+        warn("--against is ignored, as an experiment's picture has no curves; `nanobst report` draws those")
+    seeds = list(dict.fromkeys(options.seeds or (() if is_grid else USUAL_SEEDS)))
+    return options, read_arms(options, shared, len(seeds) or 1, vary, is_grid), seeds
 
 
 def split_arguments(schema: type, argv: list[str]) -> tuple[list[str], list[str], dict[str, list[str]]]:
@@ -151,51 +132,41 @@ def split_arguments(schema: type, argv: list[str]) -> tuple[list[str], list[str]
     return ours, shared, lists
 
 
-def read_arguments(argv: list[str]) -> tuple[Options, dict[str, list[str]], list[str]]:
-    """Our own flags, the values of each varied key, and the arguments that every run shares."""
-    ours, shared, lists = split_arguments(Options, argv)
-    given: dict[str, Any] = read_overrides(Options, ours, __doc__)
-    vary = grid.parse_vary(lists["vary"])
-    if file := given.get("experiment"):
-        given = {**read_overrides(Options, [file]), **given}
-    if lists["tune"]:
-        given["tune"] = arms.from_flags("tune", lists["tune"])
-    if lists["keys"]:
-        given["keys"] = (given.get("keys") or {}) | arms.from_flags("keys", lists["keys"])
-    if vary and given.get("arms"):
-        raise UserError("an experiment's arms are in its file; drop --vary, or add the arms there")
-    if given.keys() & keys_of(Experiment).keys():
-        given["arms"] = arms.from_vary(vary) if vary else given.get("arms") or {}
-    options = Options(**given)
-
-    if not shared and not vary and options.arms is None:
-        raise UserError("there is nothing to compare; try --experiment=experiments/maze.py")
-    if options.seeds and any(word.partition("=")[0] == "--seed" for word in shared):
-        raise UserError("--seeds gives each run its seed; drop --seed")
-    if options.against and options.arms is not None:
-        warn("--against is ignored, as an experiment's picture has no curves; `nanobst report` draws those")
-    report.check_threshold(options.solved_at)
-    return options, vary, shared
+def parse_keys(flag: str, words: list[str]) -> dict[str, Any]:
+    """KEY=VALUE for --keys, and KEY=A,B,... for --vary and --tune. --keys and --tune also take a dict."""
+    keys: dict[str, Any] = {}
+    for word in words:
+        if flag != "vary" and isinstance(whole := literal(word), dict):
+            keys |= whole
+            continue
+        name, _, text = word.partition("=")
+        name, values = name.strip().replace("-", "_"), [text] if flag == "keys" else split_values(text)
+        if not (name.isidentifier() and all(values)):
+            example = "model=bst" if flag == "keys" else "model=gpt,bst"
+            raise UserError(f"--{flag} {word} is not a key with a value; write it as --{flag} {example}")
+        if flag != "keys" and (name in keys or len(set(values)) < len(values)):
+            raise UserError(f"--{flag} names {name} or one of its values twice; give each once")
+        keys[name] = text if flag == "keys" else values if flag == "vary" else list(map(literal, values))
+    return keys
 
 
-def write_results(runs: list[grid.Run], out_dir: Path, options: Options, with_picture: bool) -> None:
-    results = [result_of(run) for run in runs]
-    table = markdown_table(results, options.solved_at)
-    finished, picture = [result for result in results if result.status == "finished"], None
-    if finished and with_picture:
-        axes: tuple[Axis, ...] = ("flops", "tokens", "seconds")
-        budgets = [axis for axis in axes if finished[0].config.get(f"max_{axis}")]
-        against = options.against or (budgets[0] if budgets else "steps")
-        panels = "loss,accuracy" if any("val_accuracy" in result.curves for result in finished) else "loss"
-        picture = pictures.rendered(report.figure_of(finished, panels, against=against))
-    report.print_table(table)
-    rows = csv_table(results, options.solved_at)
-    write_files(out_dir, {"results.csv": rows, "results.md": table, "results.png": picture})
+def split_values(text: str) -> list[str]:
+    """Commas inside brackets belong to their value."""
+    values, depth = [""], 0
+    for char in text:
+        depth += (char in "[({") - (char in "])}")
+        if char == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += char
+    return [value.strip() for value in values]
 
 
-def write_files(out_dir: Path, files: dict[str, str | bytes | None]) -> None:
-    outputs.write({out_dir / name: content for name, content in files.items()})
-    say(f"wrote {', '.join(str(out_dir / name) for name, content in files.items() if content)}")
+def draw_grid(results: list[Result], against: Axis | None) -> Any:
+    axes: tuple[Axis, ...] = ("flops", "tokens", "seconds")
+    budgets = [axis for axis in axes if results[0].config.get(f"max_{axis}")]
+    panels = "loss,accuracy" if any("val_accuracy" in result.curves for result in results) else "loss"
+    return pictures.draw_curves(results, panels, against=against or (budgets[0] if budgets else "steps"))
 
 
 def can_draw() -> bool:

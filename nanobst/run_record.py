@@ -1,10 +1,14 @@
-"""Read a run's record, and say how two runs differ. training/recording.py writes it.
+"""What identifies a run, and how two runs differ. training/recording.py writes this down at each launch.
 
-Runs are compared by their facts: a dict of keys and their values, and of digests under names such as "the test data".
+A run's facts are one dict: its keys, and digests under names with a space, such as "the test data".
 """
 
+import ast
+import functools
+import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,16 +16,20 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from nanobst import upgrade
+from nanobst import upgrade, user_files
 from nanobst.atomic import write_text
-from nanobst.config import Config
+from nanobst.config import CODE_KEYS, Config
+from nanobst.disk_cache import digest, remembered
 from nanobst.errors import UserError
+from nanobst.file_keys import DATA_KEYS
 from nanobst.keys import keys_with
+from nanobst.paths import checkout_root
 
 Facts = dict[str, Any]
 FOLDER, LAUNCH = "record", "launch.json"
 CODE, DATA, TEST_DATA, BASE = "the code of ", "the data", "the test data", "the model of init_from"
 OBJECT = "code"  # in place of a function or a callback
+PACKAGE = Path(__file__).resolve().parent
 MAX_JSON_BYTES = 1 << 24
 # These change no result. save_best_checkpoint is not among them: it picks the weights for the test split.
 FREE_KEYS = (
@@ -37,6 +45,74 @@ SPEED_KEYS = (
 _DIGEST_OF = {"dataset": DATA, "val_dataset": DATA, "test_dataset": TEST_DATA, "init_from": BASE}
 
 
+# ---- The facts of a new run
+
+
+def given_keys(given: Mapping[str, Any]) -> Facts:
+    """Those of the user's keys that can change a result, as plain data."""
+    keys = {name: value for name, value in given.items() if name not in (*FREE_KEYS, "file_keys")}
+    return json.loads(json.dumps((given.get("file_keys") or {}) | keys, default=lambda _: OBJECT))
+
+
+def object_keys(keys: Mapping[str, Any]) -> list[str]:
+    """Those that hold functions, callbacks or classes, which cannot be saved."""
+    hooks = [key for key in (*CODE_KEYS, "lr_schedule") if keys.get(key) and not isinstance(keys[key], str)]
+    return hooks + [key for key in ("model", "arch") if user_files.class_named(keys.get(key))]
+
+
+def named_files(keys: Mapping[str, Any], configs: Iterable[Path]) -> dict[str, Path]:
+    """The Python files that the user named, by role: a key, or config, config_2 and so on."""
+    scripts = [path for path in configs if path.suffix != ".json"]
+    files = {f"config_{n}" if n > 1 else "config": path for n, path in enumerate(scripts, 1)}
+    names = {key: keys[key] for key in DATA_KEYS if user_files.is_task_file(keys.get(key))}
+    names |= {key: keys.get(key) or "" for key in ("model", "arch", "checker")}
+    names["model"] = names["model"] or ("bst" if keys.get("use_bst") else "gpt")
+    for key, shipped in ("model", user_files.shipped_models()), ("arch", user_files.shipped_archs()):
+        if names[key] in shipped:
+            names[key] = str(checkout_root() / f"{key}_{names[key]}.py")
+    files |= {key: user_files.locate(name) for key, name in names.items() if name.lower().endswith(".py")}
+    return {role: path.resolve() for role, path in files.items() if path.is_file()}
+
+
+def code_digests(keys: Mapping[str, Any], configs: Iterable[Path]) -> Facts:
+    """Of nanoBST and the named files. A config file that gives only values is covered by the keys."""
+    files = named_files(keys, configs if object_keys(keys) else [])
+    return file_digests({f"its {role}": path for role, path in files.items()}) | _library_digests()
+
+
+def file_digests(files: Mapping[str, Path | str]) -> Facts:
+    paths = {CODE + name: Path(path) for name, path in files.items()}
+    return {name: _digest(path.read_bytes()) if path.is_file() else "gone" for name, path in paths.items()}
+
+
+def _library_digests() -> Facts:
+    """Parts of the package load only when a run first validates, so all count but the one that launches runs."""
+    paths = {path.relative_to(PACKAGE.parent).as_posix(): path for path in sorted(PACKAGE.rglob("[!.]*.py"))}
+    paths = {"train.py": checkout_root() / "train.py"} | {
+        name: path for name, path in paths.items() if name.split("/")[1] not in ("experiments", "_scripts")
+    }
+    stamp = hashlib.sha256(b"".join([sys.version.encode(), *map(Path.read_bytes, paths.values())]))
+    with suppress(UserError, OSError):  # parsing them all takes a second, but needs no cache folder
+        return remembered(f"ast/{digest(str(PACKAGE))}.json", lambda: file_digests(paths), stamp.hexdigest())
+    return file_digests(paths)
+
+
+@functools.cache
+def _digest(source: bytes) -> str:
+    """The same whatever a file's comments, docstrings and layout."""
+    try:
+        tree = ast.parse(user_files.as_python_reads(source))
+    except (SyntaxError, ValueError):
+        return digest(source.hex())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+    return digest(ast.dump(tree))
+
+
+# ---- The facts of a stored run
+
+
 @dataclass
 class Launch:
     """One start of train.py in a run folder."""
@@ -50,24 +126,15 @@ class Launch:
         return self.info["from"]["step"]
 
     @property
-    def digests(self) -> Facts:
-        return self._as_accepted(self.info["digests"], has_keys=False)
-
-    @property
     def asked(self) -> Facts:
         """The keys that the user gave, and the digests."""
-        return self._as_accepted(self.info["keys"] | self.info["digests"])
+        return self.info["keys"] | self.info["digests"] | self.info.get("accepted", {})
 
     @property
     def facts(self) -> Facts:
         """All settings, with those that were left out, and the digests."""
-        objects = dict.fromkeys(self.info["objects"], OBJECT)
-        return self._as_accepted(settings_of(self.config) | objects | self.info["digests"])
-
-    def _as_accepted(self, facts: Facts, has_keys: bool = True) -> Facts:
-        accepted = self.info.get("accepted", {})
-        facts = facts | {name: value for name, value in accepted.items() if has_keys or " " in name}
-        return {name: value for name, value in facts.items() if value is not None or " " not in name}
+        settings = settings_of(self.config) | dict.fromkeys(self.info["objects"], OBJECT)
+        return settings | self.info["digests"] | self.info.get("accepted", {})
 
     def accept(self, facts: Facts) -> None:
         """From now on it counts as having run with these."""
@@ -78,10 +145,8 @@ class Launch:
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing or holds no JSON object."""
     with suppress(OSError, ValueError, RecursionError):
-        if path.stat().st_size < MAX_JSON_BYTES and isinstance(
-            content := json.loads(path.read_bytes()), dict
-        ):
-            return content
+        content = json.loads(path.read_bytes()) if path.stat().st_size < MAX_JSON_BYTES else None
+        return content if isinstance(content, dict) else {}
     return {}
 
 
@@ -91,16 +156,10 @@ def launch_folders(run: Path) -> dict[int, Path]:
 
 
 def read_launch(folder: Path) -> Launch:
-    launch = Launch(folder, read_json(folder / LAUNCH), upgrade.keys(read_json(folder / "config.json")))
-    parts = dict.fromkeys(["from", "keys", "digests", "paths", "copies"], dict) | {
-        "objects": list,
-        "fitted": list,
-    }
-    is_whole = all(isinstance(launch.info.get(name), kind) for name, kind in parts.items())
-    if not (launch.config and is_whole and isinstance(launch.info["from"].get("step"), int)):
+    info, config = read_json(folder / LAUNCH), read_json(folder / "config.json")
+    if not (config and info.keys() >= {"from", "keys", "digests", "paths", "copies", "objects"}):
         raise UserError(f"the record in {folder} is damaged; restore it, or delete {folder.parent}")
-    launch.info["keys"] = upgrade.keys(launch.info["keys"])
-    return launch
+    return Launch(folder, info | {"keys": upgrade.keys(info["keys"])}, upgrade.keys(config))
 
 
 def launches(run: Path) -> list[Launch]:
@@ -113,17 +172,14 @@ def launches(run: Path) -> list[Launch]:
     return kept
 
 
-def given_keys(given: Mapping[str, Any]) -> Facts:
-    """Those of the user's keys that can change a result, as plain data."""
-    keys = {name: value for name, value in given.items() if name not in (*FREE_KEYS, "file_keys")}
-    return json.loads(json.dumps((given.get("file_keys") or {}) | keys, default=lambda _: OBJECT))
-
-
 def settings_of(config: Mapping[str, Any]) -> Facts:
     """What a config.json holds that the launches of one run, and but for `seed` the seeds of one arm, must share."""
     left_out = (*FREE_KEYS, *keys_with(Config, "launch"), "file_keys")
-    own = config["file_keys"] if isinstance(config.get("file_keys"), dict) else {}
-    return {name: value for name, value in {**config, **own}.items() if name not in left_out}
+    keys = {**config, **(config.get("file_keys") or {})}
+    return {name: value for name, value in keys.items() if name not in left_out}
+
+
+# ---- Differences
 
 
 def value_in(facts: Facts, name: str) -> Any:
@@ -132,32 +188,32 @@ def value_in(facts: Facts, name: str) -> Any:
 
 
 def differences(before: Facts, now: Facts) -> dict[str, str]:
-    """For each fact that differs, some words that say so."""
-    names = [n for n in before | now if n not in FREE_KEYS and value_in(before, n) != value_in(now, n)]
+    """For each fact that differs, some words that say so. Keys come first."""
     found = {}
-    for name in sorted(names, key=lambda name: " " in name):
-        digest = _DIGEST_OF.get(name, f"{CODE}its {name}")
-        if digest in before and before[digest] == now.get(digest):
-            continue
-        change = "changed" if " " in name else f"{value_in(before, name)!r} -> {value_in(now, name)!r}"
-        found[name] = f"{name} {change}"
+    for name in sorted(before | now, key=lambda name: " " in name):
+        old, new = value_in(before, name), value_in(now, name)
+        content = _DIGEST_OF.get(name, f"{CODE}its {name}")
+        has_only_moved = content in before and before[content] == now.get(content)
+        is_loaded_by_one = name.startswith(CODE) and None in (old, new)
+        if old != new and not (name in FREE_KEYS or has_only_moved or is_loaded_by_one):
+            found[name] = f"{name} changed" if " " in name else f"{name} {old!r} -> {new!r}"
     return found
 
 
-def changes_on_the_way(own: list[Launch]) -> list[tuple[str, str]]:
-    """What was changed when the run was resumed: the fact's name, and some words that say so."""
-    return [
-        (name, f"{change} at step {later.step}")
-        for earlier, later in pairwise(own)
-        for name, change in differences(earlier.facts, later.facts).items()
-    ]
+def changes_on_the_way(own: list[Launch]) -> dict[str, str]:
+    """What was changed when the run was resumed."""
+    found: dict[str, str] = {}
+    for earlier, later in pairwise(own):
+        for name, change in differences(earlier.facts, later.facts).items():
+            found[name] = f"{found.get(name, '')}, {change} at step {later.step}".removeprefix(", ")
+    return found
 
 
-def is_acceptable(name: str) -> bool:
-    """Whether --accept_changes covers a change of this fact. Other keys, data and weights make another run."""
-    return name.startswith(CODE) or name in SPEED_KEYS
+def are_acceptable(changes: Iterable[str]) -> bool:
+    """Whether --accept_changes covers changes of these facts. Other keys, data and weights make another run."""
+    return all(name.startswith(CODE) or name in SPEED_KEYS for name in changes)
 
 
-def in_words(changes: Iterable[str], most: int = 5) -> str:
-    listed = list(dict.fromkeys(changes))
+def describe(changes: Mapping[str, str], most: int = 5) -> str:
+    listed = list(changes.values())
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

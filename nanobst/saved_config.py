@@ -32,58 +32,43 @@ def _is_lost_task(value: Any) -> bool:
     return isinstance(value, str) and value.endswith(".py") and "*" not in value and not os.path.exists(value)
 
 
-def launch_of(path: Path) -> run_record.Launch | None:
-    """The launch that wrote this config.json, be it the run's own or the copy in its record."""
+def launches_behind(path: Path) -> list[run_record.Launch]:
+    """Those of the run whose config.json this is, up to the one that wrote it. It may be a copy in the record."""
     if (path.parent / run_record.LAUNCH).is_file():
-        return run_record.read_launch(path.parent)
-    folders = list(run_record.launch_folders(path.parent).values()) if path.name == "config.json" else []
-    return run_record.read_launch(folders[-1]) if folders else None
+        return [run_record.launches(path.parents[2])[0], run_record.read_launch(path.parent)]
+    return run_record.launches(path.parent) if path.name == "config.json" else []
 
 
 def repeat_settings(name: str) -> list[Setting]:
     """What `train.py RUN/config.json` sets: that run's keys, for a new run beside it."""
     path = Path(name).expanduser().resolve()
-    values, launch = _saved_values(name, path), launch_of(path)
-    run = (
-        launch.folder.parent.parent
-        if launch
-        else path.parent
-        if path.stem == "config"
-        else path.with_suffix("")
-    )
+    values, launches = _saved_values(name, path), launches_behind(path)
+    run = path.parent if path.stem == "config" else path.with_suffix("")
+    run = launches[0].folder.parents[1] if launches else run
+    script = run / run_record.FOLDER / "repeat.sh"
     unsaved = ["lr_schedule"] if values["lr_schedule"] == "function" else []
-    if launch:
-        own = run_record.launches(run) or [launch]
-        values |= {key: own[0].info["paths"].get(key, values[key]) for key in ("init_from", "tokenizer")}
-        values = {key: value for key, value in values.items() if key not in launch.info["fitted"]}
-        unsaved += [key for key in launch.info["objects"] if key not in ("model", "arch")]
-        if path.parent == run and (changes := run_record.changes_on_the_way(own)):
-            warn(
-                f"{name} has the keys that the run ended with ({run_record.in_words(text for _, text in changes)}); "
-                f"sh {run / run_record.FOLDER / 'repeat.sh'} repeats its curve"
-            )
+    if launches:
+        first, last = launches[0], launches[-1]
+        values = {key: value for key, value in values.items() if key not in last.info["fitted"]}
+        values |= first.info["paths"]
+        if values["init_from"] == "resume" and first.step == 0:  # it found nothing to resume
+            values["init_from"] = "scratch"
+        unsaved += [key for key in last.info["objects"] if key not in ("model", "arch")]
+        if path.parent == run and (changes := run_record.describe(run_record.changes_on_the_way(launches))):
+            warn(f"{name} has the keys that the run ended with ({changes}); sh {script} repeats its curve")
     else:
-        warn(
-            f"{name} has no record beside it to say whether the run had hooks, or was resumed with other keys"
-        )
-        if any(values[key] for key in BUDGETS):  # its warm-up was most likely fitted to the budget on the way
-            usual = min(Config.warmup_iters, values["max_iters"] // 10)
-            values = {key: value for key, value in values.items() if (key, value) != ("warmup_iters", usual)}
+        warn(f"{name} has no record beside it to say if the run had hooks, a fitted schedule or other keys")
 
-    values |= {"out_dir": f"{run}-repeat", "experiment_name": "", "overwrite": False}
     if values["init_from"] == "resume":
-        values["init_from"] = (
-            "scratch"
-            if launch and not own[0].step
-            else Unsaved(
-                f"{name} does not say what the run started from; add --init_from=scratch, or name its base"
-            )
+        values["init_from"] = Unsaved(
+            f"{name} does not say what the run started from; add --init_from=scratch, or name its base"
         )
     for key in unsaved:
         values[key] = Unsaved(
             f"this run's {key} was code, which {name} does not hold; put its config file in front of {name}, as "
-            f"{run / run_record.FOLDER / 'repeat.sh'} does with the saved copy"
+            f"{script} does with the saved copy"
         )
+    values |= {"out_dir": f"{run}-repeat", "experiment_name": "", "overwrite": False}
     return [Setting(key, value, name) for key, value in values.items()]
 
 

@@ -1,8 +1,9 @@
-"""The arms of an experiment: what each passes to train.py, and which keys it tunes."""
+"""The arms of an experiment or a grid: what each passes to train.py, and which keys it tunes."""
 
 import contextlib
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +11,18 @@ from typing import Any
 
 from nanobst import models
 from nanobst.config import ALIASES, Config
-from nanobst.errors import UserError, say
-from nanobst.experiments import grid, tuning
+from nanobst.disk_cache import digest
+from nanobst.errors import UserError
+from nanobst.experiments import tuning
 from nanobst.experiments.experiment import Experiment
+from nanobst.experiments.results import spelled
+from nanobst.experiments.runs import Run, given_by, planned_facts
 from nanobst.key_help import groups_of
 from nanobst.keys import checked, keys_of
-from nanobst.overrides import IGNORE, literal, nearest
+from nanobst.overrides import IGNORE, declared_keys, nearest
 
-OURS = ("seed", "out_dir", "experiment_name", "save_best_checkpoint")
-MAX_COMBINATIONS = 10_000
+MAX_RUNS = MAX_COMBINATIONS = 10_000
+ONLY_ARM = "all"  # of a grid that varies nothing
 NO_OTHER_LIMIT = {"max_iters": 10**9, "max_epochs": 0, "max_tokens": 0, "max_seconds": 0}
 
 
@@ -26,22 +30,144 @@ NO_OTHER_LIMIT = {"max_iters": 10**9, "max_epochs": 0, "max_tokens": 0, "max_sec
 class Arm:
     name: str
     arguments: list[str]  # of train.py
-    shown: dict[str, str]  # the keys that are its own
+    own: dict[str, Any]  # the keys that set it apart
+    known: set[str]  # the keys of train.py, and of the arm's model, architecture and tasks
     candidates: list[dict[str, Any]]  # values of the keys that it tunes, one for each trial
+    in_grid: bool
 
-    def run(
-        self, tuned: Mapping[str, Any], budget: float, seed: int, out_dir: Path, is_trial: bool = False
-    ) -> grid.Run:
-        """The folder's name holds the tuned keys, so that a new winner does not displace the old one's runs."""
-        chosen = dict(tuned) | ({"max_flops": budget} if budget else {})
-        named = {"arm": self.name} | {k: f"{x:g}" if k == "max_flops" else str(x) for k, x in chosen.items()}
-        # With no best checkpoint, the test split is scored at the last step.
-        arguments = [*self.arguments, *_flags(chosen), "--save_best_checkpoint=False"]
-        shown = named.keys() - {"arm"} if is_trial else {"max_flops"}
-        label = ", ".join([self.name, *(f"{name}={value}" for name, value in named.items() if name in shown)])
-        folder = (out_dir / "tuning" if is_trial else out_dir) / grid.folder_name(named, seed)
+    def runs(
+        self,
+        tuned: dict[str, Any],
+        budget: float,
+        seeds: Sequence[int],
+        out_dir: Path,
+        is_trial: bool = False,
+    ) -> list[Run]:
+        """One for each seed, or with no seeds for the config's own."""
+        arguments = self.arguments + _flags(tuned | ({"max_flops": budget} if budget else {}))
+        at_budget = {"max_flops": f"{budget:g}"} if budget else {}
+        # The folder's name holds the tuned keys, so that a new winner does not displace the old one's runs.
+        named = self.own if self.in_grid else {"arm": self.name} | tuned | at_budget
+        varied = {name: str(value) for name, value in (self.own | named).items()}
+        label = ", ".join(filter(None, [self.name, spelled(tuned if is_trial else {}), spelled(at_budget)]))
+        arguments = _shown_to_config_files(arguments, varied)
         with _blaming(self.name):
-            return grid.make_run(arguments, self.shown | named, seed, folder, label)
+            facts = planned_facts(arguments)
+        return [
+            Run(label, varied, tuned, seed, out_dir / _folder_name(named, seed), arguments, facts, self.known)
+            for seed in seeds or [facts.get("seed", Config.seed)]
+        ]
+
+
+def read_arms(
+    experiment: Experiment,
+    shared: list[str],
+    seeds: int = 1,
+    vary: Mapping[str, Sequence[str]] | None = None,  # each combination is an arm, if the experiment has none
+    in_grid: bool = False,
+) -> list[Arm]:
+    """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
+    specs = _combinations(vary or {}) if vary or in_grid else experiment.arms or {}
+    are_arms = [isinstance(name, str) and name.strip() and isinstance(x, dict) for name, x in specs.items()]
+    if not (specs and all(are_arms)):
+        raise UserError(
+            'an experiment needs arms: write arms = {"GPT": dict(model="gpt"), "BST": dict(model="bst")} in its '
+            "file, or use --vary model=gpt,bst"
+        )
+    _refuse_too_many_runs(experiment, specs, seeds)
+    leading = list(itertools.takewhile(lambda word: not word.startswith("-"), shared))
+    files, flags = _files(experiment.config) + leading, _flags(experiment.keys or {}) + shared[len(leading) :]
+
+    drafts = []
+    for name, spec in specs.items():
+        own = {key: value for key, value in spec.items() if key not in ("config", "tune")}
+        with _blaming(name):
+            arguments = files + _files(spec.get("config")) + flags + _flags(own)
+            declared = declared_keys(Config, _shown_to_config_files(arguments, own), ALIASES)
+        drafts.append(Arm(name, arguments, own, {*keys_of(Config), *ALIASES, *declared}, [{}], in_grid))
+
+    arms: dict[str, Arm] = {}
+    everyones, unused = set().union(*(arm.known for arm in drafts)), set(experiment.tune or {})
+    for arm, spec in zip(drafts, specs.values(), strict=True):
+        foreign = everyones - arm.known  # the keys of the other arms' files
+        if vary:  # combinations that differ only in those are one arm
+            arm.own = {key: value for key, value in spec.items() if key not in foreign}
+            arm.name = spelled(arm.own) or ONLY_ARM
+        if ignored := foreign - arm.own.keys():
+            arm.arguments.append(f"--{IGNORE}={','.join(sorted(ignored))}")
+        if not in_grid:
+            with _blaming(arm.name):
+                unused -= _add_protocol(arm, experiment, spec.get("tune") or {})
+        arms.setdefault(arm.name, arm)
+
+    for name in unused:
+        near = nearest(str(name), everyones - {name}, cutoff=0.8)
+        fix = f"did you mean {near}?" if near else "drop it"
+        raise UserError(f"tune names {name}, which no arm has; {fix}")
+    if experiment.baseline not in ("", *arms):
+        names = ", ".join(map(repr, arms))
+        raise UserError(f"there is no arm {experiment.baseline!r} for a baseline; use one of {names}")
+    return list(arms.values())
+
+
+def _add_protocol(arm: Arm, experiment: Experiment, own_choices: Mapping[str, Any]) -> set[str]:
+    """Give the arm its trials, and the keys that make its runs comparable. Returns the keys that it can tune."""
+    usable = arm.known - _keys_with_no_effect(_shown_to_config_files(arm.arguments, arm.own))
+    choices = {key: values for key, values in (experiment.tune or {}).items() if key in usable}
+    choices |= own_choices
+    arm.candidates = tuning.spread(choices, experiment.trials) or [{}]
+
+    flags = [word[2:].partition("=")[0].replace("-", "_") for word in arm.arguments if word.startswith("--")]
+    names = {ALIASES.get(name, name) for name in (*flags, *choices)}
+    for name in names & {"seed", "out_dir", "experiment_name", "save_best_checkpoint"}:
+        raise UserError(f"an experiment sets each run's {name} itself; drop it, or use --seeds or --out_dir")
+    if "max_flops" in (names if experiment.budgets else choices):
+        raise UserError("max_flops is an experiment's budget; give its values in `budgets` alone")
+    if experiment.budgets:  # a config's own limit would end the larger runs early
+        arm.arguments += _flags({key: value for key, value in NO_OTHER_LIMIT.items() if key not in names})
+    arm.arguments.append("--save_best_checkpoint=False")  # so the test split is scored at the last step
+    return usable
+
+
+def _keys_with_no_effect(arguments: list[str]) -> set[str]:
+    """Those that every config has, but that would change nothing for this arm."""
+    given = given_by(arguments)
+    model = models.model_class(Config(model=given.get("model", ""), use_bst=given.get("use_bst", False)))
+    of_muon = {name for name in keys_of(Config) if name.startswith("muon_")}
+    of_bst = set() if model.reads_both_ways else {spec.name for spec in groups_of(Config)["BST"]}
+    return of_bst if given.get("optimizer") == "muon" else of_bst | of_muon
+
+
+def _combinations(vary: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Any]]:
+    first_ones = itertools.islice(itertools.product(*vary.values()), MAX_RUNS + 1)
+    specs = [dict(zip(vary, values, strict=True)) for values in first_ones]
+    return {spelled(spec) or ONLY_ARM: spec for spec in specs}
+
+
+def _refuse_too_many_runs(experiment: Experiment, specs: Mapping[str, Any], seeds: int) -> None:
+    """Before any arm's files are read, so each counts as having every key of `tune`."""
+    budgets, runs = max(len(set(experiment.budgets)), 1), 0
+    shared = _counts(experiment.tune)
+    for spec in specs.values():
+        if (combinations := math.prod((shared | _counts(spec.get("tune"))).values())) > MAX_COMBINATIONS:
+            raise UserError(f"tune has over {MAX_COMBINATIONS:,} combinations, the limit; list fewer values")
+        trials = min(experiment.trials, combinations)
+        runs += seeds * budgets + (trials if trials > 1 else 0) * (1 if experiment.tune_once else budgets)
+        if runs > MAX_RUNS:
+            raise UserError(f"this makes over {MAX_RUNS:,} runs, the limit; use fewer arms, seeds or trials")
+
+
+def _counts(choices: Mapping[str, Any] | None) -> dict[str, int]:
+    """How many values each key has, counted only to just past the limit."""
+    if not isinstance(choices or {}, dict):
+        raise UserError(f'tune={choices!r:.100} is no dict; write it as {{"learning_rate": [0.1, 0.3]}}')
+    counts = {}
+    for name, values in (choices or {}).items():
+        first = values[: MAX_COMBINATIONS + 1] if isinstance(values, list | tuple | range) else ()
+        if not 0 < len(first) == len(set(map(repr, first))):
+            raise UserError(f"tune gives {name} {values!r:.100}; list its values once each, as in [0.1, 0.3]")
+        counts[name] = len(first)
+    return counts
 
 
 @contextlib.contextmanager
@@ -49,147 +175,7 @@ def _blaming(arm: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"the arm {arm}: {error}") from error.__cause__
-
-
-def read_arms(experiment: Experiment, shared: list[str], seeds: int = 1) -> list[Arm]:
-    """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
-    specs = experiment.arms or {}
-    if not specs or not all(
-        isinstance(n, str) and n.strip() and isinstance(own, dict) for n, own in specs.items()
-    ):
-        raise UserError(
-            'an experiment needs arms: write arms = {"GPT": dict(model="gpt"), "BST": dict(model="bst")} in its '
-            "file, or use --vary model=gpt,bst"
-        )
-    if experiment.baseline not in ("", *specs):
-        raise UserError(
-            f"there is no arm {experiment.baseline!r} for a baseline; use one of {', '.join(map(repr, specs))}"
-        )
-    _refuse_too_many_runs(experiment, seeds)
-
-    owns = {
-        name: {k: x for k, x in spec.items() if k not in ("config", "tune")} for name, spec in specs.items()
-    }
-    leading = list(itertools.takewhile(lambda word: not word.startswith("-"), shared))
-    files, flags = _files(experiment.config) + leading, _flags(experiment.keys or {}) + shared[len(leading) :]
-    arguments = {
-        name: files + _files(specs[name].get("config")) + flags + _flags(owns[name]) for name in specs
-    }
-    accepted = {}
-    for name, words in arguments.items():
-        with _blaming(name):
-            accepted[name] = grid.own_keys(words)
-    arms, has_key, everyones = [], {}, set().union(*accepted.values())
-    for name, words in arguments.items():
-        if foreign := everyones - accepted[name] - set(owns[name]):
-            words.append(f"--{IGNORE}={','.join(sorted(foreign))}")
-        with _blaming(name):
-            has_key[name] = accepted[name] - _unread_keys(words)
-        choices = {k: values for k, values in (experiment.tune or {}).items() if k in has_key[name]}
-        choices |= specs[name].get("tune") or {}
-        candidates = _candidates(name, choices, experiment.trials)
-        _check_names(_names_in(words) | set(choices), has_budgets=bool(experiment.budgets))
-        if replaced := [k for k in candidates[0] if k in _names_in(words)]:
-            say(f"{name} tunes {' and '.join(replaced)}, in place of the value that it was given")
-        if experiment.budgets:  # a config's own limit would end the larger runs early
-            words += _flags({k: x for k, x in NO_OTHER_LIMIT.items() if k not in _names_in(words)})
-        arms.append(Arm(name, words, {k: str(x) for k, x in owns[name].items()}, candidates))
-
-    known = set().union(*has_key.values())
-    for name in (experiment.tune or {}).keys() - known:
-        near = nearest(str(name), known, cutoff=0.8)
-        raise UserError(
-            f"tune names {name}, which no arm has; " + (f"did you mean {near}?" if near else "drop it")
-        )
-    return arms
-
-
-def _refuse_too_many_runs(experiment: Experiment, seeds: int) -> None:
-    """Before any arm's files are read, so each counts as having every key of `tune`."""
-    budgets, runs = max(len(set(experiment.budgets)), 1), 0
-    shared = _counts(experiment.tune)
-    for spec in (experiment.arms or {}).values():
-        if (combinations := math.prod((shared | _counts(spec.get("tune"))).values())) > MAX_COMBINATIONS:
-            raise UserError(
-                f"tune has over {MAX_COMBINATIONS:,} combinations, which is the limit; list fewer values"
-            )
-        trials = min(experiment.trials, combinations)
-        runs += seeds * budgets + (trials if trials > 1 else 0) * (1 if experiment.tune_once else budgets)
-        if runs > grid.MAX_RUNS:
-            raise UserError(
-                f"this experiment has over {grid.MAX_RUNS:,} runs, which is the limit; use fewer arms, seeds or trials"
-            )
-
-
-def _counts(choices: Mapping[str, Any] | None) -> dict[str, int]:
-    """How many values each key has, counted only to just past the limit."""
-    counts = {}
-    for name, values in (choices or {}).items():
-        first = values[: MAX_COMBINATIONS + 1] if isinstance(values, list | tuple | range) else ()
-        if not 0 < len(first) == len(set(map(repr, first))):
-            raise UserError(
-                f"tune gives {name} {values!r:.100}; list its values once each, as in [1e-3, 3e-3]"
-            )
-        counts[name] = len(first)
-    return counts
-
-
-def from_vary(vary: Mapping[str, Sequence[str]]) -> dict[str, dict[str, str]]:
-    """An arm for each combination."""
-    combinations = itertools.islice(itertools.product(*vary.values()), grid.MAX_RUNS + 1)
-    specs = [dict(zip(vary, values, strict=True)) for values in combinations]
-    return {", ".join(f"{name}={value}" for name, value in spec.items()): spec for spec in specs}
-
-
-def from_flags(flag: str, specs: Sequence[str]) -> dict[str, Any]:
-    """The value of `tune` or `keys`, from words such as KEY=A,B or from a dict as Python writes it."""
-    values: dict[str, Any] = {}
-    for spec in specs:
-        name, equals, text = spec.partition("=")
-        if isinstance(whole := literal(spec), dict):
-            values |= whole
-        elif not (equals and text and name.replace("-", "_").isidentifier()):
-            raise UserError(
-                f"--{flag} {spec} is not a key with a value; write it as --{flag} learning_rate=1e-3"
-            )
-        elif flag == "keys":
-            values[name.replace("-", "_")] = text
-        else:
-            values |= {name: list(map(literal, own)) for name, own in grid.parse_vary([spec]).items()}
-    return values
-
-
-def _candidates(arm: str, choices: Mapping[str, Any], trials: int) -> list[dict[str, Any]]:
-    if choices and not trials:
-        say(f"with trials=0, {arm} does not tune {', '.join(choices)}")
-    return tuning.spread(choices, trials) or [{}]
-
-
-def _unread_keys(arguments: list[str]) -> set[str]:
-    """Keys that every config has, but that would change nothing for this arm."""
-    given = grid.given_by(arguments)
-    model = models.model_class(Config(model=given.get("model", ""), use_bst=given.get("use_bst", False)))
-    unread = set() if model.reads_both_ways else {spec.name for spec in groups_of(Config)["BST"]}
-    return unread | {
-        name for name in keys_of(Config) if name.startswith("muon_") and given.get("optimizer") != "muon"
-    }
-
-
-def _check_names(names: set[str], has_budgets: bool) -> None:
-    for name in names & set(OURS):
-        raise UserError(
-            f"an experiment sets each run's {name} itself; drop it (there are --seeds and --out_dir)"
-        )
-    if has_budgets and "max_flops" in names:
-        raise UserError("budgets gives each run its max_flops; drop one of the two")
-
-
-def _names_in(arguments: Sequence[str]) -> set[str]:
-    flags = [
-        word.lstrip("-").partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")
-    ]
-    return {ALIASES.get(name, name) for name in flags}
+        raise UserError(error if arm == ONLY_ARM else f"the arm {arm}: {error}") from error.__cause__
 
 
 def _files(config: Any) -> list[str]:
@@ -199,14 +185,30 @@ def _files(config: Any) -> list[str]:
 def _flags(keys: Mapping[str, Any]) -> list[str]:
     specs = keys_of(Config)
     for name, value in keys.items():
-        is_code = callable(value) or isinstance(value, range)
-        if is_code or (name in specs and checked(specs[name], value) != _as_a_flag(name, value)):
-            raise UserError(
-                f"{name}={value!r} cannot be a flag; set it in a config file, and name that as a `config`"
-            )
+        is_code = callable(value) or isinstance(value, range) or name == "callbacks"
+        if is_code or (name in specs and checked(specs[name], value) != checked(specs[name], str(value))):
+            raise UserError(f"{name}={value!r} cannot be a flag; set it in a config file, and name that")
     return [f"--{name}={value}" for name, value in keys.items()]
 
 
-def _as_a_flag(name: str, value: Any) -> Any:
-    with contextlib.suppress(UserError):
-        return checked(keys_of(Config)[name], str(value))
+def _shown_to_config_files(arguments: list[str], keys: Mapping[str, Any]) -> list[str]:
+    """With the flags of these keys once more in front of each .py file, so that a config file can read them."""
+    flags = [word for word in arguments if word.startswith(tuple(f"--{name}=" for name in keys))]
+    shown: list[str] = []
+    for word in arguments:
+        if word.endswith(".py") and not word.startswith("-"):
+            may_be_a_value = bool(shown) and shown[-1].startswith("-") and "=" not in shown[-1]
+            place = len(shown) - may_be_a_value  # as in `--model mine.py`
+            shown[place:place] = flags
+        shown.append(word)
+    return shown
+
+
+def _folder_name(keys: Mapping[str, Any], seed: int) -> str:
+    """Readable where the values are plain, and never a path. A digest tells apart those that had to be changed."""
+    parts = [f"{name}={value}" for name, value in sorted(keys.items())]
+    name = ",".join(re.sub(r"[^A-Za-z0-9_.=+-]", "_", part) for part in parts)[:120]
+    has_capitals = any(x != x.lower() and x not in ("True", "False") for x in map(str, keys.values()))
+    if name != ",".join(parts) or has_capitals:  # some file systems ignore case
+        name += f"-{digest(parts)[:8]}"
+    return f"{name},seed={seed}".removeprefix(",")

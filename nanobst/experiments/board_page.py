@@ -3,6 +3,8 @@
 python -m nanobst leaderboard
 """
 
+import ast
+import math
 import shlex
 import sys
 from collections.abc import Sequence
@@ -11,28 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from nanobst.atomic import write_text
-from nanobst.errors import UserError, require, run_script, say
-from nanobst.experiments import board, outputs, pictures, summary_files, tuning
+from nanobst.errors import UserError, run_script
+from nanobst.experiments import board, outputs, pictures, tables
 from nanobst.experiments.board import Board
-from nanobst.experiments.results import aligned
-from nanobst.experiments.summary import Row, Summary, summarise
+from nanobst.experiments.summary import Summary, scipy_stats, summarise
 from nanobst.keys import key
 from nanobst.overrides import read_command
 from nanobst.paths import checkout_root
 
-COSTS = {"steps": ",.0f", "seconds": ".0f", "flops_per_answer": ".1e"}
 MARKS = {"better": " ▲", "worse": " ▼"}
+LEFT_OUT = ("Seeds", "Solved", "Parameters", "FLOPs", "Passes an answer")  # of the usual columns
 INTRODUCTION = """# The leaderboard
 
 These are the results of suite version {version}. In each task, all arms have the same trunk, data and training FLOPs,
 and four tuning trials. A score is the mean of six fresh seeds on test problems. ▲ marks an arm that is better than
 the GPT with 95% confidence, and ▼ one that is worse. [leaderboard.md](leaderboard.md) gives the method, its limits
 and the way to join. `python -m nanobst leaderboard` writes this page.
+
+{overview}
+Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone,
+on one thread of the machine that is named above each table.
 """
-LEGEND = (
-    "Brackets hold 95% intervals over seeds. The seconds are those of training alone, on one thread of the "
-    "machine that is named above each table. Trials are listed from the lowest learning rate up.\n"
-)
 
 
 @dataclass(frozen=True)
@@ -40,92 +41,52 @@ class Options:
     out_dir: str = key("", "where the page and the picture go; left out, the checkout's docs folder")
 
 
-def summary_of(stored: Board, budget: float) -> Summary:
-    return summarise(stored.results([budget]), stored.metric)
+def _summary(stored: Board, budget: float = 0) -> Summary:
+    return summarise([run.result() for run in stored.reported(budget or stored.budgets[0])], stored.metric)
 
 
-def short_score(summary: Summary, row: Row) -> str:
-    mean = row.mean.value
-    return f"{mean:.1%}" if summary.metric.is_share else f"{'≤ ' * row.is_bound}{mean:.3f}"
+def _description(task: str) -> tuple[str, str]:
+    """The title and the text of the experiment file's docstring."""
+    docstring = ast.get_docstring(ast.parse(board.experiment_file(task).read_bytes())) or task
+    title, _, text = docstring.partition("\n\n")
+    return title.removesuffix("."), text
 
 
 def overview(boards: Sequence[Board]) -> str:
-    rows = [["Task", *boards[0].arms]]
+    records = []
     for stored in boards:
-        summary = summary_of(stored, stored.budgets[0])
-        title = board.description(stored.task)[0] + f", {stored.metric.title}" * (not stored.metric.is_share)
-        rows.append(
-            [title, *(short_score(summary, row) + MARKS.get(row.verdict, "") for row in summary.rows)]
-        )
-    return "\n".join(aligned(rows)) + "\n"
+        title, is_share = _description(stored.task)[0], stored.metric.is_share
+        records.append({"Task": title if is_share else f"{title}, {stored.metric.title}"})
+        for row in _summary(stored).rows:
+            score = f"{row.mean.value:.1%}" if is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
+            records[-1][row.arm] = score + MARKS.get(row.verdict, "")
+    return tables.markdown(records)
 
 
 def _table(stored: Board, budget: float) -> str:
-    summary, is_share = summary_of(stored, budget), stored.metric.is_share
-    rows = [
-        ["Arm", f"Test {stored.metric.title}", f"Less the {summary.baseline}'s", "Verdict", "Seeds", "Steps"]
-    ]
-    rows[0] += ["Seconds", *["FLOPs an answer"] * is_share, "To run it again"]
-    for row in summary.rows:
-        seeds = [f"{100 * x:.1f}" if is_share else f"{x:.3f}" for x in row.scores.values()]
-        longer = " --longer" * (budget > stored.budgets[0])
-        rows.append(
-            [
-                row.arm,
-                summary_files.score_text(summary, row),
-                summary_files.difference_text(summary, row),
-                (row.verdict or "baseline") + f"; {row.diverged} diverged" * bool(row.diverged),
-                ", ".join(seeds),
-                *(
-                    format(row.costs[name], form) if name in row.costs else ""
-                    for name, form in list(COSTS.items())[: 2 + is_share]
-                ),
-                f"`python compare.py --suite --tasks={stored.task} --rerun={shlex.quote(row.arm)}{longer}`",
-            ]
-        )
+    summary, records = _summary(stored, budget), []
+    for row, record in zip(summary.rows, tables.records(summary), strict=True):
+        flags = f"--tasks={stored.task} --rerun={shlex.quote(row.arm)}"
+        flags += " --longer" if budget > stored.budgets[0] else ""
+        record["Each seed"] = ", ".join(tables.number(stored.metric, x) for x in row.scores.values())
+        record["To run it again"] = f"`python compare.py --suite {flags}`"
+        records.append({heading: cell for heading, cell in record.items() if heading not in LEFT_OUT})
     machines = dict.fromkeys(run.machine for run in stored.reported(budget))
-    return "\n".join([f"These ran on {'; '.join(machines)}.\n", *_compact(rows)]) + "\n"
-
-
-def _compact(rows: list[list[str]]) -> list[str]:
-    return ["| " + " | ".join(row) + " |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])]
-
-
-def _tuning(stored: Board) -> str:
-    """Each arm's trials, from the lowest rate up."""
-    rows = [["Arm", "Keys kept", f"Validation {stored.metric.title} of its trials", "At an end of its range"]]
-    for arm in stored.arms:
-        trials = [run for run in stored.runs if run.is_trial and run.arm == arm]
-        trials.sort(key=lambda run: list(run.tuned.values()))
-        kept, scores = stored.reported(stored.budgets[0], arm)[0].tuned, []
-        for run in trials:
-            score = stored.metric.last(run.as_result(), "val")
-            text = (
-                "diverged"
-                if run.diverged
-                else f"{100 * score:.1f}"
-                if stored.metric.is_share
-                else f"{score:.3f}"
-            )
-            scores.append(f"**{text}**" if run.tuned == kept else text)
-        # A key with two choices is always at an end.
-        wide = {name: x for name, x in kept.items() if len({run.tuned[name] for run in trials}) > 2}
-        edges = [edge.partition("=")[0] for edge in tuning.edges([run.tuned for run in trials], wide)]
-        keys = ", ".join(f"`{name}={value}`" for name, value in kept.items())
-        rows.append([arm, keys, ", ".join(scores), ", ".join(f"`{name}`" for name in edges)])
-    return "\n".join(_compact(rows)) + "\n"
+    return f"These ran on {'; '.join(machines)}.\n\n{tables.markdown(records, str)}"
 
 
 def page(boards: Sequence[Board]) -> str:
-    parts = [INTRODUCTION.format(version=board.VERSION), overview(boards), LEGEND]
+    parts = [INTRODUCTION.format(version=board.VERSION, overview=overview(boards))]
     for stored in boards:
-        (title, text), (base, *longer) = board.description(stored.task), stored.budgets
+        (title, text), (base, *longer) = _description(stored.task), stored.budgets
         file = f"experiments/suite/{stored.task}.py"
         parts += [
             f"## {title}\n",
-            f"{text}\nA run has {base:g} FLOPs, and [`{file}`](../{file}) has its keys.\n",
+            text,
+            f"A run has {base:g} FLOPs, and [`{file}`](../{file}) has its keys.\n",
         ]
-        parts += [_table(stored, base), _tuning(stored)]
+        trials = tables.tuning_table([run.result() for run in stored.runs if run.is_trial], stored.metric)
+        parts += [_table(stored, base), f"<details><summary>The trials</summary>\n\n{trials}\n</details>\n"]
         for budget in longer:
             parts += [
                 f"### With {budget / base:g} times the budget and the same keys\n",
@@ -136,29 +97,22 @@ def page(boards: Sequence[Board]) -> str:
 
 def draw(boards: Sequence[Board]) -> Any:
     """A panel for each task: each seed, and the mean with its interval. To the right is better in all of them."""
-    columns = min(3, len(boards))
-    lines = -(-len(boards) // columns)
-    figure = require("matplotlib.figure", "plot").Figure(
-        (3.4 * columns, 2.1 * lines), 130, layout="constrained"
-    )
-    for number, stored in enumerate(boards):
-        axes, scale = figure.add_subplot(lines, columns, number + 1), 100 if stored.metric.is_share else 1
-        rows = summary_of(stored, stored.budgets[0]).rows
+    across = min(3, len(boards))
+    down = math.ceil(len(boards) / across)
+    figure = pictures.new_figure(3.4 * across, 2.1 * down)
+    for number, stored in enumerate(boards, 1):
+        axes, scale = figure.add_subplot(down, across, number), 100 if stored.metric.is_share else 1
+        rows = _summary(stored).rows
         axes.axvline(scale * rows[0].mean.value, color="C0", linestyle=":", linewidth=1)
         for place, (row, colour) in enumerate(zip(rows, pictures.colours(len(rows)), strict=True)):
-            axes.plot(
-                [scale * x for x in row.scores.values()],
-                [place] * len(row.scores),
-                ".",
-                color=colour,
-                alpha=0.35,
-            )
+            seeds = [scale * x for x in row.scores.values()]
+            axes.plot(seeds, [place] * len(seeds), ".", color=colour, alpha=0.35)
             axes.plot([scale * row.mean.low, scale * row.mean.high], [place] * 2, "|-", color=colour)
             axes.plot(scale * row.mean.value, place, ">" if row.is_bound else "o", color=colour)
         axes.set_yticks(range(len(rows)), [row.arm + " (bound)" * row.is_bound for row in rows])
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.xaxis.set_inverted(not stored.metric.higher_is_better)
-        axes.set_title(board.description(stored.task)[0], fontsize=10)
+        axes.set_title(_description(stored.task)[0], fontsize=10)
         axes.set_xlabel(f"test {stored.metric.title}{', %' * stored.metric.is_share}", fontsize=9)
         axes.grid(axis="x", alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
@@ -169,15 +123,15 @@ def main(argv: list[str]) -> None:
     words, options = read_command(Options, argv, __doc__)
     if words:
         raise UserError(f"this command takes no {words[0]}; its one flag is --out_dir")
-    out_dir = Path(options.out_dir).expanduser() if options.out_dir else checkout_root() / "docs"
-    boards = [board.read(task) for task in board.TASKS]
-    if out_dir.resolve() == checkout_root() / "docs":  # these two are ours, and git keeps their history
-        pictures.save(draw(boards), out_dir / "leaderboard.png")
-        write_text(out_dir / "results.md", page(boards))
+    scipy_stats()  # the page is never written without its verdicts
+    boards, docs = [board.read(task) for task in board.TASKS], checkout_root() / "docs"
+    out_dir = Path(options.out_dir).expanduser() if options.out_dir else docs
+    if out_dir.resolve() == docs:  # these two are ours, and git keeps their history
+        pictures.save(draw(boards), docs / "leaderboard.png")
+        write_text(docs / "results.md", page(boards))
     else:
         picture = pictures.rendered(draw(boards))
         outputs.write({out_dir / "leaderboard.png": picture, out_dir / "results.md": page(boards)})
-    say(f"wrote {out_dir / 'results.md'}, {out_dir / 'leaderboard.png'}")
     print(overview(boards), end="")
 
 

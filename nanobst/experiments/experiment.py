@@ -1,11 +1,13 @@
-"""The names that an experiment file sets, and the suite's flags. No torch is imported, so --help comes at once."""
+"""The names that an experiment file sets, and compare.py's flags. No torch is imported, so --help comes at once."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from nanobst.keys import key
 
 USUAL_SEEDS = tuple(range(6))
+SOLVED_AT = 0.9
+Axis = Literal["steps", "tokens", "flops", "seconds"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +25,25 @@ class Experiment:
     higher_is_better: bool | None = key(None, "for that score; None = only for an accuracy")
 
 
-@dataclass(frozen=True)
-class SuiteOptions:
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    out_dir: str = key("out-compare", "where the run folders and the results go", heading="The runs")
+    jobs: int = key(0, "runs at once; 0 = one on each GPU, or as many as the cores have room for", least=0)
+    threads: int = key(0, "CPU threads of a run; 0 = OMP_NUM_THREADS, or its share of the cores", least=0)
+    overwrite: bool = key(False, "start afresh those runs whose folder holds a run of another command")
+    accept_changes: bool = key(False, "keep the runs whose code has been edited, as that cannot change them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(RunOptions, Experiment):
+    vary: str = key("", "KEY=A,B,... of train.py; repeat the flag to vary several keys")
+    seeds: tuple[int, ...] = key((), "each arm's; left out, 0 to 5, or in a grid the config's", least=0)
+    solved_at: float = key(SOLVED_AT, "a seed has solved the task at this accuracy", least=0, most=1)
+    against: Axis | None = key(None, "steps, tokens, flops or seconds, for a grid's plot; None = its budget")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteOptions(RunOptions):
     """Tune a model of your own on the leaderboard's tasks, and judge it against the arms that are stored there.
 
         python compare.py --suite --model=examples/token_order.py
@@ -34,15 +53,10 @@ class SuiteOptions:
     rest. docs/leaderboard.md has the details.
     """
 
-    suite: bool = key(True, "use the leaderboard's tasks")
+    out_dir: str = key("out-suite", "where the run folders and the results go", heading="The runs")
+    threads: int = key(1, "CPU threads of a run; the stored runs had one", least=1)
+    suite: bool = key(True, "use the leaderboard's tasks", heading="The suite")
     tasks: str = key("", "some of them, as in maze,stargraph; left out, all six")
     rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
     longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budget")
     remake: bool = key(False, "tune and train all the arms, and replace the stored results")
-    out_dir: str = key("out-suite", "where the run folders and the results go")
-    jobs: int = key(0, "runs at once; 0 = one on each GPU, or as many as the cores have room for", least=0)
-    threads: int = key(1, "CPU threads of a run; the stored runs had one", least=1)
-    overwrite: bool = key(False, "start afresh those runs whose folder holds a run of another command")
-    accept_changes: bool = key(
-        False, "keep the runs whose code has been edited, as the edit cannot change them"
-    )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nanobst.atomic import atomic_file
-from nanobst.errors import UserError
+from nanobst.errors import UserError, say
 from nanobst.upgrade.grids import unlisted_tables
 
 WRITTEN = ".nanobst-written"  # beside them: the digest of each file that we have written there
@@ -36,6 +36,7 @@ def write(files: Mapping[Path, str | bytes | None]) -> None:
         _list(path.parent, content)  # first, so that a kill leaves no file unlisted
         with atomic_file(path) as file:
             file.write(content)
+    say(f"wrote {', '.join(str(path) for path, content in files.items() if content is not None)}")
 
 
 def _list(folder: Path, content: bytes) -> None:

@@ -1,82 +1,101 @@
-"""What run folders hold in the end, as a table: a row a run in CSV, and a row a label in Markdown."""
+"""What a run's folder holds in the end, and the one score in it by which arms are tuned and judged."""
 
-import csv
-import io
 import math
 import re
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.errors import UserError
-from nanobst.experiments.curves import Curves, read_metrics
-from nanobst.run_record import Launch, launches, read_json, settings_of
+from nanobst.run_record import Launch, launches, read_json
 from nanobst.saved_config import BUDGETS
 
-if TYPE_CHECKING:
-    from nanobst.experiments.grid import Run
-
-RECORD = "compare.json"  # in each run folder of compare.py: see grid.Run.record
-EXPERIMENT = "experiment.json"  # beside the runs of an experiment: see protocol.tables
-SOLVED_AT = 0.9
+PLAN = "compare.json"  # in each run folder of compare.py: see Run.write_plan
+EXPERIMENT = "experiment.json"  # beside the runs of an experiment, for `nanobst report`
+MAX_METRICS_BYTES = 1 << 30
 SPENT = 0.99  # a run that got this far has had its budget
-TOTALS = ("flops", "tokens", "seconds", "peak_memory")
+LIMITS = {"max_iters": "step", "max_epochs": "epoch"} | {key: key.removeprefix("max_") for key in BUDGETS}
+REFEREED = ("accuracy", "loss", "loss_next_token", "bits_per_byte", "passes_per_answer", "flops_per_answer")
+_NUMERIC = re.compile(r"-?(\d[-+.,\d\seE]*|nan|inf)")  # a column with no such cell holds someone's notes
+Curves = dict[str, dict[float, float]]  # by column of metrics.csv and then by step, in order
 
 
 @dataclass
 class Result:
     folder: Path
-    label: str  # the runs of one label are seeds of one experiment
-    curves: Curves
-    config: dict[str, Any]  # config.json, if there is one
-    info: dict[str, Any]  # run_info.json, likewise
-    varied: dict[str, Any]  # the keys that set this run apart
-    seed: int | None
+    label: str  # the runs of one label are seeds of one arm
     status: str  # finished, unfinished or failed
-    launches: list[Launch] = field(default_factory=list)  # its record, if it has one
+    curves: Curves = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)  # config.json, if there is one
+    info: dict[str, Any] = field(default_factory=dict)  # run_info.json, likewise
+    launches: list[Launch] = field(default_factory=list)  # its record, likewise
+    varied: dict[str, Any] = field(default_factory=dict)  # the keys that set it apart
+    tuned: dict[str, Any] = field(default_factory=dict)
+    failure: str = ""
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """The keys that the seeds of one experiment share."""
-        return {name: value for name, value in settings_of(self.config).items() if name != "seed"}
+    def seed(self) -> int | None:
+        return self.config.get("seed")
+
+    @property
+    def budget(self) -> float:
+        return self.config.get("max_flops") or 0.0
+
+    @property
+    def arm(self) -> str:
+        """Its label, less the budget that tells an arm's runs apart."""
+        return re.sub(r", max_flops=[-+.\deE_]+|\bmax_flops=[-+.\deE_]+(, |$)", "", self.label) or "all"
+
+    @property
+    def has_diverged(self) -> bool:
+        if self.status == "finished":
+            return not math.isfinite(self.last("val_loss", 0.0))
+        return bool(self.info.get("diverged"))
 
     @property
     def shortfall(self) -> str:
         """Says so if max_iters or max_epochs ended the run before its budget was spent."""
-        last = {name: values[-1] for name, (_, values) in self.curves.items()}
-
-        def share(column: str, key: str) -> float:
-            limit = self.config.get(key)
-            return last.get(column, 0) / limit if isinstance(limit, int | float) and limit else -1
-
-        spent, budget = max((share(key.removeprefix("max_"), key), key) for key in BUDGETS)
-        reached, limit = max(
-            (share("step", "max_iters"), "max_iters"), (share("epoch", "max_epochs"), "max_epochs")
-        )
-        if not (0 <= spent < SPENT and reached >= 1):
+        limits = {key: self.config[key] for key in LIMITS if self.config.get(key)}
+        shares = {key: self.last(LIMITS[key], 0) / limit for key, limit in limits.items()}
+        spent, budget = max(((shares[key], key) for key in BUDGETS if key in shares), default=(1, ""))
+        reached = [f"{key}={self.config[key]}" for key, share in shares.items() if share >= 1]
+        if spent >= SPENT or not reached:
             return ""
-        return f"{limit}={self.config[limit]} ended it with {spent:.0%} of {budget}={self.config[budget]:g} spent"
+        return f"{reached[0]} ended it with {spent:.0%} of {budget}={self.config[budget]:g} spent"
 
-    @property
-    def meaningful_curves(self) -> Curves:
-        hidden = self.info.get("meaningless_metrics") or ()
-        return {name: curve for name, curve in self.curves.items() if name not in hidden}
+    def has(self, column: str) -> bool:
+        """False too for a column that means nothing on this run's data."""
+        return column in self.curves and column not in (self.info.get("meaningless_metrics") or ())
+
+    def last(self, column: str, default: float = math.nan) -> float:
+        return next(reversed(self.curves[column].values())) if column in self.curves else default
 
     def figures(self) -> dict[str, float]:
         """The run's size and cost, and the scores of its last validation and its test."""
-        last = {name: values[-1] for name, (_, values) in self.meaningful_curves.items()}
-        scores = sorted(name for name in last if name.startswith(("val_", "test_")))
-        figures = {"parameters": self.info.get("parameters"), "steps": last.get("step")}
-        figures |= {name: last.get(name) for name in (*TOTALS, *scores)}
-        if "peak_memory" in last:  # a resumed run starts again from a low one
-            figures["peak_memory"] = max(self.curves["peak_memory"][1])
-        return {name: value for name, value in figures.items() if isinstance(value, int | float)}
+        scores = sorted(name for name in self.curves if name.startswith(("val_", "test_")))
+        figures = {"parameters": self.info["parameters"]} if self.info.get("parameters") else {}
+        figures |= {"steps": self.last("step")} if self.has("step") else {}
+        figures |= {
+            name: self.last(name) for name in filter(self.has, ("flops", "tokens", "seconds", *scores))
+        }
+        if self.has("peak_memory"):  # a resumed run starts again from a low one
+            figures["peak_memory"] = max(self.curves["peak_memory"].values())
+        return figures
 
-    def solved(self, solved_at: float) -> bool | None:
-        accuracy = self.figures().get("val_accuracy")
-        return None if accuracy is None or self.status != "finished" else accuracy >= solved_at
+
+def read_result(metrics: Path) -> Result:
+    """From a run's metrics.csv and what lies beside it. A CSV file of another name stands alone."""
+    folder, curves = metrics.parent, read_metrics(metrics) if metrics.exists() else {}
+    if metrics.name != "metrics.csv":
+        return Result(folder, str(metrics), "finished", curves)
+    config, info, plan = (read_json_object(folder / name) for name in ("config.json", "run_info.json", PLAN))
+    is_finished = info.get("finished", not plan)  # a file that stands alone gets the benefit of the doubt
+    status = "finished" if is_finished else "failed" if info.get("diverged") else "unfinished"
+    label = str(plan.get("label") or (folder if folder.name else metrics))
+    return Result(folder, label, status, curves, config, info, launches(folder), plan.get("varied", {}))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -86,69 +105,27 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_result(metrics: Path) -> Result:
-    """From a run's metrics.csv and what lies beside it. A CSV file of another name stands alone."""
-    folder, is_a_run = metrics.parent, metrics.name == "metrics.csv"
-    beside = ("config.json", "run_info.json", RECORD)
-    config, info, record = (read_json_object(folder / name) if is_a_run else {} for name in beside)
-    label = str(record.get("label") or (folder if is_a_run and folder.name else metrics))
-    curves = read_metrics(metrics) if metrics.exists() else {}
-    # A file with no run_info.json beside it gets the benefit of the doubt.
-    status = (
-        "finished" if info.get("finished", not record) else "failed" if info.get("diverged") else "unfinished"
-    )
-    varied, own = record.get("varied", {}), launches(folder) if is_a_run else []
-    return Result(folder, label, curves, config, info, varied, config.get("seed"), status, own)
+def read_metrics(path: Path) -> Curves:
+    if path.stat().st_size > MAX_METRICS_BYTES:
+        raise UserError(f"{path} is over 1 GiB, too large to draw; keep every tenth row")
+    cells: dict[str, dict[float, str]] = defaultdict(dict)
+    for row in read_rows(path):
+        for column, cell in row.items():
+            cells[column][int(row["step"])] = cell  # where a step is there twice, the later row holds
+
+    def number(column: str, step: float) -> float:
+        try:
+            value = float(cell := cells[column][step])
+        except ValueError:
+            raise UserError(f"{path}, step {step}: {column}={cell!r:.40} is not a number; fix it") from None
+        return value if math.isfinite(value) else math.nan
+
+    numeric = [column for column, own in cells.items() if any(map(_NUMERIC.fullmatch, own.values()))]
+    return {column: {step: number(column, step) for step in sorted(cells[column])} for column in numeric}
 
 
-def result_of(run: "Run") -> Result:
-    named: dict[str, Any] = {"label": run.label, "varied": run.varied, "seed": run.seed}
-    if run.finished or run.diverged:
-        status = "finished" if run.finished else "failed"
-        return replace(read_result(run.folder / "metrics.csv"), status=status, **named)
-    config = {"max_flops": run.keys.get("max_flops")}  # which says in what row it is missing
-    return Result(
-        run.folder,
-        curves={},
-        config=config,
-        info={},
-        status="failed" if run.failure else "unfinished",
-        **named,
-    )
-
-
-def csv_table(results: Sequence[Result], solved_at: float) -> str:
-    rows = []
-    for result in results:
-        solved = result.solved(solved_at)
-        names = {
-            "seed": result.seed,
-            "label": result.label,
-            "status": result.status,
-            "folder": str(result.folder),
-        }
-        verdict = {} if solved is None else {"solved": int(solved)}
-        rows.append(names | verdict | ({} if result.status == "failed" else result.figures()) | result.varied)
-    varied = [name for result in results for name in result.varied]
-    return csv_text(rows, first=varied)
-
-
-def csv_text(rows: Sequence[dict[str, Any]], first: Sequence[str] = ()) -> str:
-    columns = list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_csv_cell, columns))
-    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in rows)
-    return text.getvalue()
-
-
-def _csv_cell(value: Any) -> str:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = "" if value is None else str(value)
-    is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
-    return f"'{text}" if re.match(r"\s*[-+=@]|[\t\r]", text) and not is_number else text
+def spelled(keys: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in keys.items())
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
@@ -158,64 +135,77 @@ def aligned(rows: list[list[str]]) -> list[str]:
     return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in ruled]
 
 
-def markdown_table(results: Sequence[Result], solved_at: float) -> str:
-    """Each label's mean and standard deviation over its finished runs."""
-    finished = [(result, result.figures()) for result in results if result.status == "finished"]
-    present = dict.fromkeys(name for _, figures in finished for name in figures)
-    scores = [name for name in present if name.startswith(("val_", "test_"))]
-    scores.sort(key=lambda name: ("accuracy" not in name, name.startswith("test_"), name))
-    costs = [name for name in _COSTS if name in present]
-    has_accuracy = "val_accuracy" in present
-    rows = [["label", "seeds", *["solved"] * has_accuracy, *scores, *costs]]
-    runs_of: dict[str, list[tuple[Result, dict[str, float]]]] = {result.label: [] for result in results}
-    for result, figures in finished:
-        runs_of[result.label].append((result, figures))
-    for label, own in runs_of.items():
-        values = {name: [figures[name] for _, figures in own if name in figures] for name in present}
-        verdicts = [solved for result, _ in own if (solved := result.solved(solved_at)) is not None]
-        row = [markdown_text(label), str(len(own))]
-        row += [f"{sum(verdicts)} of {len(verdicts)}" if verdicts else ""] * has_accuracy
-        row += [_mean_and_spread(values[name], name) for name in scores]
-        row += [_COSTS[name](statistics.fmean(values[name])) if values[name] else "" for name in costs]
-        rows.append(row)
-
-    lines = aligned(rows)
-    lines += [
-        "",
-        "Scores are from the end of each run: the mean ± the standard deviation over seeds. Costs are means.",
-    ]
-    if has_accuracy:
-        lines.append(f"A seed has solved the task if its val_accuracy is at least {solved_at * 100:g}%.")
-    if "val_loss_next_token" in present:
-        lines.append(
-            "Where a model has a val_loss_next_token, that is the one to compare with a GPT's val_loss."
-        )
-    if left_out := [result for result in results if result.status != "finished"]:
-        listed = ", ".join(f"{markdown_text(result.folder.name)} ({result.status})" for result in left_out)
-        lines.append(f"Left out: {listed}.")
-    return "\n".join(lines) + "\n"
+# ---- The metric
 
 
-_COSTS: dict[str, Callable[[float], str]] = {
-    "parameters": "{:,.0f}".format,
-    "steps": "{:,.0f}".format,
-    "tokens": "{:.3g}".format,
-    "flops": "{:.3e}".format,
-    "seconds": "{:,.1f}".format,
-}
+class Metric(NamedTuple):
+    name: str  # a column of metrics.csv, without its val_ or test_
+    higher_is_better: bool
+
+    @property
+    def title(self) -> str:
+        if not self.is_refereed:
+            return f"self-reported {self.name}"
+        return {"loss": "next-token loss", "bits_per_byte": "bits per byte"}.get(self.name, self.name)
+
+    @property
+    def is_refereed(self) -> bool:
+        """Any other column is whatever a model's `measure` returns."""
+        return self.name in REFEREED
+
+    @property
+    def is_share(self) -> bool:
+        return self.name.endswith(("accuracy", "exact_match"))
+
+    def column(self, result: Result, split: str) -> str | None:
+        """None if the run has no such score."""
+        column = f"{split}_{self.name}"
+        if self.name == "loss" and f"{column}_next_token" in result.curves:  # its `loss` is something else
+            column += "_next_token"
+        return column if result.has(column) else None
+
+    def last(self, result: Result, split: str) -> float:
+        """The score at the run's end. NaN if it diverged."""
+        column = self.column(result, split)
+        return result.last(column) if column and not result.has_diverged else math.nan
+
+    def is_withheld(self, result: Result) -> bool:
+        """Whether the referee could not check this run's score, so that there is only the model's word for it."""
+        if not result.curves.keys() & {"val_self_reported", "test_self_reported"} or result.has_diverged:
+            return False
+        if self.name == "accuracy":  # one that is counted on written answers holds
+            return "val_exact_match" in result.curves
+        return self.name in ("loss", "loss_next_token", "bits_per_byte")
 
 
-def _mean_and_spread(values: list[float], name: str) -> str:
-    if not values:
-        return ""
-    form = "{:.1%}" if "accuracy" in name else "{:.3g}" if name.endswith("_per_answer") else "{:.4f}"
-    mean = statistics.fmean(values)
-    if len(values) == 1 or not math.isfinite(mean):
-        return form.format(mean)
-    return f"{form.format(mean)} ± {form.format(statistics.stdev(values))}"
+ACCURACY, LOSS = Metric("accuracy", True), Metric("loss", False)
 
 
-def markdown_text(text: str) -> str:
-    """An underscore inside a word is not markup, so the names of keys stay easy to read."""
-    markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(markup, r"\\\g<0>", re.sub(r"[\x00-\x1f\x7f]", " ", text))
+def has_unlike_tokens(results: Sequence[Result]) -> bool:
+    """Whether a token stands for more text in one run than in another, so that their losses do not compare."""
+    pairs = [(LOSS.last(result, "val"), result.last("val_bits_per_byte")) for result in results]
+    sizes = [loss / bits for loss, bits in pairs if loss > 0 and bits > 0]
+    return bool(sizes) and max(sizes) > 1.02 * min(sizes)
+
+
+def choose_metric(
+    results: Sequence[Result], name: str = "", higher_is_better: bool | None = None, required: bool = False
+) -> Metric:
+    """The named one, or else the first of accuracy, next-token loss and bits per byte that compares these runs.
+
+    If none does, it is the loss, unless one is named or `required`.
+    """
+    scored = [result for result in results if result.status == "finished" and not result.has_diverged]
+    usual = ["accuracy", "bits_per_byte", "loss"] if has_unlike_tokens(scored) else ["accuracy", "loss"]
+    for choice in [re.sub("^(val|test)_", "", name)] if name else usual:
+        metric = Metric(choice, False)
+        lacking = [run for run in scored if not (metric.column(run, "val") or metric.is_withheld(run))]
+        if not lacking:
+            return Metric(choice, metric.is_share if higher_is_better is None else higher_is_better)
+    if not (name or required):
+        return LOSS
+    own = [column.removeprefix("val_") for column in lacking[0].figures() if column.startswith("val_")]
+    raise UserError(
+        f"{lacking[0].folder} has no {name or metric.title} to compare; choose a --metric that every run has "
+        f"(this one has {', '.join(own) or 'none'})"
+    )

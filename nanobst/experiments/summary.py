@@ -1,28 +1,27 @@
-"""From the runs of several arms to a mean, an interval and a verdict for each arm and budget."""
+"""From the runs of several arms to a mean, a 95% interval and a verdict for each arm and budget."""
 
-import functools
-import itertools
+import importlib.util
 import math
-import re
 import statistics
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from nanobst.errors import UserError
-from nanobst.experiments.intervals import (
-    Interval,
-    difference_interval,
-    mean_interval,
-    scipy_stats,
-    solved_interval,
-)
-from nanobst.experiments.metric import ACCURACY, LOSS, TITLES, Metric, has_diverged, has_unlike_tokens
-from nanobst.experiments.results import SOLVED_AT, Result
+from nanobst.errors import UserError, require
+from nanobst.experiments.experiment import SOLVED_AT
+from nanobst.experiments.results import ACCURACY, LOSS, Metric, Result, has_unlike_tokens
 from nanobst.run_record import DATA, TEST_DATA
 
-ENOUGH_SEEDS = 6
+ALPHA, ENOUGH_SEEDS = 0.05, 6
 NO_VERDICT = "no verdict"
+
+
+class Interval(NamedTuple):
+    value: float = math.nan
+    low: float = math.nan  # the ends are NaN where there are too few seeds
+    high: float = math.nan
 
 
 @dataclass
@@ -31,175 +30,156 @@ class Row:
     budget: float  # max_flops, or 0
     scores: dict[object, float]  # by seed
     mean: Interval
-    is_bound: bool  # the true loss may be lower
+    whole: list[Result]  # the runs that got to their end
     diverged: int
     missing: int  # runs that failed in another way, or have yet to end
+    is_bound: bool  # the true loss may be lower
     solved: int | None  # None if there is no accuracy
-    costs: dict[str, float]  # means over the runs that got to their end
-    sample: Result | None  # one of those runs
-    is_self_reported: bool  # then it has no scores
-    difference: Interval = field(default_factory=Interval)
-    verdict: str = ""  # better, worse, undecided or NO_VERDICT; empty for the baseline
+    costs: dict[str, float]  # means over the whole runs
+    no_score: str  # why it has none, if so
+    baseline: str = ""  # the arm that it is judged against; empty for that arm itself
+    difference: Interval = Interval()
+    verdict: str = ""  # better, worse, undecided or NO_VERDICT
     obstacle: str = ""  # what rules out a verdict, other than an interval around 0
 
     @property
     def solved_share(self) -> Interval:
-        return Interval() if self.solved is None else solved_interval(self.solved, len(self.scores))
+        """With the exact interval of Clopper and Pearson."""
+        if self.solved is None or not has_scipy():
+            return Interval()
+        ends = scipy_stats().binomtest(self.solved, len(self.scores)).proportion_ci(1 - ALPHA, method="exact")
+        return Interval(self.solved / len(self.scores), *map(float, ends))
 
 
 @dataclass
 class Summary:
     metric: Metric
     split: str  # val or test
-    baseline: str
     rows: list[Row]
     notes: list[str]
 
-    @functools.cached_property
-    def has_several_budgets(self) -> bool:
-        return len({row.budget for row in self.rows}) > 1
-
-
-def arm_of(result: Result) -> str:
-    """A label, less the budget that tells an arm's runs apart."""
-    return re.sub(r", max_flops=[-+.\deE_]+|\bmax_flops=[-+.\deE_]+(, |$)", "", result.label) or "all"
+    @property
+    def score_title(self) -> str:
+        return f"{'test' if self.split == 'test' else 'validation'} {self.metric.title}"
 
 
 def summarise(
     results: Sequence[Result], metric: Metric, baseline: str = "", solved_at: float = SOLVED_AT
 ) -> Summary:
     """`baseline` names an arm, by default the first. Each other arm is compared with it."""
-    scipy_stats()  # which says how to install it
-    arms = list(dict.fromkeys(map(arm_of, results)))
-    places = {arm: place for place, arm in enumerate(arms)}
-    if (baseline := baseline or arms[0]) not in arms:
-        raise UserError(
-            f"there is no arm {baseline!r} for a baseline; use one of {', '.join(map(repr, arms))}"
-        )
-    whole = [result for result in results if result.status == "finished" and not has_diverged(result)]
-    whole = [result for result in whole if not metric.is_self_reported(result)]
+    places = {arm: place for place, arm in enumerate(dict.fromkeys(result.arm for result in results))}
+    if (baseline := baseline or results[0].arm) not in places:
+        names = ", ".join(map(repr, places))
+        raise UserError(f"there is no arm {baseline!r} for a baseline; use one of {names}")
+    trusted = [result for result in results if not metric.is_withheld(result)]
+    whole = [result for result in trusted if result.status == "finished" and not result.has_diverged]
     split = "test" if whole and all(metric.column(result, "test") for result in whole) else "val"
+    worst = _worst_score(trusted, metric)
 
-    groups: dict[tuple[float, int], list[Result]] = defaultdict(list)
+    groups = defaultdict(list)
     for result in results:
-        groups[result.config.get("max_flops") or 0.0, places[arm_of(result)]].append(result)
-    worst = _worst_score(results, metric)
-    rows = [
-        _row(arms[arm], budget, groups[budget, arm], metric, split, worst, solved_at)
-        for budget, arm in sorted(groups)
-    ]
-    for peers in _peers(rows):
+        groups[result.budget, places[result.arm]].append(result)
+    rows = [_row(groups[key], metric, split, worst, solved_at) for key in sorted(groups)]
+    summary = Summary(metric, split, rows, [])
+    by_budget = defaultdict(list)
+    for row in rows:  # if each arm has only one budget, all are compared
+        by_budget[row.budget if len(rows) > len(places) else 0].append(row)
+    for peers in by_budget.values():
         base = next((row for row in peers if row.arm == baseline), None)
         for row in peers:
             if row is not base:
-                _judge(row, base, len(peers) - 1, metric, split)
-    summary = Summary(metric, split, baseline, rows, [])
-    summary.notes += [*_method(summary, whole, worst, solved_at), *dict.fromkeys(_cautions(summary, whole))]
+                row.baseline = baseline
+                row.verdict, row.obstacle = _judge(row, base, len(peers) - 1, metric, split)
+        spent = [row.costs["flops"] for row in peers if "flops" in row.costs]
+        if spent and max(spent) > 1.1 * min(spent):
+            spread = f"from {min(spent):.3g} to {max(spent):.3g} FLOPs"
+            summary.notes.append(f"The arms did not get equal compute: they spent {spread}.")
+    summary.notes[:0] = _notes(summary, whole, worst, solved_at)
     return summary
-
-
-def _peers(rows: list[Row]) -> list[list[Row]]:
-    """The rows of each budget; or all together, if each arm has only one budget."""
-    if len({row.arm for row in rows}) == len(rows):
-        return [rows]
-    return [list(own) for _, own in itertools.groupby(rows, lambda row: row.budget)]
 
 
 def _worst_score(results: Sequence[Result], metric: Metric) -> float:
     """What a diverged seed gets. Leaving it out would reward an arm for failing."""
     if metric.is_share:
         return float(not metric.higher_is_better)
-    seen = [
-        value
-        for result in results
+    curves = [
+        run.curves[name]
+        for run in results
         for split in ("val", "test")
-        if (column := metric.column(result, split)) and not metric.is_self_reported(result)
-        for value in result.curves[column][1]
-        if math.isfinite(value)
+        if (name := metric.column(run, split))
     ]
+    seen = [value for curve in curves for value in curve.values() if math.isfinite(value)]
     return (min if metric.higher_is_better else max)(seen, default=math.nan)
 
 
-def _row(
-    arm: str, budget: float, runs: list[Result], metric: Metric, split: str, worst: float, solved_at: float
-) -> Row:
-    is_self_reported = any(map(metric.is_self_reported, runs))
-    ended = [run for run in runs if (run.status == "finished" or has_diverged(run)) and not is_self_reported]
+def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at: float) -> Row:
+    arm, no_score = runs[0].arm, ""
+    ended = [run for run in runs if run.status == "finished" or run.has_diverged]
+    missing = len(runs) - len(ended)
+    if any(map(metric.is_withheld, runs)):
+        no_score = f"{arm} reads ahead or cannot be decoded as it was trained, so its score is self-reported"
+    elif not all(run.has_diverged or metric.column(run, split) for run in ended):
+        no_score = f"{arm} has no {metric.title}"
+    if no_score:
+        ended = []
 
-    def is_whole(run: Result) -> bool:
-        return math.isfinite(metric.last(run, split))
-
-    whole, seeds = list(filter(is_whole, ended)), Counter(run.seed for run in ended)
-    scores: dict[object, float] = {  # a run with no seed of its own is paired with none
-        run.seed if run.seed is not None and seeds[run.seed] == 1 else (arm, number): (
-            metric.last(run, split) if is_whole(run) else worst
-        )
-        for number, run in enumerate(ended)
-    }
+    scores: dict[object, float] = {}
+    whole, seeds = [], Counter(run.seed for run in ended)
+    for number, run in enumerate(ended):
+        has_own_seed = run.seed is not None and seeds[run.seed] == 1  # or else it is paired with no other run
+        score = metric.last(run, split)
+        scores[run.seed if has_own_seed else (arm, number)] = score if math.isfinite(score) else worst
+        whole += [run] * math.isfinite(score)
     mean = mean_interval(list(scores.values()))
-    if metric.is_share and len(scores) > 1:
+    if metric.is_share and math.isfinite(mean.low):
         mean = Interval(mean.value, max(mean.low, 0.0), min(mean.high, 1.0))
-    has_accuracy = any(ACCURACY.column(run, split if is_whole(run) else "val") for run in ended)
+
     columns = {name: name for name in ("parameters", "steps", "flops", "seconds")}
     columns |= {name: f"{split}_{name}" for name in ("passes_per_answer", "flops_per_answer")}
     figures = [run.figures() for run in whole]
-    return Row(
-        arm,
-        budget,
-        scores,
-        mean,
-        is_bound=any(metric.is_bound(run, split) for run in ended),
-        diverged=len(ended) - len(whole),
-        missing=len(runs) - len(ended),
-        solved=sum(ACCURACY.last(run, split) >= solved_at for run in whole) if has_accuracy else None,
-        costs={
-            name: statistics.fmean(own[column] for own in figures)
-            for name, column in columns.items()
-            if figures and all(column in own for own in figures)
-        },
-        sample=whole[0] if whole else None,
-        is_self_reported=is_self_reported,
-    )
+    costs = {
+        name: statistics.fmean(own[column] for own in figures)
+        for name, column in columns.items()
+        if figures and all(column in own for own in figures)
+    }
+    has_accuracy = any(run.has("val_accuracy") for run in ended)
+    solved = sum(ACCURACY.last(run, split) >= solved_at for run in whole) if has_accuracy else None
+    is_bound = any(metric.column(run, split) in (run.info.get("bounds") or ()) for run in ended)
+    diverged = len(ended) - len(whole)
+    return Row(arm, runs[0].budget, scores, mean, whole, diverged, missing, is_bound, solved, costs, no_score)
 
 
-def _judge(row: Row, baseline: Row | None, rivals: int, metric: Metric, split: str) -> None:
-    row.verdict = "undecided"
-    if baseline is None:
-        row.obstacle = "it has no run at this budget"
-        return
-    if row.is_self_reported or baseline.is_self_reported:
-        arm = row.arm if row.is_self_reported else baseline.arm
-        row.verdict = NO_VERDICT
-        row.obstacle = (
-            f"{arm} reads ahead or cannot be decoded as it was trained, so its score is self-reported"
-        )
-        return
-    if (
-        row.sample
-        and baseline.sample
-        and (unlike := _what_is_unlike([row.sample, baseline.sample], metric, split))
-    ):
-        row.obstacle = unlike
-        return
-    if row.scores and baseline.scores:
-        row.difference = difference_interval(row.scores, baseline.scores, rivals)
-    is_above, is_below = row.difference.low > 0, row.difference.high < 0
-    is_better, is_worse = (is_above, is_below) if metric.higher_is_better else (is_below, is_above)
-    if missing := row.missing + baseline.missing:  # they need not be like those that did finish
-        row.obstacle = f"{missing} of their runs did not finish"
-    elif math.isnan(row.difference.low):
-        row.obstacle = "an interval needs two seeds or more"
-    elif (is_worse and row.is_bound) or (is_better and baseline.is_bound):
-        row.obstacle = "the higher loss is only an upper bound"
-    elif is_better or is_worse:
-        row.verdict = "better" if is_better else "worse"
+# ---- Verdicts
+
+
+def _judge(row: Row, base: Row | None, rivals: int, metric: Metric, split: str) -> tuple[str, str]:
+    """The verdict, and what stood in the way of one. Sets the row's difference if that means anything."""
+    if base is None:
+        return "undecided", "it has no run at this budget"
+    if cause := row.no_score or base.no_score:
+        return NO_VERDICT, cause
+    if row.whole and base.whole and (cause := _what_is_unlike([row.whole[0], base.whole[0]], metric, split)):
+        return "undecided", cause
+    if row.scores and base.scores:
+        row.difference = difference_interval(row.scores, base.scores, rivals)
+    if missing := row.missing + base.missing:  # they need not be like those that did finish
+        return "undecided", f"{missing} of their runs did not finish"
+    if math.isnan(row.difference.low):
+        return "undecided", "an interval needs " + ("two seeds or more" if has_scipy() else "SciPy")
+    if row.difference.low <= 0 <= row.difference.high:
+        return "undecided", ""
+    is_better = (row.difference.value > 0) == metric.higher_is_better
+    if (base if is_better else row).is_bound:
+        return "undecided", "the higher loss is only an upper bound"
+    return "better" if is_better else "worse", ""
 
 
 def _what_is_unlike(runs: list[Result], metric: Metric, split: str) -> str:
     """Why the scores of two runs have no difference worth printing, if so."""
     if metric == LOSS and has_unlike_tokens(runs):
         return "their tokens differ, so their losses do not compare (metric=bits_per_byte does)"
-    if metric.name in TITLES and len({run.config.get("context_length") for run in runs} - {None}) > 1:
+    starts = {run.config.get("context_length") for run in runs} - {None}
+    if metric.name in ("loss", "bits_per_byte") and len(starts) > 1:
         return "their context_length differs, so they score other tokens"
     asked = {max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs}
     read = {run.info.get("val_rows") for run in runs}  # a split may have fewer rows than either asked for
@@ -208,19 +188,17 @@ def _what_is_unlike(runs: list[Result], metric: Metric, split: str) -> str:
     return ""
 
 
-def _method(summary: Summary, runs: Sequence[Result], worst: float, solved_at: float) -> Iterator[str]:
-    metric, rows = summary.metric, summary.rows
+def _notes(summary: Summary, runs: Sequence[Result], worst: float, solved_at: float) -> Iterator[str]:
+    metric, rows, rivals = summary.metric, summary.rows, [row for row in summary.rows if row.verdict]
     uses_best = summary.split == "test" and any(run.config.get("save_best_checkpoint") for run in runs)
     yield (
-        f"The score is the {metric.title} on the {'test' if summary.split == 'test' else 'validation'} split, "
-        f"{'with the best checkpoint' if uses_best else 'at the last step'} of each run; "
+        f"The score is the {summary.score_title} {'of the best checkpoint' if uses_best else 'at the last step'}; "
         f"{'higher' if metric.higher_is_better else 'lower'} is better. Brackets hold 95% intervals over seeds."
     )
-    if any(row.verdict for row in rows):
-        yield (
-            f"A difference from {summary.baseline} has a t interval that is corrected for the number of arms "
-            "(Bonferroni). It is paired by seed, or Welch's if the two arms have other seeds."
-        )
+    if not has_scipy():
+        yield 'Intervals and verdicts need SciPy: run pip install ".[stats]" in the nanoBST checkout.'
+    elif rivals:
+        yield "A difference has a t interval, paired if the arms have the same seeds, with Bonferroni's correction."
     if any(row.solved is not None for row in rows):
         yield f"A seed has solved the task at {solved_at * 100:g}% accuracy. That share has an exact interval."
     if any(row.diverged for row in rows):
@@ -228,16 +206,47 @@ def _method(summary: Summary, runs: Sequence[Result], worst: float, solved_at: f
         yield f"A seed that diverged scores {shown}."
     if any(row.is_bound for row in rows):
         yield "A loss marked as a bound may be above the true one, so it is never called worse than another."
-
-
-def _cautions(summary: Summary, runs: Sequence[Result]) -> Iterator[str]:
-    rivals = [row for row in summary.rows if row.verdict]
     if any(1 < len(row.scores) < ENOUGH_SEEDS for row in rivals):
         yield f"With fewer than {ENOUGH_SEEDS} seeds, an interval is too narrow if seeds either solve the task or fail."
-    digests = [run.launches[0].digests for run in runs if run.launches]
+    digests = [run.launches[0].info["digests"] for run in runs if run.launches]
     if rivals and len({(own.get(DATA), own.get(TEST_DATA)) for own in digests}) > 1:
         yield "The arms do not have the same data, or it is tokenized in other ways."
-    for peers in _peers(summary.rows):
-        spent = [peer.costs["flops"] for peer in peers if "flops" in peer.costs]
-        if spent and max(spent) > 1.1 * min(spent):
-            yield f"The arms did not get equal compute: they spent from {min(spent):.3g} to {max(spent):.3g} FLOPs."
+
+
+# ---- Intervals
+
+
+def has_scipy() -> bool:
+    """A grid and a report give their means without it."""
+    return importlib.util.find_spec("scipy") is not None
+
+
+def scipy_stats() -> Any:
+    return require("scipy.stats", "stats")
+
+
+def mean_interval(scores: Sequence[float], alpha: float = ALPHA) -> Interval:
+    """Student's t interval."""
+    mean = statistics.fmean(scores) if scores else math.nan
+    if len(scores) < 2 or not has_scipy():
+        return Interval(mean)
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns when all scores are alike
+        ends = scipy_stats().ttest_1samp(scores, 0).confidence_interval(1 - alpha)
+    return Interval(mean, *map(float, ends))
+
+
+def difference_interval(scores: Mapping[Any, float], baseline: Mapping[Any, float], rivals: int) -> Interval:
+    """An arm's mean less the baseline's, from their scores by seed. The intervals of all `rivals` hold together.
+
+    Runs of one seed saw the same data, so they are paired. Arms with other seeds get Welch's interval.
+    """
+    alpha = ALPHA / rivals  # Bonferroni's correction
+    if scores.keys() == baseline.keys():
+        return mean_interval([scores[seed] - baseline[seed] for seed in scores], alpha)
+    samples = list(scores.values()), list(baseline.values())
+    difference = statistics.fmean(samples[0]) - statistics.fmean(samples[1])
+    if min(map(len, samples)) < 2 or not has_scipy():
+        return Interval(difference)
+    with warnings.catch_warnings(action="ignore"):
+        ends = scipy_stats().ttest_ind(*samples, equal_var=False).confidence_interval(1 - alpha)
+    return Interval(difference, *map(float, ends))

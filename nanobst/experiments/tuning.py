@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nanobst.experiments.metric import LOSS, Metric
-from nanobst.experiments.results import Result
+from nanobst.experiments.results import LOSS, Metric, Result
 
 FIRST_TUNING_SEED = 1_000_000  # far from the reported ones, so that adding seeds needs no new tuning
 
@@ -48,27 +47,31 @@ def _points(sizes: tuple[int, ...], trials: int) -> list[tuple[int, ...]]:
     return chosen
 
 
-def best_trial(results: Sequence[Result], metric: Metric) -> int:
+def by_arm(trials: Sequence[Result]) -> dict[tuple[str, float], list[Result]]:
+    """The trials of each arm at each budget."""
+    searches: dict[tuple[str, float], list[Result]] = {}
+    for trial in trials:
+        searches.setdefault((trial.varied["arm"], trial.budget), []).append(trial)
+    return searches
+
+
+def best_trial(trials: Sequence[Result], metric: Metric) -> Result:
     """By the last validation. The loss breaks a tie, as when all solve the task. A diverged trial comes last."""
 
-    def rank(number: int) -> list[float]:
-        scores = [
-            (-1 if by.higher_is_better else 1) * by.last(results[number], "val") for by in (metric, LOSS)
-        ]
+    def rank(trial: Result) -> list[float]:
+        scores = [(-1 if by.higher_is_better else 1) * by.last(trial, "val") for by in (metric, LOSS)]
         return [score if math.isfinite(score) else math.inf for score in scores]
 
-    return min(range(len(results)), key=rank)
+    return min(trials, key=rank)
 
 
-def edges(tried: Sequence[Mapping[str, Any]], winner: Mapping[str, Any]) -> list[str]:
+def edges(trials: Sequence[Result], winner: Result) -> list[str]:
     """The winner's numbers that are at an end of those tried, so that a better one may lie beyond."""
     found = []
-    for name, value in winner.items():
-        values = [keys[name] for keys in tried]
+    for name, value in winner.tuned.items():
+        values = [trial.tuned[name] for trial in trials]
         if _are_numbers(values) and min(values) < max(values) and value in (min(values), max(values)):
-            found.append(
-                f"{name}={value} is the {'lowest' if value == min(values) else 'highest'} that was tried"
-            )
+            found.append(f"{name}={value} is the {'lowest' if value == min(values) else 'highest'} tried")
     return found
 
 

@@ -51,7 +51,11 @@ def facts_of(folder: Path, record: dict[str, Any], launches: list[Launch], plann
         return launches[0].asked
     config = read_json(folder / "config.json")
     limits = {key: config[key] for key in LIMITS if key in config}
-    return _with_digests(record, planned, folder) | limits | (launches[0].digests if launches else {})
+    return _with_digests(record, planned, folder) | limits | (_digests_of(launches[0]) if launches else {})
+
+
+def _digests_of(launch: Launch) -> Facts:
+    return {name: value for name, value in launch.asked.items() if " " in name}
 
 
 def split_arguments(out_dir: Path, planned: list[Facts]) -> list[list[str]]:
@@ -73,10 +77,8 @@ def split_arguments(out_dir: Path, planned: list[Facts]) -> list[list[str]]:
 def _with_digests(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     """With the digests of `keys` in place of those that it lacks, or that only a new release has changed."""
     old = record["keys"]
-    if found := _OLD_OBJECT.search(json.dumps(old)):
-        old = json.loads(_OLD_OBJECT.sub(f'"{OBJECT}"', json.dumps(old)))
-        configs = [value for name, value in keys.items() if re.fullmatch(rf"{CONFIG_CODE}(_\d+)?", name)]
-        old |= {} if found[1] == digest(configs) else {CONFIG_CODE: found[1]}
+    if found := _OLD_OBJECT.search(json.dumps(old)):  # today's digests are others, so the user must vouch
+        old = json.loads(_OLD_OBJECT.sub(f'"{OBJECT}"', json.dumps(old))) | {CONFIG_CODE: found[1]}
     if "format_version" not in record:
         say(
             f"{folder.name} was trained by an earlier release, so most edits to its code would not be noticed"

@@ -1,4 +1,4 @@
-"""compare.py, with real runs of train.py."""
+"""A grid of compare.py: its plan, and real runs of it that are killed."""
 
 import csv
 import signal
@@ -12,7 +12,8 @@ from tiny_checkpoints import refusal
 
 import compare
 from nanobst.checkpoint.run_folder import is_finished_run, newest_checkpoint
-from nanobst.experiments import grid, launching
+from nanobst.experiments import launching
+from nanobst.experiments.runs import check_folders
 
 TASK = """\
 def example(rng):
@@ -57,11 +58,11 @@ def table(out):
 
 
 @pytest.mark.slow
-def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys):
+def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys, request):
     task, config, out, hold = (tmp_path / name for name in ("task.py", "hold.py", "grid", "hold"))
     task.write_text(TASK)
     config.write_text(HOLD.format(hold=str(hold)))
-    command = [str(config), *flags(out, task, **KEYS), "--vary", "model=gpt,bst,gone.py", "--seeds=4"]
+    command = [str(config), *flags(out, task, **KEYS), "--vary", "model=gpt,bst", "--seeds=4"]
     gpt, bst = out / "model=gpt,seed=4", out / "model=bst,seed=4"
 
     hold.touch()
@@ -73,13 +74,13 @@ def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys):
     with launching.claim(out):  # this waits for the orphan, which saves and leaves
         assert 3 <= newest_checkpoint(gpt).step <= 4 and not is_finished_run(gpt)
 
-    assert "1 of 3 runs failed" in refusal(compare.main, [*command, "--jobs=2"])
+    compare.main([*command, "--jobs=2"])
     assert "model=gpt,seed=4: resuming" in capsys.readouterr().err
     rows = table(out)
     assert [(row["model"], row["seed"], row["status"]) for row in rows] == [
-        ("gpt", "4", "finished"), ("bst", "4", "finished"), ("gone.py", "4", "failed"),
+        ("gpt", "4", "finished"), ("bst", "4", "finished"),
     ]  # fmt: skip
-    for row, folder in zip(rows, (gpt, bst), strict=False):
+    for row, folder in zip(rows, (gpt, bst), strict=True):
         alone = fit(tmp_path / row["model"], task, model=row["model"], seed=4, **KEYS)
         assert_same_run(folder, tmp_path / row["model"])
         assert [float(row[name]) for name in ("val_accuracy", "flops")] == [
@@ -87,7 +88,7 @@ def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys):
             alone["flops"],
         ]
     assert (out / "results.png").read_bytes().startswith(b"\x89PNG")
-    assert "gone.py" in (out / "results.md").read_text().partition("Left out")[2]
+    assert f"{float(rows[1]['val_accuracy']):.1%}" in (out / "results.md").read_text()
 
     # Comments change nothing; keys and code do.
     logs = [(folder / "train.log").read_bytes() for folder in (gpt, bst)]
@@ -102,22 +103,34 @@ def test_a_killed_grid_goes_on_to_the_same_results(tmp_path, capsys):
 
     # Only with --overwrite does the old run go. The new one fails inside train.py, and says why.
     command[-2] = "model=gpt"
+    request.getfixturevalue("runs_in_process")
     assert "longer than block_size=3" in refusal(compare.main, [*command, "--block_size=3", "--overwrite"])
     assert newest_checkpoint(gpt) is None and is_finished_run(bst) and not (out / "results.png").exists()
 
 
 def planned(*arguments):
-    options, vary, shared = compare.read_arguments(list(arguments))
-    return grid.plan(shared, vary, options.seeds, Path("D"))
+    _, arms, seeds = compare.read_arguments(list(arguments))
+    return [run for arm in arms for run in arm.runs({}, 0, seeds, Path("D"))]
 
 
-def test_the_grid_holds_every_combination_seed_by_seed():
+def test_the_grid_holds_every_combination():
     runs = planned("--n_layer", "1", "--vary", "model=gpt,bst", "goal_range=[1,2],[3,4]", "--seeds", "5,2")
-    assert [(run.seed, *run.varied.values()) for run in runs] == [
-        (seed, model, goals) for seed in (5, 2) for model in ("gpt", "bst") for goals in ("[1,2]", "[3,4]")
+    assert [(*run.varied.values(), run.seed) for run in runs] == [
+        (model, goals, seed) for model in ("gpt", "bst") for goals in ("[1,2]", "[3,4]") for seed in (5, 2)
     ]
-    assert runs[3].arguments[:5] == ["--n_layer", "1", "--model=bst", "--goal_range=[3,4]", "--seed=5"]
+    assert runs[6].arguments[:5] == ["--n_layer", "1", "--model=bst", "--goal_range=[3,4]", "--seed=5"]
     assert [run.folder for run in planned("--seed=3", "--vary=n_layer=1")] == [Path("D/n_layer=1,seed=3")]
+
+
+def test_config_files_see_the_varied_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.py").write_text("model = 'gpt'\nn_embd = 8 * n_head\n")
+    Path("b.py").write_text("n_layer = 2 if model == 'mtp' else 1\nlearning_rate = mtp_horizon / 8\n")
+    runs = planned(
+        "a.py", "--arch", "llama", "--compile", "b.py", "--vary", "model=mtp", "n_head=1,2", "mtp_horizon=4"
+    )
+    found = [[run.facts[name] for name in ("n_embd", "n_layer", "learning_rate")] for run in runs]
+    assert found == [[8, 2, 0.5], [16, 2, 0.5]]
 
 
 def test_any_value_gets_one_folder_of_its_own():
@@ -138,7 +151,8 @@ def test_any_value_gets_one_folder_of_its_own():
         (["--vary", "n_layre=1,2"], "did you mean --n_layer"),
         (["--seed=1", "--seeds=1,2"], "drop --seed"),
         (["--log_to_file=False"], "log_to_file=True"),
-        (["--n_layer=1", "--solved_at=90"], "percentage"),
+        (["--n_layer=1", "--solved_at=90"], "up to 1"),
+        (["--vary", "model=gpt,gone.py"], "the arm model=gone.py: there is no file"),
         (["--n_layer=1", "--seeds=a"], "whole numbers"),
         (["--vary", "n_layer=1,2", f"--seeds={list(range(5001))}"], "limit"),
     ],
@@ -154,15 +168,6 @@ def test_a_folder_that_holds_someone_elses_run_is_left_alone(tmp_path, stories):
     assert newest_checkpoint(tmp_path / "seed=0").step == 1
 
 
-def test_a_seed_from_another_command_is_pointed_out(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    planned("--n_layer=1", "--seeds=0")[0].record()
-    grid.look_at_folders(planned("--n_layer=1", "--seeds=1"), overwrite=False)
-    assert not capsys.readouterr().err
-    grid.look_at_folders(planned("--n_layer=2", "--seeds=1"), overwrite=False)
-    assert "seed=0 is from another command (n_layer 1 -> 2)" in capsys.readouterr().err
-
-
 def test_cores_and_gpus_are_shared_out(monkeypatch, tmp_path):
     monkeypatch.setattr(launching, "cores", lambda: 16)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
@@ -173,11 +178,11 @@ def test_cores_and_gpus_are_shared_out(monkeypatch, tmp_path):
     launching.choose_threads(runs, 0)
     assert [run.threads for run in runs] == [5] * 3 and launching.choose_slots(runs, 0) == [{}] * 3
 
-    runs[0].record()
+    runs[0].write_plan()
     (runs[0].folder / "recovery_ckpt_iter_1.pt").touch()
     for asked, expected in [(0, [5] * 8), (1, [5] + [1] * 7)]:
         more = planned("--n_layer=1", f"--seeds={list(range(8))}")
-        grid.look_at_folders(more, overwrite=False)
+        check_folders(more)
         launching.choose_threads(more, asked)
         assert [run.threads for run in more] == expected
 

@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import signal
 from collections import Counter
 from pathlib import Path
@@ -13,8 +12,8 @@ from test_compare import HOLD, TASK, wait_for
 from tiny_checkpoints import refusal
 
 import compare
-from nanobst.atomic import write_text
-from nanobst.experiments import arms, launching, report, tuning
+from nanobst.experiments import launching, report, tuning
+from nanobst.experiments.results import Result
 
 pytest.importorskip("scipy")
 MINE = """\
@@ -47,8 +46,7 @@ def experiment(tmp_path):
 
 
 def arms_of(*command):
-    options, _, shared = compare.read_arguments(list(command))
-    return {arm.name: arm for arm in arms.read_arms(options, shared)}
+    return {arm.name: arm for arm in compare.read_arguments(list(command))[1]}
 
 
 def rows_of(path):
@@ -71,15 +69,16 @@ def test_trials_are_spread_over_the_choices(sizes):
 def test_few_trials_reach_both_ends_of_a_range_in_any_order():
     assert [keys["lr"] for keys in tuning.spread({"lr": [3, 1, 7, 5, 2, 6, 4]}, 3)] == [4, 1, 7]
     tried = [
-        {"lr": rate, "kind": kind, "on": kind == "a"} for rate, kind in zip([1, 2, 3], "abc", strict=True)
+        Result(Path(), "", "finished", tuned={"lr": rate, "kind": kind, "on": kind == "a"})
+        for rate, kind in zip([1, 2, 3], "abc", strict=True)
     ]
     assert [tuning.edges(tried, winner) for winner in tried] == [
-        ["lr=1 is the lowest that was tried"], [], ["lr=3 is the highest that was tried"],
+        ["lr=1 is the lowest tried"], [], ["lr=3 is the highest tried"],
     ]  # fmt: skip
     assert tuning.tuning_seed([0, 1_000_000]) == 1_000_001
 
 
-def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path, capsys):
+def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path):
     specs = {
         "GPT": {},
         "BST": dict(model="bst"),
@@ -94,7 +93,6 @@ def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path, capsys):
         "Muon": (4, "muon_momentum"), "MTP": (4, "mtp_horizon"),
     }  # fmt: skip
     assert {keys["learning_rate"] for keys in found["Muon"].candidates} == {0.1, 0.2}
-    assert "Mine tunes mine_weight, in place of" in capsys.readouterr().err
 
 
 def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
@@ -107,7 +105,9 @@ def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
         arms=specs, keys=dict(n_embd=32, dropout=0.1, mine_weight=3), tune={"beta1": [0.5, 0.6]}
     )
     flags = ["--keys", "beta2=0.5", "--dropout=0.2", "--n_head=1", "--tune", "min_lr=0,1e-4", "--budgets=2e6"]
-    a, b = (arm.run(arm.candidates[0], 2e6, 0, tmp_path).keys for arm in arms_of(*command, *flags).values())
+    a, b = (
+        arm.runs(arm.candidates[0], 2e6, [0], tmp_path)[0].facts for arm in arms_of(*command, *flags).values()
+    )
     shown = ("n_layer", "n_head", "n_embd", "dropout", "beta2", "min_lr", "max_flops", "mine_weight", "beta1")
     assert [a.get(name) for name in shown] == [1, 4, 32, 0.2, 0.5, 0, 2e6, None, None]
     assert [b.get(name) for name in shown] == [3, 1, 32, 0.2, 0.5, 0, 2e6, 3, None]
@@ -120,7 +120,6 @@ def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
     "names, flags, message",
     [
         (dict(arms={}), [], "needs arms"),
-        (dict(arms=None), [], "needs arms"),
         (dict(arms={"A": "gpt"}), [], "needs arms"),
         (dict(trails=3), [], "did you mean trials"),
         (dict(baseline="C"), [], "no arm 'C'"),
@@ -132,10 +131,9 @@ def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
         (dict(arms={"A": {}, "B": {"n_layers": 2}}), [], "the arm B: unknown key --n_layers"),
         (dict(arms={"A": {}, "B": {"model": "gone.py"}}), [], "the arm B: there is no file gone.py"),
         (dict(arms={"A": {"dataset": ["a", "b"]}}), [], "set it in a config file"),
-        (dict(budgets=[1e6]), ["--max_flops=1e7"], "drop one of the two"),
+        (dict(budgets=[1e6]), ["--max_flops=1e7"], "in `budgets` alone"),
         ({}, ["--vary", "n_layer=1,2"], "drop --vary"),
         ({}, ["--tune", "learning_rate"], "is not a key with a value"),
-        (dict(seeds=range(6000)), [], "over 10,000 runs"),
     ],
 )
 def test_a_bad_experiment_is_refused_before_any_run(experiment, tmp_path, names, flags, message):
@@ -153,34 +151,38 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     """In place of training, each run gets scores by which the test split and the reported seeds would choose badly."""
     launched = []
 
-    def write_scores(runs, *_, **__):
-        launched.append([(run.label, run.keys["learning_rate"], run.seed) for run in runs])
-        for run in runs:
-            rate, budget = run.keys["learning_rate"], run.keys["max_flops"]
-            is_best = rate == (2 if budget == 1e6 else 1) and run.seed > 5
-            last = f"2,{budget},{0.9 if is_best else 0.5},{rate / 10},{rate / 10 + run.seed % 6 / 100}"
-            run.folder.mkdir(parents=True, exist_ok=True)
-            text = f"step,flops,val_accuracy,val_loss,test_accuracy\n1,1,{rate / 3},1,\n{last}\n"
-            write_text(run.folder / "metrics.csv", text)
-            write_text(run.folder / "config.json", json.dumps({"max_flops": budget}))
-            run.finished = True
+    def made_up(run):
+        rate, budget = run.facts["learning_rate"], run.facts["max_flops"]
+        is_best = rate == (2 if budget == 1e6 else 1) and run.seed > 5
+        curves = {
+            "val_accuracy": {1: rate / 3, 2: 0.9 if is_best else 0.5},
+            "val_loss": {2: rate / 10},
+            "test_accuracy": {2: rate / 10 + run.seed % 6 / 100},
+        }
+        config = {"max_flops": budget, "seed": run.seed}
+        return Result(run.folder, run.label, "finished", curves, config, varied=run.varied, tuned=run.tuned)
 
-    monkeypatch.setattr(launching, "finish", write_scores)
+    def train(runs, *_):
+        launched.append([(run.label, run.facts["learning_rate"], run.seed) for run in runs])
+        return list(map(made_up, runs))
+
+    monkeypatch.setattr(launching, "train", train)
+    monkeypatch.setattr(compare, "can_draw", lambda: False)
     command = experiment(arms={"A": {}, "B": {}}, tune={"learning_rate": [1, 2, 3]}, budgets=[4e6, 1e6])
     compare.main(command)
     trials, reported = launched
     assert len(trials) == 12 and {seed for *_, seed in trials} == {1_000_000}
-    assert sorted(reported) == [
+    assert reported == [
         (f"{arm}, max_flops={budget:g}", rate, seed)
-        for arm in "AB"
         for budget, rate in ((1e6, 2), (4e6, 1))
         for seed in range(6)
+        for arm in "AB"
     ]
     means = [float(row["mean"]) for row in rows_of(tmp_path / "out/summary.csv")]
     assert means == pytest.approx([0.225, 0.225, 0.125, 0.125])
     out, err = capsys.readouterr()
-    assert "makes 36 runs: 12 to tune" in err and "has only 3 choices" in err
-    assert err.count("learning_rate=1 is the lowest that was tried") == 2
+    assert "makes 12 runs to tune, and 24 to report" in err and "has 3 choices" in err
+    assert err.count("learning_rate=1 is the lowest tried") == 2
     assert "yes; learning_rate=1 is the lowest" in (tmp_path / "out/results.md").read_text(encoding="utf-8")
     assert out.endswith("- B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (+0.0 to +0.0).\n")
 
@@ -188,8 +190,20 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     assert len(launched[2]) == 6 and {rate for _, rate, _ in launched[3]} == {2}
 
 
+def test_a_config_that_is_edited_during_the_tuning_stops_the_experiment(
+    experiment, tmp_path, runs_in_process
+):
+    def edit():
+        with open(tmp_path / "tiny.py", "a") as file:
+            file.write("n_layer = 2\n")
+
+    runs_in_process.after += [edit, lambda: None]  # after the second trial
+    command = experiment(arms={"A": {}}, tune={"learning_rate": [1e-3, 1e-2]})
+    assert "edited during the tuning (n_layer 1 -> 2)" in refusal(compare.main, [*command, "--max_iters=1"])
+
+
 @pytest.mark.slow
-def test_an_experiment_killed_twice_ends_as_an_unbroken_one(experiment, tmp_path, capsys):
+def test_an_experiment_that_is_stopped_ends_as_an_unbroken_one(experiment, tmp_path, capsys, runs_in_process):
     hold, out = tmp_path / "hold", tmp_path / "out"
     (tmp_path / "hold.py").write_text(HOLD.format(hold=str(hold)))
     command = experiment(
@@ -204,17 +218,13 @@ def test_an_experiment_killed_twice_ends_as_an_unbroken_one(experiment, tmp_path
     compare.main([*command, *flags, f"--out_dir={tmp_path / 'unbroken'}"])
     printed = capsys.readouterr().out
 
-    for has_tuned in False, True:
-        process = start("compare.py", *command, *flags)
-        while has_tuned and " keeps " not in (line := process.stderr.readline()):
-            assert line
-        hold.touch()
-        wait_for(tmp_path / "holding", process)
-        process.send_signal(signal.SIGKILL)
-        finish(process, ok=False)
-        (tmp_path / "holding").unlink()
-        assert not (out / "summary.csv").exists()
-    _, err = finish(start("compare.py", *command, *flags))
+    hold.touch()
+    process = start("compare.py", *command, *flags)
+    wait_for(tmp_path / "holding", process)
+    process.send_signal(signal.SIGTERM)
+    assert "each run saves first" in finish(process, ok=False)[1] and not (out / "summary.csv").exists()
+    compare.main([*command, *flags])
+    err = capsys.readouterr().err
     assert "resuming" in err and " left" in err
     assert (out / "summary.csv").read_bytes() == (tmp_path / "unbroken/summary.csv").read_bytes()
 

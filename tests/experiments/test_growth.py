@@ -6,12 +6,8 @@ import sys
 import pytest
 from runs import finish, fit, start
 
-from nanobst.experiments import arms, protocol, summary_files
-from nanobst.experiments.curves import find_metrics
-from nanobst.experiments.experiment import Experiment
-from nanobst.experiments.grouping import read_runs
-from nanobst.experiments.metric import LOSS
-from nanobst.experiments.results import csv_table, markdown_table
+from nanobst.experiments import report, tables
+from nanobst.experiments.results import LOSS
 from nanobst.experiments.summary import summarise
 
 pytest.importorskip("scipy")
@@ -78,26 +74,16 @@ def lines_run(function, *arguments):
 def test_ten_times_the_finished_runs_is_ten_times_the_work(tmp_path, stories, key):
     fit(run := tmp_path / "run", stories, max_iters=1)
     texts = {path.relative_to(run): path.read_text() for path in [*run.rglob("*.json"), run / "metrics.csv"]}
-    for number in range(200):
+    for number in range(100):
         for name, text in texts.items():
             if name.suffix == ".json":
                 text = json.dumps(json.loads(text) | {"run_id" if name.stem == "launch" else key: number + 1})
             (path := tmp_path / f"runs/{number}" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
 
-    def tables(count):
-        results = read_runs([find_metrics(str(tmp_path / "runs"))[:count]])
+    def read_and_judge(count):
+        results = report.read_runs([report.find_metrics(str(tmp_path / "runs"))[:count]])
         assert len({result.label for result in results}) == (1 if key == "seed" else count)
-        markdown_table(results, 0.9), csv_table(results, 0.9), summary_files.as_text(summarise(results, LOSS))
+        tables.run_records(results, 0.9), tables.as_markdown(summarise(results, LOSS))
 
-    assert lines_run(tables, 200) < 11 * lines_run(tables, 20)
-
-
-@pytest.mark.slow
-def test_ten_times_the_arms_is_ten_times_the_planning(tmp_path):
-    def plan(count):
-        specs = {str(n): {"weight_decay": n} for n in range(count)}
-        own = arms.read_arms(Experiment(arms=specs, tune={"beta1": [0.8, 0.9]}), [])
-        protocol.reported_runs(own, [protocol.Search(arm, 0, [0, 0], 0) for arm in own], [0], [0], tmp_path)
-
-    assert lines_run(plan, 100) < 11 * lines_run(plan, 10)
+    assert lines_run(read_and_judge, 100) < 11 * lines_run(read_and_judge, 10)

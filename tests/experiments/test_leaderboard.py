@@ -7,7 +7,7 @@ from runs import ROOT
 
 import train
 from nanobst import run_record
-from nanobst.experiments import arms, board, board_page, suite
+from nanobst.experiments import arms, board, board_page, suite, tuning
 from nanobst.experiments.experiment import USUAL_SEEDS
 from nanobst.overrides import Setting
 
@@ -31,8 +31,8 @@ def first_steps(folder, task, arm, *flags):
                 found.update(train_loss=metrics["train_loss"], flops=metrics["flops"])
                 raise Enough
 
-    [own] = arms.read_arms(suite.with_one_arm(task, arm, run.keys | run.tuned, run.budget), [])
-    arguments = own.run({}, run.budget, run.seed, folder).arguments
+    [own] = arms.read_arms(suite.with_stored_keys(task, [run], run.budget), [])
+    arguments = own.runs(run.tuned, run.budget, [run.seed], folder)[0].arguments
     with pytest.raises(Enough), pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "validation_is_due", lambda _: False)
         train.main([*arguments, "--device=cpu", *flags, Setting("callbacks", [Stop()])])
@@ -55,7 +55,7 @@ def test_a_small_change_of_the_optimizer_is_noticed(tmp_path):
 def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
     stored, experiment = BOARDS[task], suite.experiment_of(task)
     if task == "text":  # its data is a download
-        monkeypatch.setattr(suite.grid, "add_data", lambda _: None)
+        monkeypatch.setattr(suite, "add_data", lambda _: None)
         stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})
     assert not run_record.differences(stored.shared, suite.shared_facts(task)), OUTDATED
     assert stored.budgets == sorted(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
@@ -64,6 +64,8 @@ def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
         own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
         assert [run.tuned for run in runs if run.is_trial] == arm.candidates, OUTDATED
         assert all(run.keys == own for run in runs), OUTDATED
+        best = tuning.best_trial([run.result() for run in runs if run.is_trial], stored.metric)
+        assert all(run.tuned == best.tuned for run in runs if not run.is_trial), OUTDATED
         assert tuple(run.seed for run in stored.reported(stored.budgets[0], arm.name)) == USUAL_SEEDS
         for budget in stored.budgets[1:]:
             assert tuple(run.seed for run in stored.reported(budget, arm.name)) == suite.LONGER_SEEDS

@@ -30,8 +30,8 @@ def mine(name):
 
 @pytest.mark.parametrize(
     "kind, name",
-    [(EXPERIMENT, name) for name in compare.EXPERIMENT_FILES]
-    + [(GRID, name) for name in (*compare.GRID_FILES, "n_layer=1,seed=0/compare.json")],
+    [(EXPERIMENT, "results.tex"), (EXPERIMENT, "experiment.json"), (GRID, "summary.csv")]
+    + [(GRID, f"n_layer=1,seed=0/{name}") for name in ("compare.json", "config.json")],
 )
 def test_a_users_file_is_refused_before_any_training(run, runs_in_process, kind, name):
     path = mine(f"paper/{name}")
@@ -40,8 +40,8 @@ def test_a_users_file_is_refused_before_any_training(run, runs_in_process, kind,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind, names", [(GRID, compare.GRID_FILES), (EXPERIMENT, compare.EXPERIMENT_FILES)])
-def test_our_own_files_are_replaced_until_they_are_edited(run, kind, names):
+def test_our_own_files_are_replaced_until_they_are_edited(run):
+    kind, names = EXPERIMENT, (*compare.FILES, "experiment.json")
     run(*kind)
     assert {path.name for path in Path("paper").glob("[!.]*") if path.is_file()} == set(names)
     os.remove(f"paper/{outputs.WRITTEN}")  # as earlier releases left it, so an edit cannot be told
@@ -50,7 +50,6 @@ def test_our_own_files_are_replaced_until_they_are_edited(run, kind, names):
     run(*kind, "--seeds=0,1")
     assert set(os.listdir("paper/earlier_results_1")) == set(names)
     assert Path("paper/earlier_results_1/results.md").read_text("utf-8").endswith("My guess.\n")
-    run(*kind)
     with open("paper/results.md", "a") as file:
         file.write("My conclusion.\n")
     assert "has been edited since" in refusal(run, *kind)

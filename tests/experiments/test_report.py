@@ -4,12 +4,13 @@ import csv
 import json
 import math
 import sys
+from pathlib import Path
 
 import pytest
 from tiny_checkpoints import refusal
 
-from nanobst.experiments import report
-from nanobst.experiments.curves import read_metrics
+from nanobst.experiments import pictures, report
+from nanobst.experiments.results import Result, read_metrics, read_result
 
 image = pytest.importorskip("matplotlib.image")
 
@@ -30,8 +31,7 @@ def runs(tmp_path):
 
 
 def test_each_curve_is_drawn_from_its_own_steps(runs):
-    curves = [read_metrics(path) for path in report.find_metrics(str(runs))]
-    figure = report.draw(curves, ["a", "b"], report.choose_panels("", curves))
+    figure = pictures.draw_curves(list(map(read_result, report.find_metrics(str(runs)))))
     drawn = {axes.get_title(): [line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes}
     assert drawn == {
         "Loss": [[[0, 4.5], [2, 3.75]], [[1, 4.25], [2, 3.5]], [[1, 5.0], [2, 4.0]]],
@@ -55,12 +55,10 @@ def test_the_command_writes_a_png(runs, tmp_path):
     "text, encoding",
     [
         (METRICS.replace("\n", "\r\n"), "utf-8-sig"),
-        (METRICS.replace(",", "\t"), "utf-16"),
-        ("my run\n\n" + METRICS.replace(",", ";").replace(".", ",") + ";;;\n", "utf-8"),
-        (METRICS.replace("\n", ",a note\n").replace("val_loss", "Val Loss"), "utf-8"),
+        (METRICS.replace("\n", ",a note\n"), "utf-8"),
         (METRICS + "3,0,0.003,3", "utf-8"),
     ],
-    ids=["windows", "unicode text", "spreadsheet", "annotated", "still being written"],
+    ids=["windows", "annotated", "still being written"],
 )
 def test_files_as_people_save_them(runs, text, encoding):
     (runs / "other.csv").write_bytes(text.encode(encoding))
@@ -69,11 +67,8 @@ def test_files_as_people_save_them(runs, text, encoding):
 
 def test_a_diverged_step_is_a_gap(runs):
     (runs / "other.csv").write_text("step,grad_norm\n1,inf\n2,nan\n3,1.0\n")
-    assert list(map(math.isnan, read_metrics(runs / "other.csv")["grad_norm"][1])) == [
-        True,
-        True,
-        False,
-    ]
+    curve = read_metrics(runs / "other.csv")["grad_norm"]
+    assert list(map(math.isnan, curve.values())) == [True, True, False]
 
 
 def test_refusals(runs, tmp_path):
@@ -82,9 +77,9 @@ def test_refusals(runs, tmp_path):
     assert "1 names for 2 runs" in refusal(report.main, [str(runs), "--labels=a", out])
     assert "train_loss" in refusal(report.main, [str(runs / "gpt"), "--panels=accuracy", out])
     for text, named in [
-        ("", "no `step`"),
+        ("step;lr\n1;2\n", "plain CSV with commas"),
         ("step,lr\n", "nothing to draw"),
-        ("step,lr\n1,2\n2,x\n", "line 3"),
+        ("step,lr\n1,2\n2,x\n", "step 2: lr='x'"),
         ('step,lr,flops\n1,2,"1,500,000"\n', "flops='1,500,000' is not a number"),
     ]:
         (runs / "gpt/metrics.csv").write_text(text)
@@ -109,9 +104,9 @@ def seeds(tmp_path):
 
 
 def figure_of(monkeypatch, *arguments):
-    figures, draw = [], report.draw
+    figures = []
     with monkeypatch.context() as patch:
-        patch.setattr(report, "draw", lambda *details: figures.append(draw(*details)) or figures[0])
+        patch.setattr(pictures, "rendered", lambda figure, _: figures.append(figure) or b"")
         report.main(list(map(str, arguments)))
     return figures[0]
 
@@ -135,38 +130,46 @@ def test_seeds_make_one_band_against_flops(seeds, monkeypatch):
     assert "no tokens column" in refusal(report.main, [str(seeds), "--against=tokens"])
 
 
-def test_the_table_counts_the_seeds_that_solved_the_task(seeds, capsys):
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr(pictures, "rendered", lambda *_: b"")
+
+
+def test_the_table_counts_the_seeds_that_solved_the_task(seeds, capsys, undrawn):
+    pytest.importorskip("scipy")
     report.main([str(seeds), "--labels=A,A,A,B", f"--out={seeds}/x.svg", f"--table={seeds}/t.md"])
     text = capsys.readouterr().out
     header, _, a, b = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[:4])
     assert dict(zip(header, a, strict=True)) == {
-        "label": "A", "seeds": "3", "solved": "2 of 3", "val_accuracy": "76.7% ± 32.1%",
-        "val_loss": "1.2333 ± 0.3215", "parameters": "1,234", "steps": "17", "flops": "1.667e+09",
+        "Arm": "A", "Seeds": "3", "Validation accuracy": "76.7% (0.0 to 100.0)", "Difference, points": "",
+        "Verdict": "baseline", "Solved": "2 of 3 (9% to 99%)", "Parameters": "1,234", "Steps": "17",
+        "FLOPs": "1.67e+09",
     }  # fmt: skip
-    assert b[:4] == ["B", "1", "0 of 1", "20.0%"] and "at least 90%" in text
+    assert b[:5] == ["B", "1", "20.0%", "-56.7", "undecided"] and "at 90% accuracy" in text
     assert (seeds / "t.md").read_text(encoding="utf-8") == text
     (seeds / "a0/run_info.json").write_text('{"finished": false}')
     report.main([str(seeds), f"--out={seeds}/x.svg"])
-    assert "Left out: a0 (unfinished)" in capsys.readouterr().out
+    assert "1 of their runs did not finish" in capsys.readouterr().out
     assert "would replace" in refusal(report.main, [str(seeds), f"--table={seeds}/b/metrics.csv"])
 
 
-def test_users_text_stays_text(seeds, capsys):
+def test_users_text_stays_text(seeds, undrawn):
     labels = ['=HYPERLINK("x")', "@a|<b>", "-1e-3", "+a\nb"]
-    report.main(
-        [str(seeds), f"--labels={','.join(labels)}", f"--out={seeds}/x.svg", f"--table={seeds}/t.csv"]
-    )
+    for kind in "csv", "md":
+        report.main(
+            [str(seeds), f"--labels={','.join(labels)}", f"--out={seeds}/x.svg", f"--table={seeds}/t.{kind}"]
+        )
     with open(seeds / "t.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["label"] for row in rows] == ['\'=HYPERLINK("x")', "'@a|<b>", "-1e-3", "'+a\nb"]
     assert [(row["learning_rate"], row["seed"], row["solved"]) for row in rows] == [
         ("0.1", "0", "0"), ("0.1", "1", "1"), ("0.1", "2", "1"), ("0.5", "3", "0"),
     ]  # fmt: skip
-    out = capsys.readouterr().out
+    out = (seeds / "t.md").read_text()
     assert r"| @a\|\<b\> " in out and "| +a b " in out
 
 
-def test_any_folders_get_intervals_verdicts_and_latex(seeds, capsys, monkeypatch):
+def test_any_folders_get_intervals_verdicts_and_latex(seeds, capsys, monkeypatch, undrawn):
     pytest.importorskip("scipy")
     command = [str(seeds), "--labels=A_1,A_1,A_1,B", f"--out={seeds}/x.svg"]
     report.main([*command, "--baseline=B", f"--table={seeds}/t.tex", f"--summary={seeds}/s.csv"])
@@ -182,19 +185,19 @@ def test_any_folders_get_intervals_verdicts_and_latex(seeds, capsys, monkeypatch
     )
     assert "has no reward" in refusal(report.main, [*command, "--metric=reward"])
 
-    monkeypatch.setitem(sys.modules, "scipy.stats", None)
+    monkeypatch.setitem(sys.modules, "scipy", None)
     report.main(command)
-    out, err = capsys.readouterr()
-    assert "76.7% ± 32.1%" in out and "no intervals" in err and ".[stats]" in err
-    assert ".[stats]" in refusal(report.main, [*command, f"--table={seeds}/t.tex"])
+    out = capsys.readouterr().out
+    assert "| 76.7% " in out and "(0.0 to" not in out and ".[stats]" in out
 
 
 def test_many_long_labels_have_colours_of_their_own_and_a_whole_legend():
     labels = [
         f"model=examples/a_model_with_a_long_name.py, learning_rate={n}" * (1 + n % 2) for n in range(14)
     ]
-    curves = [{"val_loss": ([0, 1], [n, n])} for n in range(14)]
-    figure = report.draw(curves, labels, report.choose_panels("loss", curves))
+    figure = pictures.draw_curves(
+        [Result(Path(), name, "finished", {"val_loss": {0: 1, 1: 2}}) for name in labels]
+    )
     figure.draw_without_rendering()
     assert len({line.get_color() for line in figure.axes[0].lines}) == 14
     box = figure.legends[0].get_window_extent()

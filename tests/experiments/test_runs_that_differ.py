@@ -11,10 +11,8 @@ from tiny_checkpoints import refusal
 
 import compare
 import train
-from nanobst import code_files
-from nanobst.experiments import grid, launching
-from nanobst.experiments.curves import find_metrics
-from nanobst.experiments.grouping import read_runs
+from nanobst import run_record
+from nanobst.experiments.report import find_metrics, read_runs
 
 MODEL = """\
 from dataclasses import dataclass
@@ -56,9 +54,7 @@ def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches)
     compare.main(command("--model=mine.py", "--seeds=0"))
     more = command("--model=mine.py", "--seeds=0,1")
     (tmp_path / "own_helper.py").write_text("SCALE = 2\n")
-    assert "(the code of its model's own_helper.py changed); use --accept_changes" in refusal(
-        compare.main, more
-    )
+    assert "(the code of own_helper.py changed); use --accept_changes" in refusal(compare.main, more)
     compare.main(command("--model=mine.py", "--seeds=1"))
     assert rows("grid") == [[0], [1]] and rows("grid", accept_changes=True) == [[0, 1]]
     assert "n_head 2 -> 1" in refusal(compare.main, [*more, "--accept_changes", "--n_head=1"])
@@ -68,34 +64,37 @@ def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches)
     assert rows("grid") == [[0, 1]] and len(launches.arguments) == 2
 
 
-@pytest.mark.parametrize(
-    "model, edited",
-    [("bst", "model_gpt.py"), ("mine.py", "model_gpt.py"), ("gpt", "nanobst/nn/attention.py")],
-)
-@pytest.mark.mostly_slow(3)
-def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch, model, edited):
-    def edit(file):
-        read = type(ROOT).read_bytes
+def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch):
+    compare.main(command("--model=bst"))
+    read = type(ROOT).read_bytes
+    monkeypatch.setattr(run_record, "remembered", lambda name, make, stamp: make())  # the others' cache stays
+    for edited in "model_bst.py", "model_gpt.py", "nanobst/errors.py":
         monkeypatch.setattr(
-            type(ROOT), "read_bytes", lambda path: read(path) + b"\nx = 1\n" * (path == ROOT / file)
+            type(ROOT), "read_bytes", lambda p, name=edited: read(p) + b"\nx = 1" * (p == ROOT / name)
         )
-
-    compare.main(command(f"--model={model}"))
-    # The other tests' cache stays.
-    monkeypatch.setattr(code_files, "remembered", lambda name, make, stamp: make())
-    edit("model_mtp.py")
-    compare.main(command(f"--model={model}"))
-    edit(edited)
-    assert f"(the code of {edited} changed)" in refusal(compare.main, command(f"--model={model}"))
+        assert f"the code of {edited} changed" in refusal(compare.main, command("--model=bst"))
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-def test_a_config_edited_while_the_grid_runs(tmp_path, launches, when):
-    (config := tmp_path / "config.py").write_text("n_layer = 1\n")
-    getattr(launches, when).append(lambda: config.write_text("n_layer = 4\n"))
-    complaint = refusal(compare.main, command("config.py", "--seeds=0,1"))
-    assert "not the run that was planned (n_layer 1 -> 4)" in complaint and len(launches.arguments) == 1
-    assert complaint.startswith("2 of 2" if when == "before" else "1 of 2")
+@pytest.mark.parametrize(
+    "when, file, complaint",
+    [
+        ("before", "config.py", "seed=0 holds a run of another command (n_layer 4 -> 1)"),
+        (
+            "after",
+            "config.py",
+            "1 of 2 runs failed; seed=1: it is not the run that was planned (n_layer 1 -> 4)",
+        ),
+        (
+            "after",
+            "own_helper.py",
+            "seed=0 holds a run of another command (the code of own_helper.py changed)",
+        ),
+    ],
+)
+def test_a_file_edited_while_the_grid_runs(launches, when, file, complaint):
+    Path("config.py").write_text("n_layer = 1\n")
+    getattr(launches, when).append(lambda: Path(file).write_text("n_layer = 4\n"))
+    assert complaint in refusal(compare.main, command("config.py", "--model=mine.py", "--seeds=0,1"))
 
 
 @pytest.mark.slow
@@ -150,44 +149,34 @@ def test_an_arm_that_falls_short_of_its_budget_fails(launches):
     assert read_runs([find_metrics("grid")])[0].label == "max_iters=2 (short of its budget)"
 
 
-def test_a_run_that_diverges_says_so(tmp_path):
-    keys = flags("grid", "text.txt", grad_clip=0)
-    runs = [
-        grid.make_run([*keys, f"--{flag}"], {}, 0, tmp_path / f"deep/{n}", label=flag)
-        for n, flag in enumerate(["learning_rate=1e30", "n_head=3", "max_iters=1"])
-    ]
-    launching.finish(runs, [], jobs=1)
-    assert [(run.finished, run.diverged) for run in runs] == [(False, True), (False, False), (True, False)]
+def test_a_run_that_diverges_is_a_result_and_one_that_fails_is_not():
+    complaint = refusal(compare.main, command("--vary", "learning_rate=1e30", "n_head=2,3", max_iters=9))
+    assert complaint.startswith("1 of 2 runs failed; learning_rate=1e30,n_head=3")
+    assert "1 of its 1 seeds diverged" in Path("grid/results.md").read_text()
 
 
-@pytest.mark.parametrize("way", [["--mine_dropout=2"], ["config.py"], ["--vary", "mine_dropout=2,3"]])
-@pytest.mark.mostly_slow(3)
-def test_an_arm_ignores_the_keys_of_another_arms_model(tmp_path, launches, way):
-    (tmp_path / "config.py").write_text("mine_dropout = 2\n")
-    compare.main(command("--vary", "model=gpt,mine.py", *way))
-    own = [result.settings.get("mine_dropout") for result in read_runs([find_metrics("grid")])]
+@pytest.mark.parametrize("way", [["config.py"], ["--vary", "mine_dropout=2,3"]])
+@pytest.mark.mostly_slow
+def test_an_arm_ignores_the_keys_of_another_arms_model(launches, way):
+    Path("config.py").write_text("mine_dropout = 2\n")
+    both = ["--vary", "model=gpt,mine.py"]
+    compare.main(command(*both, *way))
+    own = [(run.config["file_keys"] or {}).get("mine_dropout") for run in read_runs([find_metrics("grid")])]
     assert set(own) == {None, 2, len(way) + 1} and len(launches.arguments) == len(own) == len(way) + 1
-    assert "unknown key --mine_dropuot" in refusal(
-        compare.main, command("--vary", "model=gpt,mine.py", "--mine_dropuot=2")
-    )
+    assert "unknown key --mine_dropuot" in refusal(compare.main, command(*both, "--mine_dropuot=2"))
 
 
-def test_config_files_see_the_varied_keys(tmp_path):
-    (tmp_path / "a.py").write_text("model = 'gpt'\nn_embd = 8 * n_head\n")
-    (tmp_path / "b.py").write_text(
-        "n_layer = 2 if model == 'mine.py' else 1\nlearning_rate = mine_dropout / 8\n"
-    )
-    vary = {"model": ["mine.py"], "n_head": ["1", "2"], "mine_dropout": ["4"]}
-    runs = grid.plan(["--compile", "a.py", "--arch", "llama", "b.py"], vary, [0], tmp_path)
-    found = [[run.keys[name] for name in ("n_embd", "n_layer", "learning_rate")] for run in runs]
-    assert found == [[8, 2, 0.5], [16, 2, 0.5]]
+def test_a_key_that_a_run_has_no_use_for_does_not_outdate_it(launches):
+    for flag in "--mtp_horizon=2", "--mtp_horizon=3":
+        compare.main(command("--model=gpt", flag))
+    assert len(launches.arguments) == 1
 
 
 def test_a_released_grid_notices_other_data_and_a_run_that_was_extended(tmp_path, monkeypatch):
     monkeypatch.setattr(train.hardware, "has_fast_bfloat16", lambda _: False)  # as where its runs were made
     shutil.copytree(ROOT / "tests/fixtures/release_2/runs", tmp_path / "old")
     with contextlib.chdir("old"):
-        keys = grid.read_json_object(tmp_path / "old/grid/model=gpt,seed=0/compare.json")["keys"]
+        keys = json.loads(Path("grid/model=gpt,seed=0/compare.json").read_text())["keys"]
         shared = [f"--{name}={value}" for name, value in keys.items() if "model" not in name]
         arguments = [*shared, "--vary", "model=gpt", "--seeds=0,1", "--out_dir=grid"]
         text, config = Path("text.txt"), Path("grid/model=gpt,seed=0/config.json")

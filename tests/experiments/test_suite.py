@@ -72,16 +72,11 @@ def test_a_renamed_gpt_ties_with_the_stored_one_and_no_rival_is_trained(run, run
     assert printed.endswith(": better than Slow GPT; no detectable difference from GPT.\n")
     assert printed.endswith(run("--model=mine.py")) and len(runs_in_process.arguments) == 4
 
-
-def test_a_second_newcomer_is_sent_to_a_folder_of_its_own(run, runs_in_process, tmp_path):
-    for name in "first.py", "second.py":
-        shutil.copy(ROOT / "model_gpt.py", name)
-    run("--model=first.py")
+    # A second newcomer is sent to a folder of its own.
+    shutil.copy("mine.py", "second.py")
     before = {path: path.read_bytes() for path in (tmp_path / "out-suite").glob("*.*")}
-    runs_in_process.arguments.clear()
     assert refusal(run, "--model=second.py", "--overwrite").endswith("--out_dir=out-suite-second")
-    assert before == {path: path.read_bytes() for path in before} and not runs_in_process.arguments
-    assert "second.py on maze" in run("--model=second.py", "--out_dir=out-suite-second")
+    assert before == {path: path.read_bytes() for path in before} and len(runs_in_process.arguments) == 4
 
 
 def test_a_file_says_what_to_tune(run, runs_in_process):
@@ -99,11 +94,13 @@ def test_a_newcomer_that_reads_ahead_gets_no_verdict(run):
     source = "class Mine(GPT):\n    def embed(self, tokens): return super().embed(tokens.roll(-1, 1))"
     Path("mine.py").write_text(f"from model_gpt import GPT\n{source}")
     assert "mine.py on maze: no verdict, since mine.py reads ahead" in run("--model=mine.py")
-    assert {(row["verdict"], row["mean"]) for row in verdicts().values()} == {("no verdict", "")}
+    assert "since mine.py reads ahead" in Path("out-suite/results.md").read_text()
+    for row in verdicts().values():
+        assert (row["verdict"], row["mean"]) == ("no verdict", "") and "reads ahead" in row["cause"]
 
 
 def test_a_stored_row_is_reproduced_and_a_changed_one_is_not(run, tiny_suite):
-    assert run("--rerun=GPT", "--longer").endswith("GPT on maze: every seed has its stored score.\n")
+    assert run("--rerun=GPT", "--longer").endswith("Every seed has its stored score.\n")
     stored = board.read("maze")
     stored.reported(1.2e7, "GPT")[0].scores["test_loss"] += 0.5
     board.write(stored)
@@ -130,8 +127,8 @@ def test_the_page_has_the_stored_scores_and_the_tuned_keys(run, tmp_path):
     board_page.main([f"--out_dir={tmp_path}"])
     stored, page = board.read("maze"), (tmp_path / "results.md").read_text()
     assert [len(stored.reported(budget)) for budget in stored.budgets] == [4, 2]
-    assert all(f"{own.scores['test_loss']:.3f}" in page for own in stored.runs if not own.is_trial)
-    assert "`learning_rate=0.01`" in page and "--tasks=maze --rerun='Slow GPT' --longer`" in page
+    assert all(f"{own.scores['test_loss']:.4f}" in page for own in stored.runs if not own.is_trial)
+    assert "learning_rate=0.01" in page and "--tasks=maze --rerun='Slow GPT' --longer`" in page
     assert not any(name.startswith("test_") for own in stored.runs if own.is_trial for name in own.scores)
     assert (tmp_path / "leaderboard.png").read_bytes().startswith(b"\x89PNG")
 
@@ -154,7 +151,6 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
     "flags, message",
     [
         ([], "takes one of a newcomer"),
-        (["--model=mtp", "--remake"], "takes one of a newcomer"),
         (["--n_layer=1"], "needs a newcomer"),
         (["--model=mtp", "--tasks=mase"], "no task 'mase'"),
         (["--model=mtp", "--tasks=sudoku"], "sudoku has no stored results"),
@@ -185,4 +181,4 @@ def test_an_edited_task_or_another_version_is_refused(run, tiny_suite, tmp_path)
     )
     assert "n_layer 1 -> 2" in refusal(run, "--rerun=GPT")
     (tiny_suite / "maze.json").write_text(json.dumps(json.loads(_made["maze"]) | {"suite_version": 0}))
-    assert "no results of suite version 1" in refusal(run, "--model=mtp")
+    assert "no stored results of suite version 1" in refusal(run, "--model=mtp")

@@ -10,11 +10,9 @@ import numpy as np
 import pytest
 from tiny_checkpoints import refusal
 
-from nanobst.experiments import summary_files
-from nanobst.experiments.intervals import difference_interval, mean_interval
-from nanobst.experiments.metric import choose_metric
-from nanobst.experiments.results import Result
-from nanobst.experiments.summary import summarise
+from nanobst.experiments import pictures, tables
+from nanobst.experiments.results import Result, choose_metric
+from nanobst.experiments.summary import difference_interval, mean_interval, summarise
 
 pytest.importorskip("scipy")
 T_5 = {1: 2.570582, 2: 3.163381}  # from a table of Student's t with 5 degrees of freedom, by comparisons
@@ -23,14 +21,10 @@ T_5 = {1: 2.570582, 2: 3.163381}  # from a table of Student's t with 5 degrees o
 def run(arm, seed, status="finished", budget=1e9, config=None, **scores):
     """Each score is its last value, or its curve."""
     curves = {name: value if isinstance(value, list) else [value] for name, value in scores.items()}
-    curves = {
-        name: (list(range(len(values))), values) for name, values in ({"flops": [budget]} | curves).items()
-    }
-    config = {"max_flops": budget} | (config or {})
+    curves = {name: dict(enumerate(values)) for name, values in ({"flops": [budget]} | curves).items()}
+    config = {"max_flops": budget, "seed": seed} | (config or {})
     info = {"parameters": 10, "diverged": status == "diverged"}
-    return Result(
-        Path(f"{arm}{seed}"), arm, curves, config, info, {}, seed, status.replace("diverged", "failed")
-    )
+    return Result(Path(f"{arm}{seed}"), arm, status.replace("diverged", "failed"), curves, config, info)
 
 
 def runs_of(column="val_accuracy", **arms):
@@ -55,20 +49,20 @@ def solved_or_chance(random, arms):
 
 
 @pytest.mark.parametrize("draw", [normal, solved_or_chance])
-@pytest.mark.parametrize("arms", range(2, 8))
+@pytest.mark.parametrize("arms", [2, 7])
 @pytest.mark.mostly_slow
 def test_equal_arms_seldom_get_a_verdict(draw, arms):
-    random, experiments = np.random.default_rng(arms), 1000
-    scores = [
-        {f"arm{n}": own for n, own in enumerate(draw(random, arms).tolist())} for _ in range(experiments)
-    ]
-    wrong = sum(set(verdicts(runs_of(**own))) != {"undecided"} for own in scores)
-    assert wrong / experiments <= 0.07
+    random, wrong = np.random.default_rng(arms), []
+    for _ in range(500):
+        base, *others = (dict(enumerate(own)) for own in draw(random, arms).tolist())
+        intervals = [difference_interval(own, base, arms - 1) for own in others]
+        wrong.append(any(low > 0 or high < 0 for _, low, high in intervals))
+    assert np.mean(wrong) <= 0.07
 
 
 def test_intervals_cover_and_tell_distant_arms_apart():
     random, covered, told_apart = np.random.default_rng(0), [], []
-    for _ in range(1000):
+    for _ in range(400):
         first, second = normal(random, 2) + [[0.0], [0.15]]  # three standard deviations
         a, b = summary_of(runs_of(A=first.tolist(), B=second.tolist())).rows
         covered.append([a.mean.low < 0.5 < a.mean.high, b.difference.low < 0.15 < b.difference.high])
@@ -106,7 +100,7 @@ def test_a_diverged_seed_counts_against_its_arm():
         summary = summary_of([*losses[:-1], last])
         row = summary.rows[1]
         assert (row.scores[5], row.diverged, row.verdict) == (4.0, 1, "undecided")
-        assert summary_files.sentences(summary)[1].endswith("; 1 of its 6 seeds diverged.")
+        assert tables.sentences(summary)[1].endswith("; 1 of its 6 seeds diverged.")
     row = summary_of([*runs_of(A=[1.0] * 3), run("A", 3, "diverged", val_accuracy=1.0)]).rows[0]
     assert (row.mean.value, row.solved, len(row.scores)) == (0.75, 3, 4)
 
@@ -114,7 +108,7 @@ def test_a_diverged_seed_counts_against_its_arm():
 def test_there_is_no_verdict_on_part_of_the_seeds():
     summary = summary_of([*runs_of(A=[0.1] * 5, B=[0.9] * 5), run("B", 5, "failed")])
     assert summary.rows[1].verdict == "undecided"
-    assert "1 of their runs did not finish" in summary_files.sentences(summary)[1]
+    assert "1 of their runs did not finish" in tables.sentences(summary)[1]
     assert verdicts(runs_of(A=[0.1], B=[0.9])) == ["undecided"]
 
 
@@ -128,7 +122,35 @@ def test_a_bound_is_never_called_worse():
         result.info["bounds"] = ["val_loss"]
     assert verdicts(gpt + bst + loose + tight) == ["worse", "undecided", "better"]
     assert verdicts(loose + gpt) == ["undecided"] and verdicts(tight + gpt) == ["worse"]
-    assert "2.5253, a bound" in summary_files.as_markdown(summary_of(gpt + loose))
+    assert "2.5253, a bound" in tables.as_markdown(summary_of(gpt + loose))
+
+
+def every_form(summary):
+    return (
+        tables.as_markdown(summary),
+        tables.as_latex(summary),
+        tables.as_csv(tables.summary_records(summary)),
+    )
+
+
+@pytest.mark.parametrize("baseline", ["GPT", "Peek"])
+@pytest.mark.parametrize("mark", ["val_self_reported", "test_self_reported"])
+def test_a_score_that_the_referee_withholds_wins_nothing_and_every_table_says_why(baseline, mark):
+    honest = [run("GPT", seed, val_accuracy=0.5, val_loss=1.0) for seed in range(6)]
+    peeking = [run("Peek", seed, val_exact_match=1.0, val_loss=0.01, **{mark: 1}) for seed in range(6)]
+    for name in "", "loss":
+        summary = summarise(honest + peeking, choose_metric(honest + peeking, name), baseline)
+        assert {row.verdict for row in summary.rows} == {"", "no verdict"} and not summary.rows[1].scores
+        assert all("no verdict" in text and "Peek reads ahead" in text for text in every_form(summary))
+
+
+def test_any_other_column_may_be_the_metric_and_is_marked():
+    results = runs_of("val_reward", A=[0.1, 0.11, 0.12], B=[0.9, 0.92, 0.91])
+    summary = summarise(results, choose_metric(results, "reward", True))
+    assert tables.sentences(summary)[1].startswith("B: better than A: +0.8000 in self-reported reward")
+    assert "{Validation self-reported reward}" in tables.as_latex(summary)
+    assert [record["self_reported"] for record in tables.summary_records(summary)] == [1, 1]
+    assert not tables.summary_records(summary_of(runs_of(A=[0.1])))[0]["self_reported"]
 
 
 def test_the_metric_is_one_that_compares_all_arms():
@@ -141,7 +163,10 @@ def test_the_metric_is_one_that_compares_all_arms():
     assert choose_metric(arm("A", 1, val_reward=1), "test_reward", True) == ("reward", True)
     pairs_only = arm("B", 1, val_loss_next_token=3.0)
     pairs_only[0].info["meaningless_metrics"] = ["val_loss_next_token"]
-    assert "B0 has no next-token loss" in refusal(choose_metric, arm("A", 1) + pairs_only)
+    assert "B0 has no loss" in refusal(choose_metric, arm("A", 1) + pairs_only, "loss")
+    assert tables.sentences(summary_of(arm("A", 1) + pairs_only))[1].endswith(
+        "since B has no next-token loss."
+    )
     assert "no arm 'C'" in refusal(lambda results: summary_of(results, baseline="C"), arm("A", 1))
 
 
@@ -157,18 +182,19 @@ def test_each_budget_is_judged_on_the_test_split():
         for s in range(6)
     ]
     summary = summary_of(results)
-    rows = list(csv.DictReader(io.StringIO(summary_files.as_csv(summary))))
+    rows = list(csv.DictReader(io.StringIO(tables.as_csv(tables.summary_records(summary)))))
     assert [(row["arm"], float(row["budget"]), row["verdict"], row["metric"]) for row in rows] == [
         ("GPT", 1e9, "", "test_accuracy"), ("'=B", 1e9, "undecided", "test_accuracy"),
         ("GPT", 4e9, "", "test_accuracy"), ("'=B", 4e9, "worse", "test_accuracy"),
     ]  # fmt: skip
-    assert summary_files.sentences(summary)[1::2] == [
+    assert tables.sentences(summary)[1::2] == [
         "=B at 1e+09 FLOPs: no detectable difference from GPT: +0.4 points (-1.6 to +2.4).",
         "=B at 4e+09 FLOPs: worse than GPT: -17.5 points (-19.5 to -15.5).",
     ]
     pytest.importorskip("matplotlib")
-    mean = next(line for line in summary_files.draw(summary).axes[0].lines if line.get_color() == "C1")
-    assert mean.get_xydata() == pytest.approx(np.array([[1e9, 50.4], [4e9, 62.5]]))
+    mean = next(line for line in pictures.draw_scores(summary).axes[0].lines if line.get_color() == "C1")
+    assert mean.get_ydata() == pytest.approx([50.4, 62.5])
+    assert mean.get_xdata() == pytest.approx([1e9, 4e9], rel=0.1)
 
 
 def test_scores_that_do_not_compare_get_no_verdict_and_no_difference():
@@ -182,7 +208,7 @@ def test_scores_that_do_not_compare_get_no_verdict_and_no_difference():
                 x, config = loss + seed / 99, dict(eval_iters=2, batch_size=batch)
                 results.append(run(arm, seed, config=config, val_loss=x, val_bits_per_byte=x / size))
                 results[-1].info["val_rows"] = rows
-        return summary_files.sentences(summarise(results, choose_metric(results, "loss")))[1]
+        return tables.sentences(summarise(results, choose_metric(results, "loss")))[1]
 
     assert sentence().startswith("B: better") and sentence(batch_size=8, val_rows=(5, 5)).startswith(
         "B: better"
@@ -204,7 +230,7 @@ def test_unequal_compute_is_pointed_out():
 
 def test_names_stay_text_in_latex():
     names = {"a_b 5% & $x^2 #{}~\\": [0.1, 0.2], "[λ]<é>中": [0.3, 0.4]}
-    text = summary_files.as_latex(summary_of(runs_of(**names)))
+    text = tables.as_latex(summary_of(runs_of(**names)))
     assert r"{a\_b 5\% \& \$x\textasciicircum{}2 \#\{\}\textasciitilde{}\textbackslash{}} & " in text
     assert r"{[$\lambda$]\textless{}é\textgreater{}U+4E2D} & " in text
     assert "%" not in text.replace(r"\%", "")

@@ -13,7 +13,7 @@ from tiny_checkpoints import refusal
 
 import nanobst
 import train
-from nanobst import code_files, run_record
+from nanobst import run_record
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.training import recording
 
@@ -111,7 +111,7 @@ def test_only_named_files_are_copied_and_with_their_modes(tmp_path):
     copies = {path.name: path.stat().st_mode & 0o777 for path in run.glob("record/*/files/*/*")}
     assert copies == modes | {"model_gpt.py": (ROOT / "model_gpt.py").stat().st_mode & 0o777}
     assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
-    assert "the code of its dataset's helper.py" in run_record.launches(run)[0].digests
+    assert "the code of lab_settings.py" in run_record.launches(run)[0].facts
 
 
 @pytest.mark.parametrize(
@@ -214,51 +214,25 @@ def test_the_commit_and_a_diff_up_to_the_limit(tmp_path, monkeypatch, capsys):
 
     write(tmp_path, {"train.py": "old = 1\n", "env/_scripts/train.py": "", "config/lab.py": ""})
     monkeypatch.setattr(recording, "checkout_root", lambda: tmp_path)
-    assert recording._git_state() == (None, b"")
+    assert recording._git_state() == ("", b"")
     git("init"), git("add", "train.py", "config"), git("commit", "-m", "first")
     write(
         tmp_path,
         {"train.py": "new = 1\n", "model_mine.py": "", ".env": "hunter2", "config/lab.py": "hunter2"},
     )
-    state, diff = recording._git_state()
-    assert state["commit"] == git("rev-parse", "HEAD").stdout.strip() and state["untracked"] == [
-        "model_mine.py"
-    ]
-    assert diff.decode() == git("diff", "train.py").stdout and not state["diff_is_cut"]
-    write(tmp_path, {"train.py": "new = 1\n" * 300_000})
-    state, diff = recording._git_state()
+    commit, diff = recording._git_state()
     assert (
-        state["diff_is_cut"] and len(diff) == recording.MAX_DIFF_BYTES and "1 MiB" in capsys.readouterr().err
+        commit == git("rev-parse", "HEAD").stdout.strip() and diff.decode() == git("diff", "train.py").stdout
     )
+    write(tmp_path, {"train.py": "new = 1\n" * 300_000})
+    assert len(recording._git_state()[1]) == recording.MAX_DIFF_BYTES and "1 MiB" in capsys.readouterr().err
     monkeypatch.setattr(recording, "checkout_root", lambda: tmp_path / "env/_scripts")  # as a wheel has it
-    assert recording._git_state() == (None, b"")
+    assert recording._git_state() == ("", b"")
 
 
-def test_helpers_are_found_through_packages_and_comments_do_not_count(tmp_path):
-    def digests():
-        keys = {"model": str(tmp_path / "mine.py")}
-        return code_files.digests(keys, code_files.sources(keys, {}, as_imported=False))
-
-    write(
-        tmp_path,
-        {"mine.py": "import torch, model_bst\ndef f():\n    from parts.a import b\n", "unused.py": ""},
-    )
-    write(tmp_path / "parts", {"__init__.py": "", "a.py": "from .deep import b\n", "deep.py": "b = 1\n"})
-    before = digests()
-    assert {"the code of model_gpt.py", "the code of train.py", "the code of nanobst/nn/attention.py"} < set(
-        before
-    )
-    write(tmp_path, {"parts/deep.py": '"""Words."""\nb = (1)  # more\n', "unused.py": "c = 2\n"})
-    assert digests() == before
-    write(tmp_path, {"parts/deep.py": "b = 2\n"})
-    assert list(run_record.differences(before, digests())) == ["the code of its model's parts/deep.py"]
-
-
-def test_classes_with_no_file_are_told_apart():
-    def digest_of(body):
-        names = {"__name__": "notebook"}
-        exec(f"class Mine:\n    def f(self):\n        return {body}\n", names)
-        keys = {"model": nanobst.user_files.name_of(names["Mine"])}
-        return code_files.digests(keys, code_files.sources(keys, {}))["the code of its model"]
-
-    assert digest_of("1") == digest_of("1  # one") != digest_of("2")
+def test_runs_of_a_notebooks_code_are_not_taken_for_the_same(tmp_path, stories, monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "__file__")
+    for name in "ab":
+        fit(tmp_path / name, stories, max_iters=1, prepare_batch=lambda batch: None)
+    one, other = (run_record.launches(tmp_path / name)[0].facts for name in "ab")
+    assert list(run_record.differences(one, other)) == ["the code of its program"]
