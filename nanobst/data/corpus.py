@@ -1,115 +1,80 @@
-"""One source of data: a prepared folder or token files. `nanobst.ingest` adds raw files, and finds them."""
+"""The sources of data behind a dataset key, and the one tokenizer that they share."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nanobst.config import Config
-from nanobst.data import describing, prepared, spelling
-from nanobst.data.contents import documents_in
+from nanobst.data import dataset_keys, prepared
+from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part
-from nanobst.data.sides import Shares
-from nanobst.data.token_files import TokenStream, id_type, open_token_file
 from nanobst.errors import UserError
 from nanobst.paths import checkout_root
-from nanobst.tokenizer.kinds import Tokenizer, char_tokenizer, tokenizer_from_state
-from nanobst.tokenizer.meta_pkl import read_meta_pkl
-from nanobst.upgrade.folders import with_items
-
-if TYPE_CHECKING:
-    from nanobst.tasks.line_format import LineFormat
+from nanobst.tokenizer.kinds import Tokenizer, tokenizer_from_state
 
 
 @dataclass
 class Corpus:
+    """A prepared folder. `nanobst.ingest.corpora` has the other kinds: raw files, and other tools' tokens."""
+
     paths: list[str]
     weight: float | None
-    folder: Path | None = None  # prepared by us; or else the token files of each split
-    tokens: dict[str, list[Path]] = field(default_factory=dict)
-    eos_id: int = -1  # the key of that name, which says where the documents of token files end
+    meta: dict[str, Any]  # its meta.json, or as much of one as is known
 
     @property
     def name(self) -> str:
         return self.paths[0] + (f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else "")
 
-    @cached_property
-    def meta(self) -> dict[str, Any]:
-        """Our meta.json, or the facts in nanoGPT's meta.pkl, in or beside this data."""
-        folder = self.folder or (self.tokens["train"][0].parent if self.tokens else None)
-        if folder and prepared.is_ours(folder):
-            return prepared.read_meta(folder)
-        return read_meta_pkl(folder / "meta.pkl") if folder and (folder / "meta.pkl").is_file() else {}
-
     @property
     def layout(self) -> str:
-        return self.meta["layout"] if self.folder else "text"
-
-    @property
-    def line_format(self) -> "LineFormat | None":
-        if self.layout in ("text", "rows"):
-            return None
-        from nanobst.tasks.task import line_format_of
-
-        return line_format_of(self.layout)
+        """text, rows or graphs."""
+        return self.meta["layout"]
 
     @property
     def has_chats(self) -> bool:
         return bool(self.meta.get("has_chats"))
 
-    def readings(self) -> list[str]:
-        """For the user: how raw files are about to be read."""
-        return []
-
-    def notes(self, part: Part) -> list[str]:
-        """For the user: how this data is read, or was when it was prepared."""
-        return [*(self.readings() or part.meta.get("read", [])), *describing.what_preparing_found(part.meta)]
-
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         """The one that is stored with the data."""
-        if self.meta.get("format") == prepared.FORMAT:
-            return tokenizer_from_state(self.meta["tokenizer"])
-        if itos := self.meta.get("itos"):
-            try:
-                chars = [itos[token] for token in range(len(itos))]
-            except (KeyError, TypeError):
-                raise UserError(f"the itos in {self.name}'s meta.pkl has gaps; number it from 0") from None
-            if all(isinstance(char, str) and len(char) == 1 for char in chars):
-                return char_tokenizer(chars)
-        return None
+        return tokenizer_from_state(self.meta["tokenizer"]) if "tokenizer" in self.meta else None
 
-    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        """Refuse one that cannot read this data's raw files."""
+    def stored_parts(self, tokenizer: Tokenizer) -> dict[str, Part]:
+        parts = prepared.open_parts(Path(self.paths[0]), self.meta, tokenizer.plain_size)
+        if not len(parts["train"].items):
+            from nanobst.upgrade.folders import with_items
 
-    def open(self, tokenizer: Tokenizer, shares: Shares) -> dict[str, Part]:
-        """The splits that the data comes with, and `shares` of its training part for those it lacks."""
-        size = tokenizer.plain_size
-        if self.folder:
-            parts = prepared.open_parts(self.folder, self.meta, size)
-            parts = {split: with_items(part, self.tokenizer or tokenizer) for split, part in parts.items()}
-        else:
-            flat_type = id_type((self.tokenizer or tokenizer).plain_size)
-            files = {
-                split: [open_token_file(p, flat_type) for p in paths] for split, paths in self.tokens.items()
-            }
-            parts = {
-                split: Part(TokenStream(own, size), documents_in(own, tokenizer, self.eos_id))
-                for split, own in files.items()
-            }
-        whole, wanted = parts["train"], shares.unless_in(parts)
-        val, test = wanted.cuts(len(whole))
-        carved = zip(("val", "test"), (whole[val:test], whole[test:]), (wanted.val, wanted.test), strict=True)
-        return parts | {"train": whole[:val]} | {split: part for split, part, share in carved if share}
+            return {split: with_items(part, self.tokenizer or tokenizer) for split, part in parts.items()}
+        return parts
+
+    def open(self, tokenizer: Tokenizer, fractions: Fractions) -> dict[str, Part]:
+        """The splits that the data comes with. Those that it lacks are the tail of its training part."""
+        parts = self.stored_parts(tokenizer)
+        whole, fractions = parts["train"], fractions.unless_in(parts)
+        val, test = fractions.tail(len(whole))
+        parts["train"] = whole[:val]
+        if fractions.val:
+            parts["val"] = whole[val:test]
+        if fractions.test:
+            parts["test"] = whole[test:]
+        return parts
 
 
 def find_corpora(value: Any, config: Config, role: str = "train") -> list[Corpus]:
     """`role` is the split whose key gave this value, or "whole" to take no notice of splits."""
     corpora = []
-    for paths, weight in spelling.parse(value):
-        if len(paths) == 1 and (folder := _prepared_folder(paths[0])):
-            corpora.append(Corpus([str(folder)], weight, folder))
+    for paths, weight in dataset_keys.parse(value):
+        named = [Path.cwd() / "data" / paths[0], checkout_root() / "data" / paths[0]]
+        folder = next(filter(os.path.exists, [Path(os.path.expanduser(paths[0])), *named]), None)
+        if (
+            len(paths) == 1
+            and folder
+            and prepared.is_prepared(folder)
+            and folder.name not in dataset_keys.BUILT_IN
+        ):
+            corpora.append(Corpus([str(folder)], weight, prepared.read_meta(folder)))
         else:
             from nanobst.ingest.corpora import corpora_in  # a run on a prepared folder never loads this
 
@@ -117,8 +82,38 @@ def find_corpora(value: Any, config: Config, role: str = "train") -> list[Corpus
     return corpora
 
 
-def _prepared_folder(path: str) -> Path | None:
-    places = Path(os.path.expanduser(path)), Path.cwd() / "data" / path, checkout_root() / "data" / path
-    found = next(filter(os.path.exists, places), None)
-    is_a_task_too = found and found.name in spelling.BUILT_IN  # whose own files come first
-    return found if found and not is_a_task_too and prepared.is_ours(found) else None
+def choose_tokenizer(corpora: list[Corpus], config: Config, given: Tokenizer | None) -> Tokenizer:
+    """The checkpoint's, else the data's own, else the one that the config names. All data must fit it."""
+    tokenizer = given or next((corpus.tokenizer for corpus in corpora if corpus.tokenizer), None)
+    if tokenizer is None or not (given or config.tokenizer in ("auto", tokenizer.name)):
+        from nanobst.ingest.corpora import new_tokenizer
+
+        tokenizer = new_tokenizer(corpora, config)
+    for corpus in corpora:
+        stored = corpus.tokenizer
+        if stored and not _means_the_same(stored, tokenizer):
+            raise UserError(
+                f"{corpus.name} was prepared with another tokenizer ({stored.name}, {stored.plain_size} ids) than "
+                f"{'the model' if given else 'this run'} has ({tokenizer.name}, {tokenizer.plain_size} ids); "
+                "point --dataset at its raw text instead"
+            )
+        if corpus.has_chats:
+            from nanobst.tokenizer.chat import for_chats
+
+            tokenizer = for_chats(tokenizer)
+            if stored and stored.conventions.chat_template != tokenizer.conventions.chat_template:
+                raise UserError(
+                    f"{corpus.name} was prepared with another chat template than the model has; "
+                    "point --dataset at its raw chats instead"
+                )
+    return tokenizer
+
+
+def _means_the_same(data: Tokenizer, model: Tokenizer) -> bool:
+    """Whether the data's ids mean the same to the model. A model from nanoGPT has no id for our EOS."""
+    if data.identity() == model.identity():
+        return True
+    size = data.plain_size - (model.eos_id < 0 and data.eos_id == model.plain_size)
+    if size > model.plain_size or "ids" in (data.kind, model.kind):
+        return size <= model.plain_size
+    return all(data.token_bytes(token) == model.token_bytes(token) for token in range(size))

@@ -1,29 +1,29 @@
 """Turn the dataset keys of a config into splits that give batches."""
 
 import copy
+import itertools
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nanobst._text import escaped
 from nanobst.config import Config
-from nanobst.data import apart, describing, split_keys
-from nanobst.data.assembling import WHOLE, Assembler, Source, Sources, eos_of, fitted
-from nanobst.data.corpus import Corpus, find_corpora
-from nanobst.data.fim import Fim
-from nanobst.data.prepared import SPLITS
-from nanobst.data.row_ids import document_opening
-from nanobst.data.sides import Lists, Shares
-from nanobst.data.spelling import is_task
-from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split
-from nanobst.data.tokenizer_choice import choose_tokenizer
+from nanobst.data import dataset_keys, holdout, prepared
+from nanobst.data.corpus import Corpus, choose_tokenizer, find_corpora
+from nanobst.data.holdout import Fractions
+from nanobst.data.prepared import Part
+from nanobst.data.splits import SHORT_ANSWER_TOKENS, Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
 from nanobst.tokenizer.kinds import Tokenizer
 
 if TYPE_CHECKING:
-    from nanobst.tasks.interface import Task
+    from nanobst.tasks.task import Task
+
+WHOLE = "whole"  # in place of a split's name: every row and token, in order
+SHOWN_SPANS, SHOWN_CHARS = 8, 120  # of the row that a run shows; the characters at each end of a span
 
 
 @dataclass
@@ -35,9 +35,8 @@ class Dataset:
     required: dict[str, Any] = field(default_factory=dict)  # config keys that the data decides
     defaults: dict[str, Any] = field(default_factory=dict)  # keys it suggests, unless the user set them
     description: str = ""  # a few lines for the user: what was read, and one training row
-    # The documents and rows of each split's files, and how many each held-out split took away from training.
-    items: dict[str, np.ndarray] = field(default_factory=dict)
-    overlaps: Counter[str] = field(default_factory=Counter)
+    items: dict[str, np.ndarray] = field(default_factory=dict)  # each split's documents and rows, if known
+    overlaps: Counter[str] = field(default_factory=Counter)  # how many each held-out split took from training
 
     @property
     def fingerprint(self) -> str:
@@ -47,83 +46,106 @@ class Dataset:
 
 def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     """`tokenizer` is a checkpoint's: raw text is prepared with it, and prepared data must fit it."""
-    named = {split: getattr(config, key) for split, key in split_keys.DATA_KEY.items()}
-    values = {split: value for split, value in named.items() if value or split == "train"}
-    tasks = _tasks(values, config)
-    corpora = {s: find_corpora(value, config, s) for s, value in values.items() if s not in tasks}
-    everything = [corpus for own in corpora.values() for corpus in own]
-    continues = tokenizer is not None
+    # 1. Find each split's task or files, and their tokenizer.
+    values = {split: getattr(config, key) for split, key in dataset_keys.DATA_KEY.items()}
+    values = {split: value for split, value in values.items() if value or split == "train"}
+    tasks = _open_tasks(config)
+    corpora = {name: find_corpora(value, config, name) for name, value in values.items() if name not in tasks}
+    everything, is_new = [corpus for own in corpora.values() for corpus in own], tokenizer is None
     if "train" in tasks:
         tokenizer = tasks["train"].tokenizer(tokenizer)
     tokenizer = copy.copy(choose_tokenizer(everything, config, tokenizer))
-    shares = Shares(
-        config.val_fraction, config.test_fraction, _lists(corpora.get("train", []), config, tokenizer)
-    )
-    sources = _open(corpora, tokenizer, config, shares.unless_in(values), given=list(values))
-    if "val" not in sources and "val" not in tasks:
+
+    # 2. Open the files. The training data gives the splits that have no key of their own.
+    fractions, required = Fractions(config.val_fraction, config.test_fraction), dict[str, Any]()
+    if config.split_like:
+        from nanobst.upgrade.splits import like_earlier_run
+
+        fractions, required["split_like"] = like_earlier_run(config, tokenizer, corpora.get("train", []))
+    parts: dict[str, list[Part]] = {}
+    for role, own in corpora.items():
+        for corpus in own:
+            found = corpus.open(tokenizer, fractions.unless_in(values) if role == "train" else Fractions())
+            if role != "train":
+                found = {role: found.get(role, found.get("val", found["train"]))}
+            for split, part in found.items():
+                if split == role or split not in values:
+                    parts.setdefault(split, []).append(_labelled(part, corpus, config.block_size))
+    if "val" not in parts and "val" not in tasks:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it, or give a val_dataset")
-    is_text = [task.has_documents for task in tasks.values()] + [own.layout == "text" for own in everything]
-    if config.gpt_mode == "fim" and not all(is_text):
-        raise UserError("gpt_mode='fim' rearranges running text, and this data has prompts; drop it")
 
-    # The task behind the training rows, be they generated or in its own files, settles the config.
-    owner, fim = tasks.get("train"), None
-    if not owner and (lines := everything[0].line_format):
-        owner = _open_task(lines.task, config)
+    # 3. The task behind the training rows, be they generated or in its own files, settles the config.
+    owner, has_documents = tasks.get("train"), True
+    if not owner and parts["train"][0].has_graphs:
+        owner = _open_task("stargraph", config)
     if not owner:
-        tokenizer, fim = _as_trained(tokenizer, sources["train"], config, continues)
-    elif config.gpt_mode == "fim":
-        tokenizer, fim = _with_fim(tokenizer, config, has_documents=True)
-    generated = {split: own.split(split, tokenizer) for split, own in tasks.items()}
+        tokenizer, has_documents = _for_sampling(tokenizer, parts["train"], config, is_new)
+    if config.gpt_mode == "fim":
+        is_text = [task.has_documents for task in tasks.values()] + [c.layout == "text" for c in everything]
+        if not all(is_text):
+            raise UserError("gpt_mode='fim' rearranges running text, and this data has prompts; drop it")
+        if config.block_size < 3:
+            raise UserError("gpt_mode='fim' adds two tokens to a window; use block_size=3 or more")
+        tokenizer = tokenizer.with_fim()
+    generated = {split: task.split(split, tokenizer) for split, task in tasks.items()}
 
-    # Whatever is held out leaves training. A task's own splits are apart already, by its hash.
-    others = [split for split in tasks if tasks[split] is not tasks.get("train")]
-    keys = {split: tasks[split].keys(generated[split], tokenizer) for split in others}
-    held = apart.held_out_items(sources, {split: own or [] for split, own in keys.items()})
-    overlaps = apart.overlaps(sources.get("train", []), held)
-    compares_ids = None in keys.values()
-    if "train" in tasks and held:
-        held_keys = {key for items in held.values() for key in items["key"].tolist()}
-        compares_ids |= not tasks["train"].leave_out(held_keys, tokenizer)
-    elif "train" in sources and not config.eval_only:
-        sources["train"] = [apart.without_held_out(source, held) for source in sources["train"]]
+    # 4. Whatever is held out leaves training. A task keeps its own splits apart by itself.
+    others = {split: task for split, task in tasks.items() if task is not tasks.get("train")}
+    hashes = {split: task.keys(generated[split], tokenizer) for split, task in others.items()}
+    held_out = {split: prepared.as_items([0] * len(own or []), own or []) for split, own in hashes.items()}
+    held_out |= {split: _items(own) for split, own in parts.items() if split != "train"}
+    compares_ids, overlaps = None in hashes.values(), Counter[str]()
+    if "train" in parts:
+        left = [holdout.drop_held_out(part, held_out, overlaps) for part in parts["train"]]
+        if overlaps.total() and not config.eval_only:
+            parts["train"] = list(map(_not_empty, left))
+    elif held_out:
+        all_hashes = {own for items in held_out.values() for own in items["hash"].tolist()}
+        compares_ids |= not tasks["train"].leave_out(all_hashes, tokenizer)
 
-    for split, own in sources.items():
-        if not (owner and own[0].corpus.line_format):  # a task fits block_size to its own files
-            sources[split] = [fitted(split, source, config.block_size) for source in own]
-    grade_eos = bool(owner) or not _declares_answer_length(sources["train"], config)
-    splits = Assembler(config, tokenizer, fim, grade_eos).splits(sources) | generated
+    # 5. Cut the tokens into windows or rows.
+    for split, own_parts in parts.items():
+        if not (owner and own_parts[0].has_graphs):
+            parts[split] = [_fitted(part, split, config.block_size) for part in own_parts]
+    grade_eos = bool(owner) or not _has_answer_length(parts["train"], config)
+    splits = _as_splits(parts, config, tokenizer, grade_eos, has_documents) | generated
 
-    required, defaults = owner.settings(splits) if owner else ({}, _defaults(sources["train"]))
-    if any(split.holds_eos for split in splits.values()):
-        required = required | {"document_mask": False}
-    if shares.lists is not None:
-        required = required | {"split_like": shares.lists or None}
+    settings, defaults = owner.settings(splits) if owner else ({}, _defaults(parts["train"]))
+    required |= settings | ({"document_mask": False} if any(own.holds_eos for own in splits.values()) else {})
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
-    dataset.items, dataset.overlaps = held | {"train": apart.training_items(sources, held)}, overlaps
-    dataset.description = _description(dataset, sources, config)
+    dataset.items, dataset.overlaps = held_out | {"train": _items(parts.get("train", []))}, overlaps
+    dataset.description = _description(dataset, parts, config)
     if compares_ids and dataset.train.has_answers:
-        strangers = [splits[split] for split in held]
-        dataset.train = apart.Without(dataset.train, strangers, eos_of(config, tokenizer))
+        dataset.train = holdout.Redrawn(
+            dataset.train, [splits[s] for s in held_out], eos_of(config, tokenizer)
+        )
     return dataset
 
 
 def load_whole(config: Config, tokenizer: Tokenizer) -> Split:
     """All of `config.dataset` in its own order, whatever its files are named. Of a task: its val split."""
-    if is_task(config.dataset):
-        generator = _open_task(config.dataset, config)
-        return generator.split("val", generator.tokenizer(tokenizer))
+    if dataset_keys.is_task(config.dataset):
+        task = _open_task(config.dataset, config)
+        return task.split("val", task.tokenizer(tokenizer))
     corpora = find_corpora(config.dataset, config, WHOLE)
     tokenizer = choose_tokenizer(corpora, config, tokenizer)
-    parts = [(corpus, part) for corpus in corpora for part in corpus.open(tokenizer, Shares()).values()]
-    for corpus in corpora:
-        for line in corpus.readings():
-            say(f"data: {line}")
-    for line in dict.fromkeys(line for _, part in parts for line in describing.omissions(part.meta)):
+    parts = [
+        _fitted(_labelled(part, corpus, config.block_size), WHOLE, config.block_size)
+        for corpus in corpora
+        for part in corpus.open(tokenizer, Fractions()).values()
+    ]
+    for line in _how_read(parts):
         say(f"data: {line}")
-    assembler = Assembler(config, tokenizer, grade_eos=not config.answer_length)
-    sources = [fitted(WHOLE, Source.of(*pair, config.block_size), config.block_size) for pair in parts]
-    return assembler.splits({WHOLE: sources})[WHOLE]
+    return _as_splits({WHOLE: parts}, config, tokenizer, grade_eos=not config.answer_length)[WHOLE]
+
+
+def eos_of(config: Config, tokenizer: Tokenizer) -> int:
+    eos_id = config.eos_id if config.eos_id >= 0 else tokenizer.eos_id
+    if eos_id < 0 and config.needs_eos:
+        raise UserError(
+            "this model needs an EOS, and the data has none; set eos_id, to an unused id if need be"
+        )
+    return eos_id
 
 
 def _open_task(value: str, config: Config, key: str = "dataset") -> "Task":
@@ -132,105 +154,194 @@ def _open_task(value: str, config: Config, key: str = "dataset") -> "Task":
     return open_task(value, config, key)
 
 
-def _tasks(values: dict[str, Any], config: Config) -> dict[str, "Task"]:
+def _open_tasks(config: Config) -> dict[str, "Task"]:
     """The task of each split that is generated. The training one also gives the splits that have no key."""
-    wanted = [
-        "train",
-        "val",
-        *(["test"] if "test" in values or config.test_fraction or config.test_keys else []),
-    ]
+    has_test = config.test_dataset or config.test_fraction or config.test_keys
     tasks: dict[str, Task] = {}
-    for split in wanted:
-        (value, key), own = split_keys.source_of(config, split), split_keys.for_split(config, split)
-        if is_task(value):
+    for split in prepared.SPLITS if has_test else ("train", "val"):
+        (value, key), own = dataset_keys.source_of(config, split), dataset_keys.for_split(config, split)
+        if dataset_keys.is_task(value):
             is_known = "train" in tasks and value == config.dataset and own == config
             tasks[split] = tasks["train"] if is_known else _open_task(value, own, key)
     return tasks
 
 
-def _lists(train: list[Corpus], config: Config, tokenizer: Tokenizer) -> Lists | None:
-    """What `split_like` holds out. Only raw files are split by their contents."""
-    if not config.split_like or all(corpus.folder or corpus.tokens for corpus in train):
-        return None
-    from nanobst.upgrade.splits import held_out_lists
-
-    return held_out_lists(config, tokenizer)
-
-
-def _open(
-    corpora: dict[str, list[Corpus]], tokenizer: Tokenizer, config: Config, shares: Shares, given: list[str]
-) -> dict[str, Sources]:
-    sources: dict[str, Sources] = {}
-    for role, own in corpora.items():
-        for corpus in own:
-            parts = corpus.open(tokenizer, shares if role == "train" else Shares())
-            if role != "train":
-                parts = {role: parts.get(role, parts.get("val", parts["train"]))}
-            for split, part in parts.items():
-                if split == role or split not in given:
-                    block_size = None if corpus.line_format else config.block_size
-                    sources.setdefault(split, []).append(Source.of(corpus, part, block_size))
-    return sources
+def _labelled(part: Part, corpus: Corpus, block_size: int) -> Part:
+    """Its fingerprint and its weight are those of the data as it was read, before any is left out or cut."""
+    count = len(part)
+    if part.rows is not None and not part.has_graphs:
+        count = int(np.count_nonzero(part.rows["length"] <= block_size + 1))
+    sequences = (count - 1) // block_size if part.rows is None else count
+    fingerprint = digest(part.tokens.fingerprint(), part.checksum, count)
+    return replace(part, name=corpus.name, weight=corpus.weight or max(sequences, 1), fingerprint=fingerprint)
 
 
-def _as_trained(
-    tokenizer: Tokenizer, train: Sources, config: Config, continues: bool
-) -> tuple[Tokenizer, Fim | None]:
-    """The tokenizer with what the sampler must know in order to begin a text as training does."""
-    eos_id, corpus, part = eos_of(config, tokenizer), train[0].corpus, train[0].part
-    has_documents = any((source.part.tokens.sample() == eos_id).any() for source in train)
-    if "opening" in part.meta:
-        tokenizer.prompt_prefix = list(part.meta["opening"])
-    elif corpus.tokens and document_opening(tokenizer):
-        tokenizer.prompt_prefix = list(tokenizer.bos_ids)
-    elif has_documents or not continues:
+def _items(parts: list[Part]) -> np.ndarray:
+    return np.concatenate([np.empty(0, prepared.ITEM), *(part.items for part in parts)])
+
+
+def _not_empty(part: Part) -> Part:
+    if len(part) <= (part.rows is None):  # a text keeps one EOS
+        raise UserError(
+            f"all of {part.name} is held out, which leaves nothing to train on; give it more "
+            f"{'documents' if part.rows is None else 'prompts'} that differ, or other validation and test data"
+        )
+    return part
+
+
+def _for_sampling(
+    tokenizer: Tokenizer, train: list[Part], config: Config, is_new: bool
+) -> tuple[Tokenizer, bool]:
+    """The tokenizer with what a sampler needs to begin a text as training does, and whether there are documents."""
+    eos_id = eos_of(config, tokenizer)
+    has_documents = any((part.tokens.sample() == eos_id).any() for part in train)
+    if "opening" in train[0].meta:
+        tokenizer.prompt_prefix = list(train[0].meta["opening"])
+    elif has_documents or is_new:
         tokenizer.prompt_prefix = [eos_id] if has_documents else []
-    has_rows = any(source.part.texts and not source.corpus.has_chats for source in train)
+    has_rows = any(part.texts and not part.meta.get("has_chats") for part in train)
     if has_rows and not tokenizer.conventions.answers_apart:
         tokenizer = tokenizer.with_conventions(writes_own_space=True)
     if tokenizer.conventions.pretrained and has_documents:
         tokenizer = tokenizer.with_conventions(has_documents=True)
-    return _with_fim(tokenizer, config, has_documents) if config.gpt_mode == "fim" else (tokenizer, None)
+    return tokenizer, has_documents
 
 
-def _with_fim(tokenizer: Tokenizer, config: Config, has_documents: bool) -> tuple[Tokenizer, Fim]:
-    if config.block_size < 3:
-        raise UserError("gpt_mode='fim' adds two tokens to a window; use block_size=3 or more")
-    return tokenizer.with_fim(), Fim(
-        eos_of(config, tokenizer), tokenizer.plain_size, config.goal_range, has_documents
-    )
+def _fitted(part: Part, split: str, block_size: int) -> Part:
+    """Training leaves out the rows that are too long. A held-out one is scored in windows, whatever the block_size."""
+    if part.rows is None or not len(part) or (needed := part.rows["length"] - 1).max() <= block_size:
+        return part
+    count = f"{np.count_nonzero(needed > block_size):,} of the {len(needed):,} {'' if split == WHOLE else f'{split} '}"
+    news = f"{count}rows of {part.name} are longer than block_size={block_size}"
+    if split == "train" and needed.min() > block_size:
+        raise UserError(f"{news}; raise it to {needed.max()}")
+    fate = "left out" if split == "train" else "read a window at a time"
+    say(f"{news} and are {fate}; block_size={needed.max()} would fit them all")
+    if split == "train":
+        return part[needed <= block_size]
+
+    # Each scored token stays scored once. The last window asks for the answer, if that fits in it.
+    windows, asks = [], []
+    for start, answer, length in part.rows.tolist():
+        is_scored = np.arange(length) >= answer if part.scored is None else part.scored[start:][:length]
+        end = length if length <= block_size + 1 else int(np.flatnonzero(is_scored)[-1]) + 1
+        fits = end <= block_size + 1 or not is_scored[end - block_size - 1 : end].all()
+        for stop in range(end, answer, -block_size):
+            first = max(stop - block_size - 1, 0)
+            if is_scored[first + 1 : stop].any():
+                windows.append((start + first, int(is_scored[first + 1 : stop].argmax()) + 1, stop - first))
+                asks.append(fits and stop == end)
+    return replace(part, rows=np.array(windows, prepared.ROW), asks=np.array(asks))
 
 
-def _description(dataset: Dataset, sources: dict[str, Sources], config: Config) -> str:
-    notes = [note for own in sources.values() for source in own for note in source.corpus.notes(source.part)]
-    for name, count in (+dataset.overlaps).items():
-        noun = "documents" if all(source.part.rows is None for source in sources["train"]) else "rows"
-        notes.append(f"{count:,} {noun} leave training, since the {name} split has them too")
-    splits = {name: split for name in SPLITS if (split := getattr(dataset, name))}
-    if any(split.holds_eos for split in splits.values()):
-        notes.append("an EOS inside a row must not hide what comes before it, so document_mask=False")
-    for name in splits if config.val_keys or config.test_keys else ():
-        if used := split_keys.task_keys(config, name):
-            notes.append(f"{name} has {split_keys.spelt(used)}")
-    unscored = dataset.required.get("context_length", config.context_length)
-    row = describing.marked_row(dataset.train, dataset.tokenizer, unscored)
-    notes += [describing.sizes(splits), f"a training row, scored in [[ ]]: {row}"]
-    return "\n".join(f"data: {note}" for note in dict.fromkeys(notes))
+def _has_answer_length(train: list[Part], config: Config) -> bool:
+    for part in train if config.answer_length else ():
+        lengths = None if part.rows is None else part.rows["length"] - part.rows["answer"] - 1
+        if lengths is None or part.meta.get("has_chats") or (lengths != config.answer_length).any():
+            found = "none" if lengths is None else f"{lengths.min()} to {lengths.max()} tokens"
+            raise UserError(
+                f"answer_length={config.answer_length} is not true of {part.name}, whose answers are {found}; drop it"
+            )
+    return config.answer_length > 0
 
 
-def _defaults(train: Sources) -> dict[str, Any]:
-    indexes = [source.part.rows for source in train]
+def _defaults(train: list[Part]) -> dict[str, Any]:
+    indexes = [part.rows for part in train]
     short = all(r is not None and (r["length"] - r["answer"]).max() <= SHORT_ANSWER_TOKENS for r in indexes)
     return {"bst_pairs_per_token": 0} if short else {}
 
 
-def _declares_answer_length(train: Sources, config: Config) -> bool:
-    for source in train if config.answer_length else ():
-        corpus, part = source.corpus, source.part
-        lengths = None if part.rows is None else part.rows["length"] - part.rows["answer"] - 1
-        if lengths is None or corpus.has_chats or (lengths != config.answer_length).any():
-            found = "none" if lengths is None else f"{lengths.min()} to {lengths.max()} tokens"
+def _as_splits(
+    parts: dict[str, list[Part]],
+    config: Config,
+    tokenizer: Tokenizer,
+    grade_eos: bool,
+    has_documents: bool = True,
+) -> dict[str, Split]:
+    indexes = [part.rows for own in parts.values() for part in own if part.rows is not None]
+    width = max((int(rows["length"].max(initial=0)) for rows in indexes), default=0)
+    eos_id, fim = eos_of(config, tokenizer), None
+    if config.gpt_mode == "fim" and WHOLE not in parts:
+        from nanobst.data.fim import Fim
+
+        fim = Fim(eos_id, tokenizer.plain_size, config.goal_range, has_documents)
+
+    def as_split(name: str, part: Part, is_checked: bool) -> Split:
+        split: Split
+        if part.rows is None:
+            padding = max(eos_id, 0) if name == WHOLE else None
+            split = Windows(part.tokens, config.block_size, config.shift_windows, fim, padding)
+        else:
+            split = Rows(part, width, eos_id, grade_eos and not part.has_graphs)
+        if split.size < 1:
+            more = "add data" if name in ("train", WHOLE) else f"raise {name}_fraction or add data"
             raise UserError(
-                f"answer_length={config.answer_length} is not true of {corpus.name}, whose answers are {found}; drop it"
+                f"the {name} split of {part.name} has {len(part):,} tokens, and one window needs "
+                f"block_size + 1 = {config.block_size + 1}; lower block_size, or {more}"
             )
-    return config.answer_length > 0
+        if is_checked and isinstance(split, Rows):
+            from nanobst.data.answers import check_for
+
+            split.check = check_for(split, tokenizer, config)
+        split.fingerprint, split.holds_eos = part.fingerprint, part.meta.get("holds_eos", False)
+        return split
+
+    splits: dict[str, Split] = {}
+    for name, own in parts.items():
+        if config.checker and name != "train" and all(part.rows is None for part in own):
+            raise UserError(f"{own[0].name} is running text, with no answers for --checker to check; drop it")
+        is_checked = name != "train" and any(
+            config.checker or part.meta.get("several_answers") for part in own
+        )
+        sources = [as_split(name, part, is_checked) for part in own]
+        if len(sources) == 1:
+            splits[name] = sources[0]
+        elif name == WHOLE:
+            splits[name] = Chain(sources, eos_id)
+        else:
+            splits[name] = Mixture(sources, [part.weight for part in own], eos_id, name == "train")
+    return splits
+
+
+def _how_read(parts: list[Part]) -> list[str]:
+    lines = [line for part in parts for line in (*part.meta.get("read", []), *prepared.omissions(part.meta))]
+    return list(dict.fromkeys(lines))
+
+
+def _description(dataset: Dataset, parts: dict[str, list[Part]], config: Config) -> str:
+    notes, sizes = _how_read([part for own in parts.values() for part in own]), []
+    for name, count in (+dataset.overlaps).items():
+        noun = "documents" if all(part.rows is None for part in parts["train"]) else "rows"
+        notes.append(f"{count:,} {noun} leave training, since the {name} split has them too")
+    splits = {name: split for name in prepared.SPLITS if (split := getattr(dataset, name))}
+    if any(split.holds_eos for split in splits.values()):
+        notes.append("an EOS inside a row must not hide what comes before it, so document_mask=False")
+    for name, split in splits.items():
+        if (config.val_keys or config.test_keys) and (used := dataset_keys.task_keys(config, name)):
+            notes.append(f"{name} has {dataset_keys.spelt(used)}")
+        noun = "windows" if isinstance(split, Windows) else "rows" if isinstance(split, Rows) else "sequences"
+        sizes.append(f"{name} generated without end" if split.endless else f"{name} {split.size:,} {noun}")
+    row = _first_row(dataset, dataset.required.get("context_length", config.context_length))
+    notes += [", ".join(sizes), f"a training row, scored in [[ ]]: {row}"]
+    return "\n".join(f"data: {note}" for note in notes)
+
+
+def _first_row(dataset: Dataset, context_length: int) -> str:
+    """On one line, with [[ ]] around each scored part."""
+    tokenizer, batch = dataset.tokenizer, dataset.train.rows(np.array([0]))
+    scored = [False] * (context_length + 1) + batch.scored[0, context_length:].tolist()
+    pairs = list(zip(batch.tokens[0].tolist(), scored, strict=False))
+    while len(pairs) > 1 and pairs[-1] == (tokenizer.eos_id, False):  # padding
+        pairs.pop()
+    spans = []
+    for is_scored, run in itertools.groupby(pairs, lambda pair: pair[1]):
+        ids = [token for token, _ in run]
+        if tokenizer.spells_text:  # token by token, as decoding a span on its own may lose its leading space
+            end = tokenizer.spell([tokenizer.eos_id]).encode()
+            pieces = [end if token == tokenizer.eos_id else tokenizer.token_bytes(token) for token in ids]
+            text = b"".join(pieces).decode(errors="replace")
+        else:
+            text = tokenizer.spell(ids) + " " * (tokenizer.kind == "ids")
+        text = escaped(f"{text[:SHOWN_CHARS]} ... {text[-SHOWN_CHARS:]}" if text[2 * SHOWN_CHARS :] else text)
+        spans.append(f"[[{text}]]" if is_scored else text)
+    return "".join(spans[:SHOWN_SPANS]) + (" ..." if spans[SHOWN_SPANS:] else "")

@@ -1,5 +1,8 @@
 """Split a step's sequences into batches for the ranks, and have the next step's ready in time."""
 
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -10,12 +13,12 @@ import torch
 from nanobst.batch import Batch, Inputs, unpadded_lengths
 from nanobst.config import Config
 from nanobst.data.splits import Split
-from nanobst.data.workers import made_ahead
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.world import World
 
 Planned = tuple[Batch, Inputs]
 SHORTEST_BATCH = 16
+SECONDS_PER_WORKER, MOST_WORKERS = 0.0025, 8  # a worker is started for each 2.5 ms that a batch takes to make
 
 
 class Planner(Protocol):
@@ -87,7 +90,7 @@ def training_steps(
         for numbers in map(numbers_from, range(start, limit, config.sequences_per_step))
         for place in own_places(len(numbers), config.batch_size, world)
     )
-    rows, seed = made_ahead(split, upcoming, config), derive_seed(config.seed, "pairs")
+    rows, seed = training_rows(split, upcoming, config), derive_seed(config.seed, "pairs")
 
     def load(first: int) -> tuple[int, list[Planned]]:
         numbers = numbers_from(first)
@@ -101,3 +104,32 @@ def training_steps(
             # A user's prepare_batch may depend on the step's seed or on callbacks, so it cannot run early.
             ahead = background.submit(load, start) if config.prepare_batch is None and start < limit else None
             yield sequences, passes
+
+
+def training_rows(split: Split, upcoming: Iterator[np.ndarray], config: Config) -> Iterator[Batch]:
+    """The rows with each of the `upcoming` arrays of numbers, in order. The first tells if they need workers."""
+
+    def make(numbers: np.ndarray) -> Batch:
+        return split.training_rows(config.seed, numbers)
+
+    started = time.thread_time()
+    first = make(next(upcoming))
+    seconds = time.thread_time() - started
+    rest: Iterator[Batch] = map(make, upcoming)
+    if count := _worker_count(split, config, seconds):
+        from nanobst.data.workers import in_workers
+
+        rest = in_workers(make, upcoming, count, seconds)
+    yield first
+    yield from rest
+
+
+def _worker_count(split: Split, config: Config, seconds: float) -> int:
+    if sys.platform != "linux":  # elsewhere a new process would have to run the user's files again
+        return 0
+    if config.data_workers is not None:
+        return config.data_workers
+    if not split.endless or config.callbacks or config.prepare_batch:  # those may change a task as it runs
+        return 0
+    spare_cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+    return max(0, min(int(seconds / SECONDS_PER_WORKER), spare_cores, MOST_WORKERS))

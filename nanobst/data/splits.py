@@ -4,15 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from nanobst.batch import Batch
-from nanobst.data.fim import Fim
-from nanobst.data.token_files import TokenStream
+from nanobst.data.prepared import Part, TokenStream
 from nanobst.disk_cache import digest
 from nanobst.randomness import derive_seed, mix, row_seeds
+
+if TYPE_CHECKING:
+    from nanobst.data.fim import Fim
 
 SHORT_ANSWER_TOKENS = 32  # up to here, all of a BST's pairs cost little
 
@@ -78,11 +81,20 @@ def epoch_order(seed: int, numbers: np.ndarray, size: int) -> np.ndarray:
 
 
 def as_batch(tokens: np.ndarray, scored: np.ndarray, graded: np.ndarray | None = None) -> Batch:
-    return Batch(
-        torch.from_numpy(tokens),
-        torch.from_numpy(scored),
-        None if graded is None else torch.from_numpy(graded),
-    )
+    return Batch(*(torch.from_numpy(array) for array in (tokens, scored, graded) if array is not None))
+
+
+def merged(pieces: Sequence[tuple[np.ndarray, Batch]], count: int, width: int, eos_id: int) -> Batch:
+    """One padded batch of `count` rows. Each piece goes to the rows that it names, and a later one replaces."""
+    width = max([width, *(batch.tokens.size(1) for _, batch in pieces)])
+    tokens, (scored, graded) = np.empty((count, width), np.int64), np.empty((2, count, width - 1), bool)
+    for rows, batch in pieces:
+        T = batch.scored.size(1)
+        tokens[rows], scored[rows], graded[rows] = max(eos_id, 0), False, False
+        tokens[rows, : T + 1], scored[rows, :T] = batch.tokens.numpy(), batch.scored.numpy()
+        if batch.graded is not None:
+            graded[rows, :T] = batch.graded.numpy()
+    return as_batch(tokens, scored, graded)
 
 
 class Windows(Split):
@@ -93,7 +105,7 @@ class Windows(Split):
         tokens: TokenStream,
         block_size: int,
         shift: bool = False,
-        fim: Fim | None = None,
+        fim: "Fim | None" = None,
         padding: int | None = None,
     ) -> None:
         """The tokens after the last whole window are left out, unless there is a `padding` id to fill theirs."""
@@ -127,23 +139,16 @@ class Windows(Split):
 class Rows(Split):
     """Prompts with their answers, padded to `width`. Only the answer and its EOS are scored.
 
-    Chats come with `flags`, which mark each of the assistant's turns. Only the last one is graded.
-    Where long rows have been cut into windows, only those that `asks` marks are.
+    A chat has each of the assistant's turns scored, and the last one graded.
     """
 
-    def __init__(
-        self,
-        tokens: TokenStream,
-        index: np.ndarray,
-        width: int,
-        eos_id: int,
-        grade_eos: bool,
-        flags: np.ndarray | None = None,
-        asks: np.ndarray | None = None,
-    ) -> None:
-        self.tokens, self.index, self.eos_id, self.grade_eos = tokens, index, eos_id, grade_eos
-        self.flags, self.asks = flags, np.ones(len(index), bool) if asks is None else asks
-        self.size, self.width, self.first_answer = len(index), width, int(index["answer"].min(initial=width))
+    def __init__(self, part: Part, width: int, eos_id: int, grade_eos: bool) -> None:
+        assert part.rows is not None
+        self.tokens, self.index, self.flags, self.texts = part.tokens, part.rows, part.scored, part.texts
+        self.size, self.width, self.eos_id, self.grade_eos = len(part), width, eos_id, grade_eos
+        self.first_answer = int(self.index["answer"].min(initial=width))
+        self.asks = np.ones(self.size, bool) if part.asks is None else part.asks
+        self.unasked = len(part.items) - self.asked
 
     @property
     def asked(self) -> float:
@@ -208,15 +213,9 @@ class Chain(Split):
         return check is not None and check(int(own[0]), generated)  # running text has no answers
 
     def _merge(self, source: np.ndarray, own: np.ndarray, read: Callable[[int, np.ndarray], Batch]) -> Batch:
-        tokens = np.full((len(source), self.width), max(self.eos_id, 0), np.int64)
-        scored, graded = (np.zeros((len(source), self.width - 1), bool) for _ in range(2))
-        for n in np.unique(source).tolist():
-            batch, width = read(n, own[source == n]), self.parts[n].width
-            tokens[source == n, :width] = batch.tokens.numpy()
-            scored[source == n, : width - 1] = batch.scored.numpy()
-            if batch.graded is not None:
-                graded[source == n, : width - 1] = batch.graded.numpy()
-        return as_batch(tokens, scored, graded if self.graded else None)
+        pieces = [(source == n, read(n, own[source == n])) for n in np.unique(source).tolist()]
+        batch = merged(pieces, len(source), self.width, self.eos_id)
+        return batch if self.graded else Batch(batch.tokens, batch.scored)
 
 
 class Mixture(Chain):

@@ -1,85 +1,126 @@
-"""From a dataset's paths to its sources of data, of which raw files are prepared on first use."""
+"""The sources of data that are no prepared folder: token files, and raw files, which are prepared into the cache."""
 
 import difflib
 import glob
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nanobst.config import Config
 from nanobst.data import prepared
+from nanobst.data.answers import document_opening
 from nanobst.data.corpus import Corpus
-from nanobst.data.prepared import Part
-from nanobst.data.sides import Shares
-from nanobst.data.spelling import BUILT_IN, absolute
-from nanobst.errors import UserError
-from nanobst.ingest import finding, recipes, tokenizing
-from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
-from nanobst.tasks import task
-from nanobst.tokenizer.kinds import Tokenizer, tokenizer_from_state
+from nanobst.data.dataset_keys import BUILT_IN, absolute
+from nanobst.data.holdout import Fractions
+from nanobst.data.prepared import Part, TokenStream
+from nanobst.disk_cache import cache_root, digest, locked, remembered
+from nanobst.errors import UserError, say, warn
+from nanobst.ingest import finding, recipes, token_files, writing
+from nanobst.ingest.raw_file import RawFile, common_layout
+from nanobst.ingest.text_files import refuse_failed_download
+from nanobst.tasks.stargraph import GRAPH_FILES
+from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.kinds import (
+    CharTokenizer,
+    IdsTokenizer,
+    StarGraphTokenizer,
+    load_tokenizer,
+    tokenizer_from_state,
+)
+from nanobst.tokenizer.meta_pkl import read_meta_pkl
+from nanobst.tokenizer.vocabularies import is_made_from_text
+
+CACHE_VERSION = 3  # raise it when the same input would give another folder: it renews the cache
+GPT2_SIZES = range(50257, 50305)  # nanoGPT pads the vocabulary
+
+
+@dataclass
+class TokenCorpus(Corpus):
+    files: dict[str, list[Path]]
+    eos_id: int  # the key of that name, which says where documents end
+
+    def stored_parts(self, tokenizer: Tokenizer) -> dict[str, Part]:
+        flat_type, parts = token_files.id_type((self.tokenizer or tokenizer).plain_size), {}
+        eos_id = tokenizer.eos_id if self.eos_id < 0 else self.eos_id
+        meta = {"opening": tokenizer.bos_ids} if document_opening(tokenizer) else {}
+        for split, paths in self.files.items():
+            tokens = TokenStream(
+                [token_files.open_token_file(path, flat_type) for path in paths], tokenizer.plain_size
+            )
+            parts[split] = Part(tokens, token_files.documents_in(tokens, tokenizer, eos_id), meta)
+        return parts
 
 
 @dataclass
 class RawCorpus(Corpus):
-    raw: tokenizing.RawSplits = field(default_factory=dict)
+    files: writing.RawSplits
 
     @property
-    def raw_files(self) -> list[RawFile]:
-        return [file for files in self.raw.values() for file in files]
+    def all_files(self) -> list[RawFile]:
+        return [file for own in self.files.values() for file in own]
 
-    @property
-    def layout(self) -> str:
-        return common_layout(self.raw_files) if self.raw else super().layout
+    def open(self, tokenizer: Tokenizer, fractions: Fractions) -> dict[str, Part]:
+        """Of several ranks, one prepares and the others wait."""
+        if (self.layout == "graphs") != (tokenizer.kind == "stargraph"):
+            raise UserError(
+                f"{self.name} does not suit the {tokenizer.name} tokenizer; star graphs mix with no text"
+            )
+        fractions, stamp = fractions.unless_in(self.files), _stamp(self.all_files)
+        made_with = tokenizer.identity(), tokenizer.conventions_identity(), vars(fractions)
+        folder = cache_root() / "prepared" / digest(self.cache_key(), *made_with)
 
-    @property
-    def has_chats(self) -> bool:
-        return any(file.has_chats for file in self.raw_files) or super().has_chats
-
-    def readings(self) -> list[str]:
-        return how_files_are_read(self.raw)
-
-    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
-        for lines in task.LINE_FORMATS if self.raw else ():
-            if (self.layout == lines.layout) != (tokenizer.kind == lines.tokenizer_kind):
-                raise UserError(
-                    f"{self.name} does not suit the {tokenizer.name} tokenizer; {lines.noun}s mix with no text"
+        def cached() -> dict[str, Part] | None:
+            with suppress(OSError, UserError):  # missing or damaged: make it again
+                meta = prepared.read_meta(folder)
+                return (
+                    prepared.open_parts(folder, meta, tokenizer.plain_size)
+                    if meta["input"] == stamp
+                    else None
                 )
+            return None
 
-    def open(self, tokenizer: Tokenizer, shares: Shares) -> dict[str, Part]:
-        if not self.raw:
-            return super().open(tokenizer, shares)
-        paths = [absolute(path) for path in self.paths]
-        folder = tokenizing.cached_folder(self.raw, paths, tokenizer, shares.unless_in(self.raw))
-        return prepared.open_parts(folder, prepared.read_meta(folder), tokenizer.plain_size)
+        if parts := cached():
+            return parts
+        with locked(folder):
+            if not cached():
+                writing.prepare(self.files, folder, tokenizer, fractions, stamp)
+            return prepared.open_parts(folder, prepared.read_meta(folder), tokenizer.plain_size)
+
+    def cache_key(self) -> list[Any]:
+        """Runs that read the same paths in other ways do not evict each other's cache."""
+        ways = {
+            (f.encoding, *((f.choice.template, *f.choice.used) if f.choice else ())) for f in self.all_files
+        }
+        first_names = {split: own[0].path.name for split, own in self.files.items()}
+        return [list(map(absolute, self.paths)), first_names, sorted(ways)]
+
+
+def _stamp(files: Iterable[RawFile]) -> str:
+    """Changes when a file does. ctime cannot be set back, as a copy can do with mtime."""
+    stats = [(file, file.path.stat()) for file in files]
+    return digest(CACHE_VERSION, [(repr(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats])
 
 
 def corpora_in(paths: list[str], weight: float | None, config: Config, role: str) -> list[Corpus]:
     """Each prepared folder among the paths, and all the other files as one more source."""
     paths = [_located(path) for path in paths]
-    folders = [path for path in paths if prepared.is_ours(Path(path))]
+    folders = [path for path in paths if prepared.is_prepared(Path(path))]
     if folders and len(paths) > 1 and weight is not None:
         raise UserError(f"{folders[0]} is a prepared folder; give it a weight of its own")
-    corpora = [Corpus([path], weight, folder=Path(path)) for path in folders]
-    if paths := [path for path in paths if path not in folders]:
-        files, skipped = finding.find_files(paths)
-        if not finding.token_files_among(files):
-            files = finding.without_wrapping(files, skipped)
-        if tokens := finding.token_files_among(files):
-            return [
-                *corpora,
-                Corpus(paths, weight, tokens=finding.grouped(tokens, role), eos_id=config.eos_id),
-            ]
-        options = config.text_field, config.encoding, paths, config.prompt_template
-        corpora.append(
-            RawCorpus(paths, weight, raw=finding.grouped(finding.raw_files(files, skipped, *options), role))
-        )
-    return corpora
-
-
-def tokenizer_from_text(name: str, corpora: list[Corpus]) -> Tokenizer:
-    files = [file for corpus in corpora if isinstance(corpus, RawCorpus) for file in corpus.raw_files]
-    sources = [[absolute(path) for path in corpus.paths] for corpus in corpora]
-    return tokenizer_from_state(tokenizing.cached_tokenizer(name, files, sources))
+    corpora = [Corpus([path], weight, prepared.read_meta(Path(path))) for path in folders]
+    if not (paths := [path for path in paths if path not in folders]):
+        return corpora
+    found, skipped = finding.find_files(paths)
+    if tokens := finding.token_files_among(found):
+        files = finding.by_split(tokens, role)
+        return [*corpora, TokenCorpus(paths, weight, _meta_beside(files["train"][0]), files, config.eos_id)]
+    raw = finding.raw_files(found, skipped, paths[0], config, role)
+    everything = [file for own in raw.values() for file in own]
+    meta = {"layout": common_layout(everything), "has_chats": any(file.has_chats for file in everything)}
+    return [*corpora, RawCorpus(paths, weight, meta, raw)]
 
 
 def _located(path: str) -> str:
@@ -90,15 +131,77 @@ def _located(path: str) -> str:
             f"the generated rows of {path} mix with no other data; use --dataset={path} by itself"
         )
     if (literal / "prepare.py").is_file() and literal.absolute().parent.name == "data":
-        for lines in task.LINE_FORMATS:
-            if any(literal.glob(lines.files)):
-                return os.path.join(glob.escape(str(literal)), lines.files)
+        if any(literal.glob(GRAPH_FILES)):
+            return os.path.join(glob.escape(str(literal)), GRAPH_FILES)
         if not recipes.is_ready(literal):  # its script is not the data
             return str(recipes.find_named(literal.name) or literal)
-    elif not os.path.exists(literal) and absolute(path) == path and not any(c in path for c in "*?["):
+    elif not os.path.exists(literal) and not any(c in path for c in "*?["):
         if len(path) < 200 and not literal.is_absolute() and (named := recipes.find_named(path)):
             return str(named)
         near = difflib.get_close_matches(path, [*recipes.RECIPES, *BUILT_IN], 1, 0.75)
         hint = f"did you mean {near[0]}?" if near else "give a file, a folder, a glob or a name under data/"
         raise UserError(f"there is no dataset {path}; {hint}")
     return str(literal)
+
+
+def _meta_beside(path: Path) -> dict[str, Any]:
+    """What our meta.json, or nanoGPT's meta.pkl, says of a token file's vocabulary."""
+    if prepared.is_prepared(path.parent):
+        return {"layout": "text", "tokenizer": prepared.read_meta(path.parent)["tokenizer"]}
+    theirs = read_meta_pkl(path.parent / "meta.pkl") if (path.parent / "meta.pkl").is_file() else {}
+    meta, itos = {"layout": "text", "vocab_size": theirs.get("vocab_size")}, theirs.get("itos") or {}
+    try:
+        chars = [itos[token] for token in range(len(itos))]
+    except (KeyError, TypeError):
+        raise UserError(f"the itos in {path.parent / 'meta.pkl'} has gaps; number it from 0") from None
+    if chars and all(isinstance(char, str) and len(char) == 1 for char in chars):
+        meta["tokenizer"] = CharTokenizer("".join(chars)).state()
+    return meta
+
+
+def new_tokenizer(corpora: list[Corpus], config: Config) -> Tokenizer:
+    """For a new run, if the data does not bring the tokenizer that the config names."""
+    name = config.tokenizer
+    for corpus in corpora:
+        if corpus.tokenizer and is_made_from_text(name):
+            raise UserError(
+                f"{corpus.name} was prepared with tokenizer {corpus.tokenizer.name}, not {name}; "
+                "drop --tokenizer, or prepare it again"
+            )
+    if corpora[0].layout == "graphs":
+        return StarGraphTokenizer(config.stargraph_max_nodes)
+    if not is_made_from_text(name):
+        return load_tokenizer(name)
+    for corpus in corpora:
+        if isinstance(corpus, TokenCorpus) and name != "auto":
+            raise UserError(
+                f"{corpus.name} holds tokens, and tokenizer={name} is made from text; drop --tokenizer"
+            )
+        if isinstance(corpus, TokenCorpus):
+            return _presumed_tokenizer(corpus, config)
+    raw = [corpus for corpus in corpora if isinstance(corpus, RawCorpus)]
+    name, files = "char" if name == "auto" else name, [file for corpus in raw for file in corpus.all_files]
+    key = f"tokenizers/made-{digest(name, [corpus.cache_key() for corpus in raw])}.json"
+    return tokenizer_from_state(
+        remembered(key, lambda: writing.learn_tokenizer(name, files).state(), _stamp(files))
+    )
+
+
+def _presumed_tokenizer(corpus: TokenCorpus, config: Config) -> Tokenizer:
+    """Token files that name no tokenizer are GPT-2's, as in nanoGPT, unless a size or a header says no."""
+    refuse_failed_download(first := corpus.files["train"][0])  # before a download of our own
+    stated = corpus.meta.get("vocab_size")
+    size, eos_id = stated if isinstance(stated, int) else config.vocab_size, config.eos_id
+    if token_files.shard_header(first)[0] == token_files.LLAMA3_MAGIC:
+        return IdsTokenizer(size or 128256, eos_id if eos_id >= 0 else 128000)
+    if size and size not in GPT2_SIZES:
+        if eos_id >= size:
+            raise UserError(f"eos_id={eos_id} is outside the vocabulary of {size}; lower it")
+        return IdsTokenizer(size, eos_id)
+    try:
+        tokenizer = load_tokenizer("gpt2")
+    except UserError as error:
+        warn(f"samples will be ids, not text: {error}")
+        return IdsTokenizer(50257, 50256)
+    say(f"{corpus.name} names no tokenizer, so its ids are taken to be GPT-2's")
+    return tokenizer

@@ -1,27 +1,16 @@
 """One record of a file as a text, a prompt with its answers, or a chat."""
 
-import datetime
-import decimal
-import json
+from collections import Counter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nanobst.errors import UserError
-from nanobst.ingest import chats
-from nanobst.ingest.fields import (
-    CONTEXT_FIELDS,
-    LABEL_FIELDS,
-    SYSTEM_FIELDS,
-    TOOL_FIELDS,
-    Choice,
-    Record,
-    is_blank,
-    listed,
-    plain,
-)
-from nanobst.ingest.prompt_template import fill
+from nanobst.ingest import chats, fields
+from nanobst.ingest.fields import Choice, Record, as_text, is_blank, listed, plain
 from nanobst.tokenizer.base import EOS
+from nanobst.tokenizer.marks import REASONING_KEYS
+from nanobst.tokenizer.turns import EMPTIED, REASONING
+
+_USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
 
 
 class Example(NamedTuple):
@@ -44,9 +33,9 @@ def example_of(record: Record, choice: Choice) -> Example:
     else:
         example = answered_prompt(record, choice)
     for name, value in record.items():  # the rows that made the choice may have lacked these
-        if plain(name) in TOOL_FIELDS and choice.has_chats and not is_blank(value):
+        if plain(name) in fields.TOOL_FIELDS and choice.has_chats and not is_blank(value):
             example = example._replace(tools=chats.tools_in(value, record[choice.main[0]]))
-        is_label = plain(name) in LABEL_FIELDS and name not in (*choice.prompt, *choice.left_out)
+        is_label = plain(name) in fields.LABEL_FIELDS and name not in (*choice.prompt, *choice.left_out)
         if is_label and choice.heeds_labels and chats.truth(value) is False:
             example = example._replace(unwanted=f"their {name!r} is false, which marks a bad answer")
     return example
@@ -72,51 +61,21 @@ def _turns(record: Record, names: tuple[str, ...]) -> list[chats.Message]:
 
 
 def answered_prompt(record: Record, choice: Choice) -> Example:
-    asks_in_a_list = False
     if choice.template:
-        prompt = fill(choice.template, [record.get(name) for name in choice.prompt], as_text)
+        prompt, lists = fields.fill(choice.template, [record.get(name) for name in choice.prompt]), []
     else:
         names = [
-            name for name in choice.prompt if not (name in choice.optional and is_blank(record.get(name)))
+            name for name in choice.prompt if name not in choice.optional or not is_blank(record.get(name))
         ]
         prompt = "\n\n".join(as_text(needed(record, name), name) for name in names)
-        asks_in_a_list = any(
-            isinstance(record[name], list) for name in names if plain(name) not in CONTEXT_FIELDS
-        )
+        lists = [plain(name) for name in names if isinstance(record[name], list)]
+    asks_in_a_list = any(name not in fields.CONTEXT_FIELDS for name in lists)
     answers = _answers(needed(record, choice.main[0]), choice.main[0], asks_in_a_list)
     if choice.kind == "instructions":
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answers[0]}]
         return chat_example(record, choice, turns)._replace(answers=answers)
     prompt = prompt.removeprefix(EOS)
     return Example(prompt, [answer.removesuffix(EOS) for answer in answers], prompt.rstrip(" "))
-
-
-def as_text(value: Any, name: str) -> str:
-    """Numbers in JSON and CSV arrive as they were spelt. Those of Parquet have no spelling to keep."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float):
-        return np.format_float_positional(value, trim="0") if isinstance(value, float) else json.dumps(value)
-    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
-        return str(value)
-    if isinstance(value, list) and not chats.is_chat(value):
-        return "\n".join(value) if _are_texts(value) else _as_json(value, name)
-    raise UserError(f"{name!r} is not text")
-
-
-def _are_texts(items: list[Any]) -> bool:
-    return set(map(type, items)) == {str}  # a Numeral is no text
-
-
-def _as_json(value: Any, name: str) -> str:
-    """As json.dumps writes it, but with each number as it was spelt."""
-    if isinstance(value, list):
-        return f"[{', '.join(_as_json(item, name) for item in value)}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_as_json(k, name)}: {_as_json(v, name)}' for k, v in value.items())}}}"
-    if value is None or type(value) is str:
-        return json.dumps(value, ensure_ascii=False)
-    return as_text(value, name)
 
 
 def needed(record: Record, name: str) -> Any:
@@ -127,17 +86,14 @@ def needed(record: Record, name: str) -> Any:
 
 def _answers(value: Any, name: str, asks_in_a_list: bool) -> list[str]:
     """A flat list holds several right answers, unless it answers a list, as in sorting."""
-    if isinstance(value, dict) and "text" in value:  # as in SQuAD
+    spans = value if isinstance(value, list) else []
+    if isinstance(value, dict) and "text" in value:  # SQuAD's two forms
         value = value["text"]
-    elif (
-        value
-        and isinstance(value, list)
-        and all(isinstance(one, dict) and "answer_start" in one for one in value)
-    ):
-        value = [needed(one, "text") for one in value]
+    elif spans and all(isinstance(span, dict) and "answer_start" in span for span in spans):
+        value = [needed(span, "text") for span in spans]
     if not isinstance(value, list) or any(isinstance(item, list | dict) for item in value):
         return [as_text(value, name)]
-    if asks_in_a_list and not _are_texts(value):
+    if asks_in_a_list and not fields.are_texts(value):
         return [as_text(value, name)]
     if asks_in_a_list and value[1:] and plain(name) != "answers":
         raise UserError(
@@ -150,13 +106,11 @@ def _answers(value: Any, name: str, asks_in_a_list: bool) -> list[str]:
 
 
 def chat_example(record: Record, choice: Choice, messages: list[chats.Message]) -> Example:
-    for name in choice.optional:
-        if (
-            plain(name) in SYSTEM_FIELDS
-            and not is_blank(record.get(name))
-            and messages[0]["role"] != "system"
-        ):
-            messages = [{"role": "system", "content": as_text(record[name], name)}, *messages]
+    systems = [name for name in choice.optional if plain(name) in fields.SYSTEM_FIELDS]
+    if messages[0]["role"] != "system" and (
+        filled := [name for name in systems if not is_blank(record.get(name))]
+    ):
+        messages = [{"role": "system", "content": as_text(record[filled[0]], filled[0])}, *messages]
     answered = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     if not answered:
         raise UserError("this chat has no turn of the assistant's to learn")
@@ -166,3 +120,41 @@ def chat_example(record: Record, choice: Choice, messages: list[chats.Message]) 
     first = next((n for n in answered if n and messages[n - 1]["role"] == "user"), answered[-1])
     example = Example(texts[last - 1] if last else "", [texts[last]], "\n".join(texts[:first]), messages)
     return example if wanted else example._replace(unwanted="each of their answers has the weight 0")
+
+
+class Omissions:
+    """What of a split's rows does not reach training, counted for the user."""
+
+    def __init__(self, template: str) -> None:
+        self.template, self.rows = template, 0
+        self.left_out: Counter[str] = Counter()  # rows, by the reason
+        self.without_reasoning = 0  # chats that are kept
+        self.keys: set[str] = set()  # of turns
+
+    def admit(self, example: Example, lost: set[str]) -> bool:
+        """Count a row, and say whether to keep it. Its answers may depend on anything that is lost, but reasoning."""
+        self.rows += 1
+        reason = example.unwanted
+        if needed := lost - {REASONING}:
+            what = " or ".join(sorted(needed - {EMPTIED} or needed))
+            fix = "start from a model whose template has one, or write that into the turns' text"
+            reason = f"the chat template has no place for {what}; {fix}"
+        if reason:
+            self.left_out[reason] += 1
+        else:
+            self.without_reasoning += REASONING in lost
+            self.keys.update(*example.messages or ())
+        return not reason
+
+    def lines(self) -> list[str]:
+        lines = [f"{n:,} of {self.rows:,} rows are left out: {why}" for why, n in self.left_out.items()]
+        if n := self.without_reasoning:
+            lines.append(
+                f"{n:,} of {self.rows:,} chats lose reasoning, for which the chat template has no place"
+            )
+        if unread := sorted(key for key in self.keys - _USUAL_KEYS if not self._reads(key)):
+            lines.append(f"the chat template does not read these keys of turns: {listed(unread)}")
+        return lines
+
+    def _reads(self, key: str) -> bool:
+        return any(spelt in self.template for spelt in (f".{key}", f"'{key}'", f'"{key}"'))

@@ -1,13 +1,19 @@
-"""Which fields of a file's rows are its text, its prompts and answers, or its chats."""
+"""Which fields of a file's rows are its text, its prompts and answers, or its chats, and their values as text."""
 
+import datetime
+import decimal
+import functools
+import json
 import re
+import string
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from nanobst.errors import UserError
 from nanobst.ingest.chats import is_chat, truth
-from nanobst.ingest.prompt_template import fields_in
 
 Record = dict[str, Any]
 
@@ -46,9 +52,7 @@ class Choice:
     main: tuple[str, ...]  # the text, or the answer, or the lists of turns
     prompt: tuple[str, ...] = ()  # joined by a blank line, unless there is a template
     template: str = ""
-    optional: tuple[
-        str, ...
-    ] = ()  # a row may lack these: a context, an input, a system prompt, tools, a label
+    optional: tuple[str, ...] = ()  # a row may lack these: a context, a system prompt, tools or a label
     left_out: tuple[str, ...] = ()
     weighed: tuple[str, ...] = ()  # the fields that a guess rests on
 
@@ -96,19 +100,22 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
     for record in sample:
         for name, value in record.items():
             columns.setdefault(name, []).extend([] if is_blank(value) else [value])
-    asked = [_spelt(name, columns) for name in names_in(text_field, columns)]
+    asked = [text_field] if text_field in columns else [name.strip() for name in text_field.split(",")]
+    asked = [_spelt(name, columns) for name in asked if text_field]
     filled = {name: values for name, values in columns.items() if values}
+    puzzles, solutions = (_among(filled, usual) for usual in PUZZLE_FIELDS)
+    if len(asked) > 2:
+        raise UserError(f"text_field={text_field} has too many names; give one, or PROMPT,ANSWER")
     if template:
         choice = _with_template(columns, asked, template, where)
+    elif any(_holds_chats(columns.get(name, [])) for name in asked):
+        choice = Choice("chats", tuple(asked))
     elif asked:
-        are_chats = any(_holds_chats(columns.get(name, [])) for name in asked)
-        choice = Choice("chats", tuple(asked)) if are_chats else named(asked)
+        choice = Choice("rows" if asked[1:] else "text", (asked[-1],), tuple(asked[:-1]))
     elif guess := _guessed(filled or columns, columns):
         choice = guess
-    elif [len(_among(filled, usual)) for usual in PUZZLE_FIELDS] == [1, 1] and not _among(
-        filled, PROMPT_FIELDS
-    ):
-        choice = named([_among(filled, usual)[0] for usual in PUZZLE_FIELDS])
+    elif len(puzzles) == len(solutions) == 1 and not _among(filled, PROMPT_FIELDS):
+        choice = Choice("rows", tuple(solutions), tuple(puzzles))
     else:
         empty = [name for name in columns if name not in filled]
         among = listed(columns) + (f" (empty in the first rows: {listed(empty)})" if empty else "")
@@ -116,24 +123,17 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
             f"{where}: cannot tell what to train on among {among}; pass --text_field=NAME, or "
             "--text_field=PROMPT,ANSWER, or --prompt_template='{FIELD} {OTHER}' with --text_field=ANSWER"
         )
-    if choice.has_chats:
-        choice = replace(
-            choice, optional=(*choice.optional, *_among(columns, (*SYSTEM_FIELDS, *TOOL_FIELDS)))
-        )
-    if choice.heeds_labels:
-        labels = [name for name in _among(columns, LABEL_FIELDS) if name not in choice.used]
-        verdicts = [name for name in labels if None not in map(truth, columns[name])]  # and not classes
-        choice = replace(choice, optional=(*choice.optional, *verdicts))
-    used = set(choice.used)
+    optional = [
+        *choice.optional,
+        *_among(columns, (*SYSTEM_FIELDS, *TOOL_FIELDS) if choice.has_chats else ()),
+    ]
+    for name in _among(columns, LABEL_FIELDS) if choice.heeds_labels else ():
+        if name not in choice.used and None not in map(truth, columns[name]):  # verdicts, and not classes
+            optional.append(name)
+    used = {*choice.used, *optional}
     left_out = tuple(name for name in columns if name not in used)
-    return replace(choice, left_out=left_out, weighed=() if asked or template else (*filled, *choice.used))
-
-
-def names_in(text_field: str, names: Iterable[str]) -> list[str]:
-    asked = [text_field] if text_field in names else [name.strip() for name in text_field.split(",")]
-    if len(asked) > 2:
-        raise UserError(f"text_field={text_field} has too many names; give one, or PROMPT,ANSWER")
-    return asked if text_field else []
+    weighed = () if asked or template else (*filled, *choice.used, *optional)
+    return replace(choice, optional=tuple(optional), left_out=left_out, weighed=weighed)
 
 
 def _spelt(name: str, names: Iterable[str]) -> str:
@@ -205,6 +205,67 @@ def require_no_surprise(record: Record, choice: Choice) -> None:
             raise UserError(f"{name!r} is filled here and in none of the first rows, which choose the fields")
 
 
-def named(names: Sequence[str]) -> Choice:
-    """The text's field, or the prompt's and the answer's."""
-    return Choice("rows" if names[1:] else "text", (names[-1],), tuple(names[:-1]))
+def as_text(value: Any, name: str) -> str:
+    """Numbers in JSON and CSV arrive as they were spelt. Those of Parquet have no spelling to keep."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float):
+        return np.format_float_positional(value, trim="0") if isinstance(value, float) else json.dumps(value)
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    if isinstance(value, list) and not is_chat(value):
+        return "\n".join(value) if are_texts(value) else _as_json(value, name)
+    raise UserError(f"{name!r} is not text")
+
+
+def are_texts(items: list[Any]) -> bool:
+    return set(map(type, items)) == {str}  # a Numeral is no text
+
+
+def _as_json(value: Any, name: str) -> str:
+    """As json.dumps writes it, but with each number as it was spelt."""
+    if isinstance(value, list):
+        return f"[{', '.join(_as_json(item, name) for item in value)}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_as_json(k, name)}: {_as_json(v, name)}' for k, v in value.items())}}}"
+    if value is None or type(value) is str:
+        return json.dumps(value, ensure_ascii=False)
+    return as_text(value, name)
+
+
+@functools.lru_cache(maxsize=8)
+def _template_pieces(template: str) -> list[tuple[str, list[str]]]:
+    """Each literal text, and the path to the value after it, as in {field[0].key}. No code is run."""
+    if "\n" not in template:  # a shell passes \n on as two characters
+        template = template.replace("\\n", "\n")
+    try:
+        parsed = list(string.Formatter().parse(template))
+        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+            raise ValueError("braces take a field's name and nothing else")
+    except ValueError as error:
+        raise UserError(
+            f"prompt_template is not valid ({error}); write a field as {{name}} and a brace as {{{{ or }}}}"
+        ) from None
+    return [(text, re.findall(r"[^.\[\]]+", name or "")) for text, name, _, _ in parsed]
+
+
+def fields_in(template: str) -> list[str]:
+    names = list(dict.fromkeys(path[0] for _, path in _template_pieces(template) if path))
+    if not names:
+        raise UserError("prompt_template names no field; write it as in 'Q: {question} A:'")
+    return names
+
+
+def fill(template: str, values: list[Any]) -> str:
+    """`values` are those of `fields_in(template)`. A list is written with one item on each line."""
+    by_name, written = dict(zip(fields_in(template), values, strict=True)), []
+    for text, path in _template_pieces(template):
+        value: Any = by_name if path else ""
+        for step in path:
+            try:
+                value = value[int(step)] if isinstance(value, list) else value[step]
+            except (ValueError, LookupError, TypeError):
+                raise UserError(f"there is no {'.'.join(path)!r} for prompt_template") from None
+        items = value if isinstance(value, list) else [value]
+        written += [text, "\n".join("" if item is None else as_text(item, ".".join(path)) for item in items)]
+    return "".join(written)

@@ -1,52 +1,77 @@
-"""The files behind a dataset's paths, and what kind they are."""
+"""The files behind a dataset's paths: which of them are data, and which split their names put them in."""
 
 import glob
 import json
+import lzma
 import os
 import re
+import shutil
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from nanobst.data import prepared, token_files
-from nanobst.data.failed_downloads import is_error_page, refuse_failed_download, refuse_pointer
-from nanobst.data.spelling import absolute
-from nanobst.errors import UserError, say
-from nanobst.ingest.archives import unzipped
+from nanobst.atomic import partial_path, publish, remove
+from nanobst.data.dataset_keys import absolute
+from nanobst.data.prepared import SPLITS, is_prepared
+from nanobst.disk_cache import cache_root, digest, locked
+from nanobst.errors import UserError, first_line, say
+from nanobst.ingest import token_files
 from nanobst.ingest.fields import listed
-from nanobst.ingest.raw_file import ROW_SUFFIXES, SAMPLE_ROWS, RawFile, format_of, inspect, suffix
-from nanobst.ingest.split_names import File, by_split, meant_for, split_in_name
-from nanobst.ingest.text_files import check_encoding
+from nanobst.ingest.raw_file import ROW_SUFFIXES, RawFile, format_of, inspect
+from nanobst.ingest.text_files import check_encoding, is_error_page, refuse_failed_download, suffix
+from nanobst.ingest.writing import FILE_NAMES, RawSplits
 
-SAMPLE_ROWS_IN_ALL = 20_000  # so that a start on thousands of files stays quick
+Found = dict[Path, bool]  # each file in order, and whether it was named by itself
+SAMPLE_ROWS, SAMPLE_ROWS_IN_ALL = (
+    1000,
+    20_000,
+)  # the fields are chosen from so many, of one file and of thousands
 _BESIDE_TOKENS = re.compile(r"readme.*|license.*|meta\..*|.*\.(py|json|idx)")
 _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|notice)([.-].*)?"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|croissant)\.json"
 )
 _NOT_ROWS = re.compile(_DOCUMENTATION.pattern + r"|.*\.(md|py|sh|ya?ml|toml|cff|ipynb|png|jpe?g|svg|pdf)")
+_SPLIT_OF = {"train": "train", "training": "train", "test": "test"}
+_SPLIT_OF |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_WEAKER_WORDS = {"eval": "val", "evaluation": "val", "testing": "test"}
+_FILLER = {"of", "part", "shard", "set", "data", "split"}
 
 
-def find_files(paths: Sequence[str]) -> tuple[dict[Path, bool], Counter[str]]:
-    """Each file in order, with whether it was named by itself; and counts of what was passed over."""
-    files: dict[Path, bool] = {}
+def find_files(paths: Sequence[str]) -> tuple[Found, Counter[str]]:
+    """Out of their zip archives and without their READMEs; and counts of what was passed over."""
+    files: Found = {}
     skipped: Counter[str] = Counter()
     for path in map(absolute, paths):
-        literal = os.path.exists(path)
-        matches = [path] if literal else sorted(glob.glob(_any_case_extension(path), recursive=True))
+        is_literal = os.path.exists(path)
+        matches = [path] if is_literal else sorted(glob.glob(_any_case_extension(path), recursive=True))
         if not matches:
             raise UserError(f"nothing matches {path}; check the path")
         for match in map(Path, matches):
-            if match.is_dir():
-                if literal or "**" not in path:  # ** has found the files inside already
-                    files |= dict.fromkeys(_walk(match, skipped, set()), False)
-            elif match.is_file():
-                files[match] = literal
-            elif literal:
+            if match.is_file():
+                files[match] = is_literal
+            elif match.is_dir() and (is_literal or "**" not in path):  # ** has found the files inside already
+                files |= dict.fromkeys(_walk(match, skipped, set()), False)
+            elif is_literal:
                 raise UserError(
                     f"{match} is not a regular file, and data is read more than once; save it first"
                 )
-    return files, skipped
+    if token_files_among(files):
+        return files, skipped
+
+    files, found = _without_documentation(files), Found()
+    only_archives = all(path.suffix.lower() == ".zip" for path in files)
+    for file, named in files.items():
+        if file.suffix.lower() == ".zip" and (named or only_archives):  # else it may be a copy of the rest
+            inside = list(_walk(_unzipped(file), skipped, set()))
+            found |= _without_documentation(dict.fromkeys(inside, named and len(inside) == 1))
+        else:
+            found[file] = named
+    return found, skipped
 
 
 def _any_case_extension(pattern: str) -> str:
@@ -58,61 +83,59 @@ def _any_case_extension(pattern: str) -> str:
 
 def _walk(folder: Path, skipped: Counter[str], seen: set[Path]) -> Iterator[Path]:
     seen.add(folder.resolve())
-    if shards := _saved_by_datasets(folder):
-        yield from shards
-        return
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        # `save_to_disk` lists its files. Any others beside them are caches of the rows, mapped or shuffled.
+        if shards := json.loads((folder / "state.json").read_bytes())["_data_files"]:
+            yield from [folder / Path(shard["filename"]).name for shard in shards]
+            return
     for path in sorted(folder.iterdir(), key=lambda path: os.fsencode(path.name)):
         if path.name.startswith("."):
             skipped["hidden"] += 1
-        elif path.is_dir():
-            walked = path.resolve() in seen or folder.resolve().is_relative_to(path.resolve())  # via a link
-            if not walked and not prepared.is_ours(path):
-                yield from _walk(path, skipped, seen)
         elif path.is_file():
             yield path
-        else:
+        elif not path.is_dir():
             skipped["unreadable"] += 1
+        elif not (
+            is_prepared(path) or path.resolve() in seen or folder.resolve().is_relative_to(path.resolve())
+        ):
+            yield from _walk(path, skipped, seen)  # unless a link has led back
 
 
-def _saved_by_datasets(folder: Path) -> list[Path]:
-    """The files that `save_to_disk` wrote. Any others beside them are caches of the rows, mapped or shuffled."""
-    try:
-        return [
-            folder / Path(file["filename"]).name
-            for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
-        ]
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
+def _unzipped(path: Path) -> Path:
+    """A folder in the cache. It has the archive's name, which may say what split it is."""
+    refuse_failed_download(path)
+    home, stat = cache_root() / "unzipped" / digest(str(path)), path.stat()
+    folder = home / digest(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) / path.name
+    with locked(home):
+        if folder.is_dir():
+            return folder
+        remove(home)  # what an earlier archive of this name held
+        partial_path(folder).mkdir(parents=True)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
+                if (size := sum(member.file_size for member in members)) > shutil.disk_usage(home).free:
+                    raise UserError(
+                        f"{path} unpacks to {size:,} bytes; set NANOBST_CACHE to a disk with that room"
+                    )
+                archive.extractall(partial_path(folder), members)  # which keeps every name inside the folder
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            lzma.LZMAError,
+            EOFError,
+            RuntimeError,
+            ValueError,
+            OSError,
+        ) as error:
+            raise UserError(
+                f"{path} cannot be unpacked ({first_line(error)}); get it again, or unpack it and name the folder"
+            ) from None
+        publish(partial_path(folder), folder)
+    return folder
 
 
-def token_files_among(files: dict[Path, bool]) -> list[Path]:
-    """The token files, if they are what is meant: a stray .bin in a folder of text is only a binary file."""
-    tokens = [path for path in files if path.suffix.lower() in token_files.SUFFIXES]
-    others = [path for path in files if path.suffix.lower() not in token_files.SUFFIXES]
-    if any(map(files.get, tokens)) and any(map(files.get, others)):
-        raise UserError(f"{tokens[0]} has tokens and {others[0]} has text; give each a weight to mix them")
-    only_tokens = all(_BESIDE_TOKENS.fullmatch(path.name.lower()) for path in others)
-    if only_tokens or any(files[path] or split_in_name(path) for path in tokens):
-        return tokens
-    return []
-
-
-def without_wrapping(files: dict[Path, bool], skipped: Counter[str]) -> dict[Path, bool]:
-    """A published dataset's own files: not its README and the like, and out of their zip archives."""
-    data = _without_documentation(files)
-    only_archives = all(path.suffix.lower() == ".zip" for path in data)
-    found: dict[Path, bool] = {}
-    for path, named in data.items():
-        if path.suffix.lower() == ".zip" and (named or only_archives):  # else it may be a copy of the rest
-            refuse_failed_download(path)
-            inside = list(_walk(unzipped(path), skipped, set()))
-            found |= _without_documentation(dict.fromkeys(inside, named and len(inside) == 1))
-        else:
-            found[path] = named
-    return found
-
-
-def _without_documentation(files: dict[Path, bool]) -> dict[Path, bool]:
+def _without_documentation(files: Found) -> Found:
     """It is left out beside rows or named splits. Among plain documents, a README is one more."""
 
     def other_than(names: re.Pattern[str]) -> list[Path]:
@@ -121,7 +144,9 @@ def _without_documentation(files: dict[Path, bool]) -> dict[Path, bool]:
     data, texts = other_than(_NOT_ROWS), other_than(_DOCUMENTATION)
     # A table or a package.json among many notes or programs does not make the folder a dataset of rows.
     are_few = sum(path.suffix in (".md", ".py") for path in set(texts) - set(data)) <= max(len(data), 5)
-    are_rows = all(suffix(path) in ROW_SUFFIXES for path in data) and any(map(_may_hold_rows, data))
+    are_rows = all(suffix(path) in ROW_SUFFIXES for path in data) and any(
+        suffix(path) != ".json" or format_of(path, "") for path in data
+    )
     are_splits = all(map(split_in_name, data)) and "train" in map(split_in_name, data)
     if not (are_few and (are_rows or are_splits)):
         data = texts if texts and len(by_split(texts)) > 1 else list(files)
@@ -130,66 +155,92 @@ def _without_documentation(files: dict[Path, bool]) -> dict[Path, bool]:
     return {path: files[path] for path in data}
 
 
-def _may_hold_rows(path: Path) -> bool:
-    return suffix(path) != ".json" or format_of(path, "") is not None
+def token_files_among(files: Found) -> list[Path]:
+    """The token files, if they are what is meant: a stray .bin in a folder of text is only a binary file."""
+    tokens = [path for path in files if path.suffix.lower() in token_files.SUFFIXES]
+    others = [path for path in files if path.suffix.lower() not in token_files.SUFFIXES]
+    if any(map(files.get, tokens)) and any(map(files.get, others)):
+        raise UserError(f"{tokens[0]} has tokens and {others[0]} has text; give each a weight to mix them")
+    only_tokens = all(_BESIDE_TOKENS.fullmatch(path.name.lower()) for path in others)
+    return tokens if only_tokens or any(files[path] or split_in_name(path) for path in tokens) else []
 
 
-def _is_stray_error_page(path: Path, named: bool) -> bool:
-    """One among scraped texts is passed over. In place of rows, or of a file that was named, it is refused."""
-    refuse_pointer(path)
-    if suffix(path) in (".html", ".htm", ".xhtml", ".xml"):
-        return False
-    is_packed = suffix(path) != path.suffix.lower()
-    may_be_a_page = not (is_packed or suffix(path) in ROW_SUFFIXES)
-    if named or split_in_name(path) or not (may_be_a_page or suffix(path) == ".json"):
-        refuse_failed_download(path, may_be_a_page)
-    return is_error_page(path, may_be_a_page)
-
-
-def grouped(files: list[File], role: str) -> dict[str, list[File]]:
-    """`role` is the split whose key named these files, or "whole" to take no notice of splits."""
-    if role == "train":
-        return by_split(files)
-    return {"train": files if role == "whole" else meant_for(role, files)}
-
-
-def raw_files(
-    files: dict[Path, bool],
-    skipped: Counter[str],
-    text_field: str,
-    encoding: str,
-    paths: list[str],
-    prompt_template: str = "",
-) -> list[RawFile]:
-    check_encoding(encoding)
-    found, sample_rows = [], min(max(SAMPLE_ROWS_IN_ALL // max(len(files), 1), 20), SAMPLE_ROWS)
+def raw_files(files: Found, skipped: Counter[str], where: str, keys: Any, role: str) -> RawSplits:
+    """Those that hold text, as `by_split` groups them. `keys` has text_field, prompt_template and encoding."""
+    check_encoding(keys.encoding)
+    found: dict[Path, RawFile] = {}
+    sample_rows = min(max(SAMPLE_ROWS_IN_ALL // max(len(files), 1), 20), SAMPLE_ROWS)
     for path, named in files.items():
-        if not named and path.name in prepared.FILE_NAMES and prepared.is_ours(path.parent):
+        kind = suffix(path)
+        if not named and path.name in FILE_NAMES and is_prepared(path.parent):
             continue
-        if _is_stray_error_page(path, named):
-            skipped["error page"] += 1
-            continue
-        file = inspect(path, text_field, encoding, prompt_template, sample_rows)
-        is_json = suffix(path) == ".json"
-        if file is None and named and is_json:
-            raise UserError(f"{path} is not a list of rows; start it with [, or write one JSON object a line")
-        if file is None and named and suffix(path) in (".xlsx", ".xls", ".ods", ".numbers"):
+        may_be_a_page = kind == path.suffix.lower() and kind not in ROW_SUFFIXES
+        if is_error_page(path, may_be_a_page) and kind not in (".html", ".htm", ".xhtml", ".xml"):
+            if named or split_in_name(path) or not (may_be_a_page or kind == ".json"):
+                refuse_failed_download(path)
+            skipped["error page"] += 1  # one among scraped texts
+        elif file := inspect(path, keys.text_field, keys.encoding, keys.prompt_template, sample_rows):
+            if file.choice or (file.format in ("plain", "graphs") and path.stat().st_size):
+                found[path] = file
+            else:
+                skipped["empty"] += 1
+        elif not named:
+            skipped["non-row JSON" if kind == ".json" else "binary"] += 1
+        elif kind in (".xlsx", ".xls", ".ods", ".numbers"):
             raise UserError(f"{path} is a spreadsheet's binary file; save the sheet as CSV")
-        if file is None and named:
+        elif kind == ".json":
+            raise UserError(f"{path} is not a list of rows; start it with [, or write one JSON object a line")
+        else:
             raise UserError(
                 f"{path} is binary or has NUL bytes; unpack it, save it as UTF-8 or pass --encoding"
             )
-        if file is None:
-            skipped["non-row JSON" if is_json else "binary"] += 1
-        elif file.fields or ((file.format == "plain" or file.line_format) and path.stat().st_size):
-            found.append(file)
-        else:
-            skipped["empty"] += 1
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(skipped.items()))
     if not found:
-        raise UserError(f"there is no text in {paths[0]}{counts and f' (files: {counts})'}; check the path")
-    if (text_field or prompt_template) and not any(file.fields for file in found):  # as in a mixture
-        say(f"{paths[0]} has no fields to choose from, so all of it is read")
+        raise UserError(f"there is no text in {where}{counts and f' (files: {counts})'}; check the path")
+    if (keys.text_field or keys.prompt_template) and not any(file.choice for file in found.values()):
+        say(f"{where} has no fields to choose from, so all of it is read")  # as in a mixture
     if counts:
-        say(f"skipped files in {paths[0]}: {counts}")
-    return found
+        say(f"skipped files in {where}: {counts}")
+    return {split: [found[path] for path in paths] for split, paths in by_split(list(found), role).items()}
+
+
+def split_in_name(path: Path, words: dict[str, str] = _SPLIT_OF) -> str | None:
+    """`val` for valid.jsonl or fineweb_val_000000.bin."""
+    named = {words[word] for word in re.findall("[a-z]+", path.name.lower()) if word in words}
+    return named.pop() if len(named) == 1 else None
+
+
+def by_split(paths: list[Path], role: str = "train") -> dict[str, list[Path]]:
+    """`role` is the split whose key named these files, or "whole". But for "train", all that count are `train`."""
+    # A folder that holds them all tells none apart. Any other outranks the names inside it: train/test_cases.txt.
+    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))
+    own = [path.parts[shared:] for path in paths]
+    names = [_split_in(parts[0]) or _bare_split(parts[1:-1]) or _split_in(parts[-1]) for parts in own]
+    if role != "train":  # of a set of named splits, only the one that is meant
+        meant = (role, "val") if "train" in names else (role,) if all(names) else ()
+        wanted = next((split for split in meant if split in names and role != "whole"), None)
+        return {"train": [path for path, name in zip(paths, names, strict=True) if wanted in (None, name)]}
+    if "train" not in names or 2 * names.count(None) > len(names):  # then the_test.txt is only a title
+        names = [_bare_split(parts) for parts in own]
+        if "train" not in names:  # test/ or test.py alone is as likely to be part of a body of code
+            suffixes = (*ROW_SUFFIXES, *token_files.SUFFIXES, ".txt")
+            names = [_bare_split(parts[:1]) if suffix(Path(parts[0])) in suffixes else None for parts in own]
+    if not {None, "train"} & set(names):
+        return {"train": paths}
+    splits = {
+        s: [path for path, name in zip(paths, names, strict=True) if (name or "train") == s] for s in SPLITS
+    }
+    return {split: files for split, files in splits.items() if files}
+
+
+def _split_in(name: str) -> str | None:
+    return split_in_name(Path(name)) or split_in_name(Path(name), _WEAKER_WORDS)
+
+
+def _bare_split(parts: tuple[str, ...]) -> str | None:
+    """The split, if a file or folder is named for it and for nothing else."""
+    for part in parts:
+        words = set(re.findall("[a-z]+", part.lower().partition(".")[0])) - _FILLER
+        if len(words) == 1 and (split := _split_in(words.pop())):
+            return split
+    return None

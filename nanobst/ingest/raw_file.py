@@ -1,33 +1,28 @@
-"""What kind of file a path is, and the records of JSON, Parquet, Arrow and CSV files."""
+"""A raw file: what kind it is, and its records, examples or documents. Memory does not grow with its size."""
 
 import itertools
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from nanobst.data.describing import on_one_line
-from nanobst.errors import UserError, say
-from nanobst.ingest import parquet, quoting, tables
+from nanobst.errors import UserError
+from nanobst.ingest import fields, tables
 from nanobst.ingest.chats import Numeral, is_chat
-from nanobst.ingest.fields import Choice, Record, choose, plain
-from nanobst.ingest.prompt_template import fields_in
-from nanobst.ingest.text_files import BLOCK_BYTES, OnRead, head, numbered_lines, text_blocks
-from nanobst.tasks.line_format import LineFormat
-from nanobst.tasks.task import LINE_FORMATS, line_format_of
+from nanobst.ingest.examples import Example, example_of, text_of
+from nanobst.ingest.fields import Choice, Record
+from nanobst.ingest.text_files import BLOCK_BYTES, all_lines, head, suffix, text_blocks
+from nanobst.tasks.stargraph import LINES
+from nanobst.tokenizer.base import EOS
 
-Format = str  # plain, jsonl, array, parquet (or Arrow), table, or the layout of a task's LineFormat
-DataLayout = str  # text, rows, or the layout of a task's LineFormat
-
-ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *parquet.SUFFIXES, ".zip")
-MAX_ARRAY_CHARS = 1 << 28
-SAMPLE_ROWS = 1000  # the fields are chosen from this many
-SAMPLE_BYTES = 1 << 24
-MAX_READINGS = 4  # sets of fields that are described to the user
+ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *tables.ARROW_SUFFIXES, ".zip")
+MAX_ARRAY_MIB = 256
+SAMPLE_CHARS = 1 << 24  # of the rows from which the fields are chosen
+PIECE_CHARS = BLOCK_BYTES
+Taken = TypeVar("Taken")
 _CONSTANTS = {name: Numeral(name) for name in ("Infinity", "-Infinity")}  # NaN is how pandas writes no value
 # A tab typed inside a string is a tab, and numbers keep their spelling.
 _DECODER = json.JSONDecoder(
@@ -38,118 +33,71 @@ _DECODER = json.JSONDecoder(
 @dataclass(frozen=True)
 class RawFile:
     path: Path
-    format: Format
+    format: str  # plain, graphs, jsonl, array, table, or parquet, which stands for Arrow too
     encoding: str = ""
-    fields: tuple[str, ...] = ()  # those of a record that are read
-    choice: Choice | None = None  # what they are; if None, the text, or a prompt and its answer
     dialect: tables.Dialect | None = None
+    choice: Choice | None = None  # what to take from its records, if it has any
 
     @property
-    def line_format(self) -> LineFormat | None:
-        return line_format_of(self.format)
-
-    @property
-    def layout(self) -> DataLayout:
-        has_rows = self.choice.kind != "text" if self.choice else len(self.fields) == 2
-        return self.format if self.line_format else "rows" if has_rows else "text"
+    def layout(self) -> str:
+        if self.choice:
+            return "text" if self.choice.kind == "text" else "rows"
+        return "graphs" if self.format == "graphs" else "text"
 
     @property
     def has_chats(self) -> bool:
         return self.choice is not None and self.choice.has_chats
 
     def __str__(self) -> str:
-        return f"one {self.line_format.noun} a line" if self.line_format else str(self.choice or "plain text")
+        return "one star graph a line" if self.format == "graphs" else str(self.choice or "plain text")
 
 
-def common_layout(files: Iterable[RawFile]) -> DataLayout:
+def common_layout(files: Iterable[RawFile]) -> str:
     found = {file.layout: file.path for file in files}
     if len(found) > 1:
-        kinds = {"text": "running text", "rows": "prompt/answer rows"}
-        kinds |= {lines.layout: f"{lines.noun}s" for lines in LINE_FORMATS}
+        kinds = {"text": "running text", "rows": "prompt/answer rows", "graphs": "star graphs"}
         listed = " and ".join(f"{path} has {kinds[layout]}" for layout, path in found.items())
         raise UserError(f"{listed}; pick one kind with a glob such as '*.jsonl', or give each a weight")
     return next(iter(found))
 
 
-def suffix(path: Path) -> str:
-    """The extension in lower case, under that of any compression."""
-    return Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
-
-
-def inspect(
-    path: Path,
-    text_field: str = "",
-    encoding: str = "",
-    prompt_template: str = "",
-    sample_rows: int = SAMPLE_ROWS,
-) -> RawFile | None:
+def inspect(path: Path, text_field: str, encoding: str, template: str, sample_rows: int) -> RawFile | None:
     """How to read a file. None if it holds no text: it is binary, or JSON that is not a list of rows."""
-    asked = [*filter(None, text_field.split(",")), *(fields_in(prompt_template) if prompt_template else ())]
-    found = format_of(path, encoding, asked)
-    if found is None:
+    asked = [*filter(None, text_field.split(",")), *(fields.fields_in(template) if template else ())]
+    kind = format_of(path, encoding, asked)
+    if kind is None:
         return None
-    file = RawFile(path, found, encoding)
-    if found == "plain" or file.line_format:
-        return file
-    if found == "table":
-        file = with_dialect(file, asked)
-    sample = first_records(file, sample_rows)
-    if not sample:
-        return file
-    if found == "table":
-        tables.require_known_column(path, sample[0], [*asked, text_field])
-    choice = choose(sample, text_field, prompt_template, str(path))
-    name = choice.main[0]
-    if found == "table" and not text_field and (choice.kind == "text" or not tables.is_a_name(name)):
-        below = [record.get(name, "") for record in sample]
-        tables.check_header(path, name, "add a row that names the columns, or pass --text_field", below)
-    return replace(file, fields=choice.used, choice=choice)
+    file = RawFile(
+        path, kind, encoding, tables.find_dialect(path, encoding, asked) if kind == "table" else None
+    )
+    sample, size = [], 0
+    for _, record in () if kind in ("plain", "graphs") else itertools.islice(records_in(file), sample_rows):
+        sample.append(record)
+        if (size := size + len(str(record))) > SAMPLE_CHARS:
+            break
+    if sample and kind == "table":
+        tables.require_header(path, sample, [*asked, text_field])
+    return replace(file, choice=fields.choose(sample, text_field, template, str(path))) if sample else file
 
 
-def with_dialect(table: RawFile, asked: list[str]) -> RawFile:
-    """`asked` are names that the header is expected to have."""
-    path, encoding = table.path, table.encoding
-    dialect = tables.find_dialect(path, encoding, asked, suffix(path) != ".csv")
-    if dialect.header:
-        say(f"{path}: rows above the header are passed over ({dialect.header})")
-    return replace(table, dialect=quoting.with_quoting(path, encoding, dialect))
-
-
-def first_records(file: RawFile, count: int) -> list[Record]:
-    read: list[int] = []
-    records: Any = records_in(file, read.append)
-    sample = []
-    with closing(records):
-        for _, record in itertools.islice(records, count):
-            sample.append(record)
-            if file.format != "array" and sum(read) > SAMPLE_BYTES:
-                break
-    return sample
-
-
-def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> Format | None:
+def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> str | None:
     """A file that starts with the fields that were `asked` for has rows, whatever its name."""
-    if suffix(path) in parquet.SUFFIXES:
+    if suffix(path) in tables.ARROW_SUFFIXES:
         return "parquet"
-    start = head(path, encoding)
-    if start is None:
+    if (start := head(path, encoding)) is None:
         return None
     lines = [line for line in map(str.strip, start.lstrip().split("\n", 8)[:8]) if line] or [""]
     if suffix(path) in (".json", ".jsonl", ".ndjson"):
-        if _starts_a_chat(lines[0]):
+        if re.match(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"', lines[0]):  # a bare list of turns
             return "jsonl"
-        if re.match(r'\s*\[\s*[{"]', start) and (suffix(path) == ".json" or "{" in start[:80]):
+        if re.match(r'\s*\[\s*([{"]|\[\s*\{)', start) and (suffix(path) == ".json" or "{" in start[:80]):
             return "array"
-        if re.match(r"\s*\[\s*\[\s*\{", start):
-            return "array"
-        is_object = re.match(r'\{\s*"', lines[0])
-        return None if suffix(path) == ".json" and not is_object else "jsonl"
-    if asked and re.match(r'\s*\[\s*\{\s*"', start) and f'"{plain(asked[0])}"' in start.lower():
+        return "jsonl" if suffix(path) != ".json" or re.match(r'\{\s*"', lines[0]) else None
+    if asked and re.match(r'\s*\[\s*\{\s*"', start) and f'"{fields.plain(asked[0])}"' in start.lower():
         return "array"
-    for line_format in LINE_FORMATS:
-        parsed = [bool(line_format.parse(line)) for line in lines]
-        if parsed[0] or 2 * sum(parsed) >= len(lines):
-            return line_format.layout
+    are_graphs = [bool(LINES.parse(line)) for line in lines]
+    if are_graphs[0] or 2 * sum(are_graphs) >= len(lines):
+        return "graphs"
     if suffix(path) in tables.SUFFIXES or tables.starts_with_a_header(lines[0], asked):
         return "table"
     with suppress(ValueError, RecursionError):
@@ -158,18 +106,24 @@ def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> Format | 
     return "plain"
 
 
-def _starts_a_chat(line: str) -> bool:
-    """Whether a line, which may be cut off, starts a bare list of turns."""
-    return bool(re.match(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"', line))
+def with_dialect(table: RawFile, asked: list[str]) -> RawFile:  # goes once prompt_files.py has switched
+    return replace(table, dialect=tables.find_dialect(table.path, table.encoding, asked))
 
 
-def records_in(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Record]]:
+def records_in(file: RawFile, _progress: Any = None) -> Iterator[tuple[str, Record]]:
     """(where, record). A bare string stands for {"text": string}, and a bare chat for {"messages": chat}."""
+    records: Iterable[tuple[str, Any]]
     if file.dialect:
-        yield from tables.table_rows(file.path, file.encoding, file.dialect, progress)
-        return
-    read = {"jsonl": _json_lines, "array": _json_array, "parquet": _parquet_rows}[file.format]
-    for where, record in read(file, progress):
+        records = tables.table_rows(file.path, file.encoding, file.dialect)
+    elif file.format == "jsonl":
+        records = ((f"line {number}", _parse(line, file, number)) for number, line in _filled_lines(file))
+    else:
+        columns = file.choice.used if file.choice else ()
+        rows = (
+            _array(file) if file.format == "array" else tables.arrow_rows(file.path, columns, _DECODER.decode)
+        )
+        records = ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    for where, record in records:
         if isinstance(record, list) and is_chat(record):
             record = {"messages": record}
         if not isinstance(record, dict | str):
@@ -179,26 +133,17 @@ def records_in(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Record]]:
         yield where, {"text": record} if isinstance(record, str) else record
 
 
-def _json_lines(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
-    for number, line in numbered_lines(file.path, file.encoding, progress):
-        yield f"line {number}", _parse(line, file, number)
+def _filled_lines(file: RawFile) -> Iterator[tuple[int, str]]:
+    lines = enumerate(map(str.strip, all_lines(file.path, file.encoding)), 1)
+    return ((number, line) for number, line in lines if line)
 
 
-def _json_array(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
-    blocks = []
-    for block in text_blocks(file.path, file.encoding, progress):
-        blocks.append(block)
-        if len(blocks) * BLOCK_BYTES > MAX_ARRAY_CHARS:
-            raise UserError(f"{file.path} is one JSON array of over 256 MiB; save it as JSON Lines")
-    for number, record in enumerate(_parse("".join(blocks), file, 1), 1):
-        yield f"row {number}", record
-
-
-def _parquet_rows(file: RawFile, progress: OnRead) -> Iterator[tuple[str, Any]]:
-    rows = parquet.rows(file.path, file.fields, _DECODER.decode)
-    for number, row in enumerate(rows, 1):
-        yield f"row {number}", row
-    progress(file.path.stat().st_size)
+def _array(file: RawFile) -> list[Any]:
+    blocks = text_blocks(file.path, file.encoding)
+    text = "".join(itertools.islice(blocks, (MAX_ARRAY_MIB << 20) // BLOCK_BYTES))
+    if any(blocks):
+        raise UserError(f"{file.path} is one JSON array of over {MAX_ARRAY_MIB} MiB; save it as JSON Lines")
+    return _parse(text, file, 1)
 
 
 def _parse(text: str, file: RawFile, line: int) -> Any:
@@ -213,19 +158,95 @@ def _parse(text: str, file: RawFile, line: int) -> Any:
         raise UserError(f"{file.path}, line {line}: bad JSON ({cause}); {fix}") from None
 
 
-def how_files_are_read(files: Mapping[str, list[RawFile]]) -> list[str]:
-    readings: dict[str, list[str]] = {}
-    for file in itertools.chain(*files.values()):
-        readings.setdefault(str(file), []).append(file.path.name)
-    lines = [f"{_some(names)}: {reading}" for reading, names in readings.items()]
-    if len(lines) > MAX_READINGS:
-        lines[MAX_READINGS:] = [f"and {len(lines) - MAX_READINGS} more sets of fields"]
-    if len(files) > 1:
-        root = os.path.commonpath([file.path.parent for own in files.values() for file in own])
-        names = {split: [str(file.path.relative_to(root)) for file in own] for split, own in files.items()}
-        lines.append("; ".join(f"{split} is {_some(own)}" for split, own in names.items()))
-    return lines
+def _from_each_record(file: RawFile, take: Callable[[Record, Choice], Taken]) -> Iterator[Taken]:
+    assert file.choice
+    for where, record in records_in(file):
+        try:
+            taken = take(record, file.choice)
+            fields.require_no_surprise(record, file.choice)
+        except (UserError, RecursionError, ValueError) as error:  # JSON may be too deep, or a number too long
+            raise UserError(f"{file.path}, {where}: {error}; fix the row, or pass --text_field") from None
+        yield taken
 
 
-def _some(names: list[str]) -> str:
-    return on_one_line(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+def examples_in(file: RawFile) -> Iterator[Example]:
+    if file.choice:
+        yield from _from_each_record(file, example_of)
+        return
+    for number, line in _filled_lines(file):
+        if not (graph := LINES.parse(line)):
+            raise UserError(
+                f"{file.path}, line {number}: this is not a star graph; write it as {LINES.example}"
+            )
+        yield Example(graph[0], [graph[1]], LINES.key(graph[0]))
+
+
+class Documents:
+    """Chunks of text that add up to EOS + document for each document, cut where tokenizers cut anyway."""
+
+    def __init__(self, files: Sequence[RawFile]) -> None:
+        self.files = files
+        self.single_text = len(files) == 1 and files[0].format == "plain"  # until a marker turns up
+
+    def __iter__(self) -> Iterator[str]:
+        chunk: list[str] = []
+        length = 0
+        for file in self.files:
+            for piece in self._plain(file) if file.format == "plain" else self._from_records(file):
+                if length >= PIECE_CHARS:
+                    yield "".join(chunk)
+                    chunk, length = [], 0
+                chunk.append(piece)
+                length += len(piece)
+        if chunk:
+            yield "".join(chunk)
+
+    def _from_records(self, file: RawFile) -> Iterator[str]:
+        for whole in _from_each_record(file, text_of):
+            for text in whole.split(EOS):
+                if text and not text.isspace():
+                    start, text = 0, EOS + text
+                    while len(text) - start > 2 * PIECE_CHARS:
+                        cut = start + _safe_cut(text[start : start + 2 * PIECE_CHARS])
+                        yield text[start:cut]
+                        start = cut
+                    yield text[start:]
+
+    def _plain(self, file: RawFile) -> Iterator[str]:
+        """Blank lines at a document's edges belong to the file's layout, and are dropped."""
+        pending, begun = "", False  # text not yet given out, and whether its document has begun
+
+        def piece(text: str, end: str = "") -> list[str]:
+            return [text + end] if begun else [EOS + _from_first_line(text) + end] if text.strip() else []
+
+        for block in text_blocks(file.path, file.encoding):
+            *finished, pending = (pending + block).split(EOS)
+            for text in finished:
+                yield from piece(_to_last_line(text))
+                begun = self.single_text = False
+            if len(pending) > PIECE_CHARS:
+                cut = _safe_cut(pending)
+                given = piece(pending[:cut])
+                yield from given
+                pending, begun = pending[cut:], begun or bool(given)
+        yield from piece(_to_last_line(pending), end="\n" if self.single_text else "")
+
+
+def _from_first_line(text: str) -> str:
+    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
+
+
+def _to_last_line(text: str) -> str:
+    end = text.find("\n", len(text.rstrip()))
+    return text if end < 0 else text[:end]
+
+
+_BOUNDARIES = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\w)", re.DOTALL))
+
+
+def _safe_cut(text: str) -> int:
+    """A late place that no token or marker spans: before a word's space, else after a lone line end."""
+    for boundary in _BOUNDARIES:
+        if match := boundary.match(text, len(text) // 2):
+            return match.end()
+    return len(text[: -len(EOS)].rstrip()) or len(text) - len(EOS)

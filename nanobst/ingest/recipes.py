@@ -1,52 +1,51 @@
 """The named datasets under data/, and the command line that their scripts share with data/prepare.py."""
 
 import argparse
+import fnmatch
+import hashlib
 import os
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from nanobst.atomic import PARTIAL, publish, remove
-from nanobst.data import describing, prepared
-from nanobst.data.sides import Shares
-from nanobst.data.spelling import parse
-from nanobst.data.token_files import id_type, open_token_file
-from nanobst.disk_cache import cache_root, locked
-from nanobst.errors import UserError, say
-from nanobst.ingest import finding, tokenizing
-from nanobst.ingest.downloads import Remote, download, hub_files
-from nanobst.ingest.raw_file import RawFile, common_layout, how_files_are_read
-from nanobst.ingest.split_names import meant_for, split_in_name
-from nanobst.paths import checkout_root
-from nanobst.tasks import task
+import torch
 
-SHAKESPEARE = Remote(
-    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
-    size=1_115_394,
-    sha256="86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
-)
+from nanobst.atomic import PARTIAL, publish, remove
+from nanobst.data import prepared
+from nanobst.data.dataset_keys import parse
+from nanobst.data.holdout import Fractions
+from nanobst.disk_cache import cache_root, locked
+from nanobst.errors import UserError, first_line, require, say
+from nanobst.ingest import finding, writing
+from nanobst.ingest.finding import split_in_name
+from nanobst.ingest.raw_file import common_layout
+from nanobst.ingest.token_files import id_type, open_token_file
+from nanobst.paths import checkout_root
+from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.kinds import StarGraphTokenizer, load_tokenizer
+from nanobst.tokenizer.vocabularies import is_made_from_text
+
+SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 
 
 @dataclass(frozen=True)
 class Recipe:
     tokenizer: str
-    remotes: Callable[[], list[Remote]]
+    repository: str = ""  # on the Hugging Face hub; with none it is Tiny Shakespeare, prepared on first use
+    pattern: str = ""  # of the repository's files
     val_fraction: float = 0.1  # unless a file's name says that it is for validation
-    small: bool = False  # prepares itself on first use
     test_fraction: float = 0.0
 
 
 RECIPES = {
-    "shakespeare_char": Recipe("char", lambda: [SHAKESPEARE], small=True),
-    "shakespeare_suite": Recipe("char", lambda: [SHAKESPEARE], 0.05, small=True, test_fraction=0.05),
-    "shakespeare": Recipe("gpt2", lambda: [SHAKESPEARE], small=True),
-    "tinystories": Recipe("bpe:1000", lambda: hub_files("roneneldan/TinyStories", "", "TinyStories-*.txt")),
-    "openwebtext": Recipe(
-        "gpt2", lambda: hub_files("Skylion007/openwebtext", "plain_text", "*.parquet"), 5e-4
-    ),
-    "fineweb": Recipe("gpt2", lambda: hub_files("kjj0/fineweb10B-gpt2", "", "fineweb_*.bin"), 1e-3),
+    "shakespeare_char": Recipe("char"),
+    "shakespeare_suite": Recipe("char", val_fraction=0.05, test_fraction=0.05),
+    "shakespeare": Recipe("gpt2"),
+    "tinystories": Recipe("bpe:1000", "roneneldan/TinyStories", "TinyStories-*.txt"),
+    "openwebtext": Recipe("gpt2", "Skylion007/openwebtext", "plain_text/*.parquet", val_fraction=5e-4),
+    "fineweb": Recipe("gpt2", "kjj0/fineweb10B-gpt2", "fineweb_*.bin", val_fraction=1e-3),
 }
 
 
@@ -62,11 +61,6 @@ def default_folder(name: str) -> Path:
     return cache_root() / "data" / name if installed or not os.access(beside, os.W_OK) else beside
 
 
-def command(name: str) -> str:
-    script = checkout_root() / "data" / name / "prepare.py"
-    return f"python {script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script}"
-
-
 def text_parser(
     description: str | None, tokenizer: str = "char", val_fraction: float = 0.1, test_fraction: float = 0.0
 ) -> PrepareParser:
@@ -80,8 +74,7 @@ def text_parser(
     add("--text_field", default="", help="the field with the text or the chats, or PROMPT,ANSWER")
     add("--prompt_template", default="", help="makes each row's prompt, as in '{context} Q: {question} A:'")
     add("--encoding", default="", help="of files that are neither UTF-8 nor marked by a BOM")
-    for name, default, meaning in (option for lines in task.LINE_FORMATS for option in lines.options):
-        add(f"--{name}", type=int, default=default, help=f"{meaning} ({default})")
+    add("--stargraph_max_nodes", type=int, default=50, help="node labels in star-graph files (50)")
     add("--overwrite", action="store_true", help="replace token files that another tool made")
     return parser
 
@@ -96,35 +89,32 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
         )
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; --out takes a folder")
-    foreign = [name for name in prepared.FILE_NAMES if (out / name).exists() and not prepared.is_ours(out)]
+    foreign = [name for name in writing.FILE_NAMES if (out / name).exists() and not prepared.is_prepared(out)]
     if foreign and not options.overwrite:
         raise UserError(
             f"{out / foreign[0]} was not made by nanoBST; choose another --out, or pass --overwrite"
         )
 
-    def raw(paths: list[str]) -> list[RawFile]:
-        files, skipped = finding.find_files(paths)
-        files = finding.without_wrapping(files, skipped)
-        return finding.raw_files(
-            files, skipped, options.text_field, options.encoding, paths, options.prompt_template
-        )
+    def raw(paths: list[str], role: str) -> writing.RawSplits:
+        return finding.raw_files(*finding.find_files(paths), paths[0], options, role)
 
-    files = finding.grouped(raw(paths), "train")
+    files = raw(paths, "train")
     for split, value in ("val", options.val_dataset), ("test", options.test_dataset):
         if value:
-            files[split] = meant_for(split, raw([path for paths, _ in parse(value) for path in paths]))
-    everything = [file for split in files.values() for file in split]
-    for line in how_files_are_read(files):
-        say(line)
-    common_layout(everything)  # refuses a mix of kinds before any slow work
-    if lines := everything[0].line_format:
-        tokenizer = lines.tokenizer(options)
+            files[split] = raw([path for paths, _ in parse(value) for path in paths], split)["train"]
+    everything = [file for own in files.values() for file in own]
+    say("\n".join(writing.how_files_are_read(files)))
+    tokenizer: Tokenizer
+    if common_layout(everything) == "graphs":
+        tokenizer = StarGraphTokenizer(options.stargraph_max_nodes)
+    elif is_made_from_text(options.tokenizer):
+        tokenizer = writing.learn_tokenizer(options.tokenizer, everything)
     else:
-        tokenizer = tokenizing.make_tokenizer(options.tokenizer, everything)
+        tokenizer = load_tokenizer(options.tokenizer)
     with locked(out / "meta.json"):
-        tokenizing.prepare(files, out, tokenizer, Shares(val, test).unless_in(files))
+        writing.prepare(files, out, tokenizer, Fractions(val, test).unless_in(files))
     meta = prepared.read_meta(out)
-    for line in describing.what_preparing_found(meta):
+    for line in prepared.omissions(meta):
         say(line)
     counts = ", ".join(f"{split} {facts['tokens']:,}" for split, facts in meta["splits"].items())
     say(f"{out}: tokens in {counts}; vocabulary {tokenizer.vocab_size:,}")
@@ -139,9 +129,7 @@ def run_recipe(name: str, argv: list[str], description: str | None = None) -> No
     options = parser.parse_args(argv)
     out = options.out.expanduser()
     with locked(out / "download"):
-        paths = options.input or [
-            str(download(r, out / ".downloads")) for r in _remotes(recipe, options.shards)
-        ]
+        paths = options.input or _download(recipe, out / ".downloads", options.shards)
         if shards := finding.token_files_among(finding.find_files(paths)[0]):
             if options.tokenizer != recipe.tokenizer:
                 raise UserError(f"these files hold {recipe.tokenizer} tokens already; drop --tokenizer")
@@ -150,10 +138,45 @@ def run_recipe(name: str, argv: list[str], description: str | None = None) -> No
             prepare_paths(paths, out, options)
 
 
-def _remotes(recipe: Recipe, shards: int) -> list[Remote]:
-    remotes = recipe.remotes()
-    held_out = [remote for remote in remotes if split_in_name(Path(remote.name)) == "val"]
-    return [remote for remote in remotes if remote not in held_out][: max(shards, 0) or None] + held_out
+def _download(recipe: Recipe, folder: Path, shards: int) -> list[str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        if recipe.repository:
+            return _from_the_hub(recipe, folder, shards)
+        if not (path := folder / "input.txt").exists():
+            say(f"downloading {SHAKESPEARE_URL}")
+            torch.hub.download_url_to_file(SHAKESPEARE_URL, str(path), SHAKESPEARE_SHA256, progress=False)
+        return [str(path)]
+    except Exception as error:  # the hub's HTTP client differs between its versions, and so do the errors
+        first = error.__cause__ or error  # the hub's library words most failures alike
+        status = getattr(getattr(first, "response", None), "status_code", None)
+        cause = f"HTTP Error {status}" if status else first_line(first)
+        fix = "log in with `hf auth login` or set HF_TOKEN" if status in (401, 403) else "try again"
+        raise UserError(
+            f"cannot download {recipe.repository or SHAKESPEARE_URL} ({cause}); {fix}, "
+            "or give prepare.py a local copy as --input=PATH"
+        ) from None
+
+
+def _from_the_hub(recipe: Recipe, folder: Path, shards: int) -> list[str]:
+    """The files of the newest commit, checked against the hashes that the hub lists."""
+    hub, paths = require("huggingface_hub", "hub"), []
+    info = hub.HfApi().dataset_info(recipe.repository, files_metadata=True, timeout=30)
+    hashes = {file.rfilename: file.lfs.sha256 for file in info.siblings if file.lfs}
+    if not (names := sorted(fnmatch.filter(hashes, recipe.pattern))):
+        raise ValueError(f"it no longer has files like {recipe.pattern}")
+    held_out = [name for name in names if split_in_name(Path(name)) == "val"]
+    for name in [name for name in names if name not in held_out][: max(shards, 0) or None] + held_out:
+        path = hub.hf_hub_download(
+            recipe.repository, name, repo_type="dataset", revision=info.sha, local_dir=folder
+        )
+        with open(path, "rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+        if found != hashes[name]:
+            os.remove(path)
+            raise ValueError(f"the SHA-256 of {name} is not the expected one")
+        paths.append(path)
+    return paths
 
 
 def _install_shards(shards: list[Path], out: Path) -> None:
@@ -168,7 +191,9 @@ def _install_shards(shards: list[Path], out: Path) -> None:
         except OSError:
             shutil.copyfile(path, staging / path.name)
     publish(staging, out / "shards")
-    for name in prepared.FILE_NAMES if prepared.is_ours(out) else ():  # or an earlier preparation would win
+    for name in (
+        writing.FILE_NAMES if prepared.is_prepared(out) else ()
+    ):  # or an earlier preparation would win
         remove(out / name)
     say(f"{out}: {total:,} tokens in {len(shards)} files")
 
@@ -179,15 +204,15 @@ def find_named(name: str) -> Path | None:
     for folder in folders:
         if is_ready(folder):
             return folder
-    if name in RECIPES and RECIPES[name].small:
+    if name in RECIPES and not RECIPES[name].repository:
         with locked(folders[-1]):
             if not is_ready(folders[-1]):
                 run_recipe(name, ["--out", str(folders[-1])])
         return folders[-1]
-    if name not in RECIPES and (folders[0] / "prepare.py").is_file():
-        raise UserError(f"the dataset {name} is not prepared yet; run python data/{name}/prepare.py")
-    if name in RECIPES or (folders[1] / "prepare.py").is_file():
-        raise UserError(f"the dataset {name} is not prepared yet; run {command(name)}")
+    scripts = [folder / "prepare.py" for folder in folders[name in RECIPES : 2]]
+    for script in (script for script in scripts if name in RECIPES or script.is_file()):
+        shown = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
+        raise UserError(f"the dataset {name} is not prepared yet; run python {shown}")
     return None
 
 

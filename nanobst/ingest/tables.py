@@ -1,160 +1,99 @@
-"""CSV and TSV as spreadsheets save them: any delimiter, titles above the header, empty rows and columns."""
+"""Tables: CSV and TSV as spreadsheets save them, with any delimiter and titles above the header; Parquet and Arrow."""
 
 import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from nanobst.errors import UserError
+from nanobst.disk_cache import digest, remembered
+from nanobst.errors import UserError, first_line, require, say
+from nanobst.ingest import fields
 from nanobst.ingest.chats import is_chat
-from nanobst.ingest.fields import (
-    ABOUT_THE_ROW,
-    ANSWER_FIELDS,
-    PROMPT_FIELDS,
-    PUZZLE_FIELDS,
-    USUAL_FIELDS,
-    Record,
-    listed,
-    plain,
-)
-from nanobst.ingest.text_files import MAX_LINE_CHARS, OnRead, all_lines
+from nanobst.ingest.fields import Record, listed, plain
+from nanobst.ingest.text_files import all_lines, suffix
 
-SUFFIXES = (".csv", ".tsv", ".tab")
-DELIMITERS = ",\t;|"
-SAMPLE_LINES, SAMPLE_CHARS = 200, 1 << 24
-MAX_TITLE_ROWS = 20
-MAX_ROW_BREAKS = 1_000_000  # delimiters and line ends, so that an unclosed quotation mark is soon found
+SUFFIXES, ARROW_SUFFIXES = (".csv", ".tsv", ".tab"), (".parquet", ".arrow", ".feather")
+MAX_MIB = 16  # of a line or a cell, so that an unclosed quotation mark is soon found
+SAMPLE_LINES, MAX_TITLE_ROWS = 200, 20
+SMALL_FILE_BYTES = 1 << 20  # the quoting of a larger TSV is not judged again at every start
+ROWS_AT_ONCE = 1024
+Row = tuple[
+    int, list[str], list[str]
+]  # the number of its first line, its cells, and its lines that are not blank
 
 
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    quoted: bool  # False for tab-separated files in which a quotation mark is only a character
-    padded: bool = False  # a space follows each delimiter
-    header: int = 0  # rows before it, not counting the empty ones
+    header: int  # rows before it, not counting the empty ones
+    padded: bool  # a space follows each delimiter
+    quoted: bool = True  # False for tab-separated files in which a quotation mark is only a character
 
 
 def starts_with_a_header(line: str, asked: Sequence[str]) -> bool:
     """For a table under another name, as Excel's "Unicode text" is a .txt. `asked` are names that the user gave."""
     names = {plain(name).strip('"') for name in re.split("[,;\t]", line)}
     has_asked = asked and names.issuperset(map(plain, asked))
-    return bool(has_asked or (names & set(PROMPT_FIELDS) and names & set(ANSWER_FIELDS)))
+    return bool(has_asked or (names & set(fields.PROMPT_FIELDS) and names & set(fields.ANSWER_FIELDS)))
 
 
-def find_dialect(path: Path, encoding: str, asked: Sequence[str], tabs_first: bool) -> Dialect:
+def find_dialect(path: Path, encoding: str, asked: Sequence[str]) -> Dialect:
     """The one under which the first lines have a header with known names, and rows that fit it."""
-    lines, room = [], SAMPLE_CHARS
-    for line in itertools.islice(all_lines(path, encoding), SAMPLE_LINES):
-        lines.append(line[:room])
-        if (room := room - len(line)) <= 0:
-            break
-    is_cut = len(lines) == SAMPLE_LINES or room <= 0
-    known = {*USUAL_FIELDS, *map(plain, asked)}
-    delimiters = sorted(DELIMITERS, key=lambda each: each != "\t") if tabs_first else DELIMITERS
-    if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
-        delimiters = stated[1]
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_MIB << 20))
+    lines = [line[: 1 << 16] for line in itertools.islice(all_lines(path, encoding, MAX_MIB), SAMPLE_LINES)]
+    known = {*fields.USUAL_FIELDS, *map(plain, asked)}
 
-    def judged(delimiter: str, quoted: bool) -> tuple[tuple[float, ...], Dialect]:
-        rows, is_valid = [], True
-        try:
-            for _, cells in rows_in(lines, Dialect(delimiter, quoted)):
-                rows.append(cells)
-        except csv.Error as error:
-            is_valid = "end of data" in str(error) and is_cut  # the sample ends in a cell
-        if not rows:  # if this is the header's delimiter, reading the table will say what is wrong with it
-            first = "".join(lines[:1]).split(delimiter, SAMPLE_LINES)
-            return (len(known.intersection(map(plain, first))), 0, 0, 0), Dialect(delimiter, quoted)
+    def judged(delimiter: str) -> tuple[tuple[float, ...], Dialect]:
+        rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()] or [[]]
         filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
         names = [sum(plain(cell).strip('"') in known for cell in cells) for cells in rows[:MAX_TITLE_ROWS]]
         # A title fills fewer cells than the rows below it do.
         is_wide = sum(count > 1 for count in filled) > len(filled) / 2
         top = [n for n, count in enumerate(filled[:MAX_TITLE_ROWS]) if count > is_wide] or [0]
-        header = next((n for n in top if names[n] and (n == top[0] or names[n] > is_wide)), top[0])
-        fitting = sum(len(cells) == len(rows[header]) for cells in rows[header:]) / len(rows[header:])
-        padded = len(rows[header]) > 1 and all(name[:1] == " " != name[1:2] for name in rows[header][1:])
-        merit = (names[header], len(rows[header]) > 1 and is_wide, quoted and is_valid, fitting)
-        return merit, Dialect(delimiter, quoted, padded, header)
+        at = next((n for n in top if names[n] and (n == top[0] or names[n] > is_wide)), top[0])
+        header, fitting = rows[at], [len(cells) == len(rows[at]) for cells in rows[at:]]
+        padded = len(header) > 1 and all(name[:1] == " " != name[1:2] for name in header[1:])
+        return (names[at], is_wide, sum(fitting) / len(fitting)), Dialect(delimiter, at, padded)
 
-    def best_with(delimiter: str) -> tuple[tuple[float, ...], Dialect]:
-        merit, dialect = judged(delimiter, True)
-        return judged(delimiter, False) if delimiter == "\t" and not merit[2] else (merit, dialect)
-
-    return max(map(best_with, delimiters), key=lambda pair: pair[0])[1]
-
-
-def is_a_name(cell: str) -> bool:
-    return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
+    _, dialect = max(map(judged, ",\t;|" if suffix(path) == ".csv" else "\t,;|"), key=lambda pair: pair[0])
+    if dialect.header:
+        say(f"{path}: rows above the header are passed over ({dialect.header})")
+    if dialect.delimiter == "\t" and (fault := _quoting_fault(path, encoding, dialect)):
+        say(f"{path}, {fault}, so quotation marks are read as text, and each line is a row")
+        return replace(dialect, quoted=False)
+    return dialect
 
 
-def require_known_column(path: Path, record: Record, asked: Sequence[str]) -> None:
-    """`record` is the first row under the header, and `asked` are the names that the user gave."""
-    names = [name for name in record if not re.fullmatch(r"column \d+", name)]
-    known = {*USUAL_FIELDS, *itertools.chain(*PUZZLE_FIELDS), *map(plain, asked)}
-    if names[1:] and not any(
-        plain(name) in known or _is_usual(name) or is_chat(record[name]) for name in names
-    ):
-        raise UserError(
-            f"{path} starts with {listed(names)}, so its header seems to be missing; add a first line such as "
-            "prompt,answer, or if that is the header, pass --text_field=NAME or --text_field=PROMPT,ANSWER"
-        )
+def _quoting_fault(path: Path, encoding: str, dialect: Dialect) -> str:
+    def find() -> str:
+        try:
+            for _ in _rows(path, encoding, dialect):
+                pass
+        except csv.Error as error:
+            return str(error)
+        return ""
+
+    stat = path.stat()
+    stamp = digest(encoding, repr(dialect), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    name = f"quoting/{digest(str(path.absolute()))}.json"
+    return remembered(name, find, stamp) if stat.st_size > SMALL_FILE_BYTES else find()
 
 
-def _is_usual(name: str) -> bool:
-    words = plain(name).split()
-    return is_a_name(name) and bool(set(words) & set(USUAL_FIELDS) or ABOUT_THE_ROW.fullmatch(plain(name)))
+def _rows(path: Path, encoding: str, dialect: Dialect) -> Iterator[Row]:
+    """All but the empty ones."""
+    number, lines = 1, list[str]()
 
-
-def check_header(path: Path, name: str, fix: str, below: Sequence[str] = ()) -> None:
-    """For a column that was not asked for by name. An unknown word heads it only if the cells `below` are no words."""
-    stands_out = is_a_name(name) and " " not in name and 10 * sum(map(is_a_name, below)) < len(below)
-    if not (_is_usual(name) or stands_out):
-        raise UserError(f"{path} starts with {name!r:.40}, so its header seems to be missing; {fix}")
-
-
-def table_rows(
-    path: Path, encoding: str, dialect: Dialect, progress: OnRead
-) -> Iterator[tuple[str, dict[str, str]]]:
-    rows = itertools.islice(rows_in(all_lines(path, encoding, progress), dialect), dialect.header, None)
-    try:
-        _, header = next(rows, (0, []))
-        names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise UserError(
-                f"{path}: two columns are named {repeated[0]!r:.30}; give each its own name, "
-                "or add a header if it is missing"
-            )
-        unnamed = {name for name, cell in zip(names, header, strict=True) if not cell.strip()}
-        for line, cells in rows:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise UserError(
-                    f"{path}, line {line}: {len(cells)} cells are under the header {listed(names)}; "
-                    f"put a cell that holds {dialect.delimiter!r} in double quotes"
-                )
-            if cells != header:  # joined files repeat it
-                record = dict(zip(names, cells, strict=False))
-                yield f"line {line}", {k: v for k, v in record.items() if v or k not in unnamed}
-    except csv.Error as error:
-        raise UserError(f'{path}, {error}; quote whole cells, and write a " inside one as ""') from None
-
-
-def rows_in(
-    lines: Iterable[str], dialect: Dialect, with_empty: bool = False
-) -> Iterator[tuple[int, list[str]]]:
-    """The rows, each with its first line's number. An empty one has no cells."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-    line, breaks = 1, 0
-
-    def counted(text: str) -> str:
-        nonlocal breaks
-        if (breaks := breaks + 1 + text.count(dialect.delimiter)) > MAX_ROW_BREAKS:
-            raise csv.Error(f"a row has over {MAX_ROW_BREAKS:,} delimiters and lines, which needs JSON Lines")
-        return text
+    def noted(line: str) -> str:
+        if line.strip(f" \t\n{dialect.delimiter}"):
+            lines.append(line)
+        return line
 
     reader = csv.reader(
-        map(counted, lines),
+        map(noted, all_lines(path, encoding, MAX_MIB)),
         delimiter=dialect.delimiter,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         skipinitialspace=dialect.padded,
@@ -162,10 +101,144 @@ def rows_in(
     )
     try:
         for cells in reader:
-            if "".join(cells).strip() and not (line == 1 and cells[0].startswith("sep=")):
-                yield line, cells
-            elif with_empty:
-                yield line, []
-            line, breaks = reader.line_num + 1, 0
+            if "".join(cells).strip():
+                yield number, cells, lines
+            number, lines = reader.line_num + 1, []
     except csv.Error as error:
-        raise csv.Error(f"line {line}: bad quoting ({error})") from None
+        raise csv.Error(f"line {number}: bad quoting ({error})") from None
+
+
+def table_rows(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[str, Record]]:
+    rows: Iterator[Row] = itertools.islice(_rows(path, encoding, dialect), dialect.header, None)
+    try:
+        _, header, header_lines = next(rows, (0, [], []))
+        names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise UserError(
+                f"{path}: two columns are named {repeated[0]!r:.30}; give each its own name, "
+                "or add a header if it is missing"
+            )
+        unnamed = {name for name, cell in zip(names, header, strict=True) if not cell.strip()}
+        if len(names) > 1 and '"' not in header_lines[0]:
+            rows = _without_stray_quotes(rows, header_lines[0], dialect.delimiter, path)
+        for number, cells, _ in rows:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise UserError(
+                    f"{path}, line {number}: {len(cells)} cells are under the header {listed(names)}; "
+                    f"put a cell that holds {dialect.delimiter!r} in double quotes"
+                )
+            if cells != header:  # joined files repeat it
+                pairs = zip(names, cells, strict=False)
+                yield f"line {number}", {name: cell for name, cell in pairs if cell or name not in unnamed}
+    except csv.Error as error:
+        raise UserError(f'{path}, {error}; quote whole cells, and write a " inside one as ""') from None
+
+
+def _without_stray_quotes(rows: Iterator[Row], header: str, delimiter: str, path: Path) -> Iterator[Row]:
+    """Two stray marks make one cell of all between them. So most lines inside cells must not look like rows."""
+
+    def shape(line: str) -> tuple[int, int, bool]:
+        """Its delimiters, those before a space as in prose, and if one starts it as in code or ends it as in verse."""
+        return line.count(delimiter), line.count(delimiter + " "), delimiter in (line[0], line[-2])
+
+    usual, suspects, joined, longest = {shape(header)}, Counter[tuple[int, int, bool]](), 0, (0, 0)
+    for number, cells, lines in rows:
+        shapes = list(map(shape, lines))
+        if len(lines) < 2:
+            usual.update(shapes)
+        else:
+            joined += len(lines)
+            if all(
+                header.count(delimiter) in (n, n - in_prose) for n, in_prose, _ in (shapes[0], shapes[-1])
+            ):
+                suspects.update(shapes)
+                longest = max(longest, (len(lines), number))
+        yield number, cells, lines
+    if 2 * sum(suspects[own] for own in usual) > joined:
+        raise UserError(
+            f"{path}, line {longest[1]}: a quotation mark joins what look like rows into one cell; "
+            'if it is part of the text, write it as "" inside a quoted cell, '
+            'and if that is one cell, say so by quoting the header, as in "prompt"'
+        )
+
+
+def require_header(path: Path, sample: Sequence[Record], asked: Sequence[str]) -> None:
+    """A first row with no known name is taken for data. `asked` are the names that the user gave."""
+    names = [name for name in sample[0] if not re.fullmatch(r"column \d+", name)]
+    known = {*itertools.chain(*fields.PUZZLE_FIELDS), *map(plain, asked)}
+    if any(plain(name) in known or _is_usual(name) or is_chat(sample[0][name]) for name in names):
+        return
+    # One unknown word may head a single column, if the cells below it are no words.
+    words = [_is_a_name(cell) for record in sample for cell in record.values()]
+    if not (
+        len(names) == 1 and _is_a_name(names[0]) and " " not in names[0] and 10 * sum(words) < len(words)
+    ):
+        raise UserError(
+            f"{path} starts with {listed(names)}, so its header seems to be missing; add a first line such as "
+            "prompt,answer, or if that is the header, pass --text_field=NAME or --text_field=PROMPT,ANSWER"
+        )
+
+
+def check_header(path: Path, name: str, fix: str) -> None:
+    if not _is_usual(name):
+        raise UserError(f"{path} starts with {name!r:.40}, so its header seems to be missing; {fix}")
+
+
+def _is_a_name(cell: str) -> bool:
+    return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
+
+
+def _is_usual(name: str) -> bool:
+    is_known = set(plain(name).split()) & set(fields.USUAL_FIELDS) or fields.ABOUT_THE_ROW.fullmatch(
+        plain(name)
+    )
+    return _is_a_name(name) and bool(is_known)
+
+
+def arrow_rows(path: Path, columns: Sequence[str], decode: Callable[[str], Any]) -> Iterator[Record]:
+    """Of a Parquet or Arrow file, as they were before Arrow gave them all one shape. `decode` reads JSON."""
+    parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
+    is_parquet, types = suffix(path) == ".parquet", arrow.types
+
+    def restored(value: Any, kind: Any) -> Any:
+        """A struct has every key that any row has, as a null. `datasets` stores what varies more as JSON."""
+        if value is None:
+            return None
+        if getattr(kind, "extension_name", "") == "arrow.json":
+            return value and decode(value)
+        if types.is_struct(kind):
+            return {key: restored(part, kind[key].type) for key, part in value.items() if part is not None}
+        if types.is_map(kind):
+            return {key: restored(part, kind.item_type) for key, part in value}
+        if types.is_list(kind) or types.is_large_list(kind):
+            return [restored(part, kind.value_type) for part in value]
+        return value
+
+    try:
+        if is_parquet:
+            batches = parquet.ParquetFile(path).iter_batches(ROWS_AT_ONCE, columns=list(columns) or None)
+        else:
+            batches = _arrow_batches(path, columns, arrow)
+        for batch in batches:
+            kinds = {field.name: field.type for field in batch.schema if not types.is_struct(field.type)}
+            for row in batch.to_pylist():
+                yield row | {name: restored(row[name], kind) for name, kind in kinds.items()}
+    except (ValueError, OSError, OverflowError, RecursionError, arrow.ArrowException) as error:
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise UserError(f"{path} is not a whole {kind} file ({first_line(error)}); get it again") from None
+
+
+def _arrow_batches(path: Path, columns: Sequence[str], arrow: Any) -> Iterator[Any]:
+    """`datasets` saves Arrow's stream format, and pandas its file format."""
+    data = arrow.memory_map(str(path)).read_buffer()
+    if data[:6].to_pybytes() == b"ARROW1":
+        file = arrow.ipc.open_file(data)
+        batches = map(file.get_batch, range(file.num_record_batches))
+    elif data[-8:].to_pybytes() == b"\xff\xff\xff\xff\0\0\0\0":
+        batches = arrow.ipc.open_stream(data)
+    else:  # the library takes a stream that stops between two batches for a shorter one
+        raise ValueError("it lacks the mark at its end")
+    for batch in batches:
+        batch = batch.select([name for name in batch.schema.names if name in columns or not columns])
+        batch.validate(full=True)  # or a damaged offset would crash the process
+        yield from (batch.slice(start, ROWS_AT_ONCE) for start in range(0, len(batch), ROWS_AT_ONCE))

@@ -8,138 +8,110 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+from tqdm import tqdm
 
 from nanobst.errors import UserError, require
 
 BLOCK_BYTES = 1 << 18
-MAX_LINE_CHARS = 1 << 28
-OnRead = Callable[[int], object]  # told how many more bytes of the file on disk have been read
+MAX_LINE_MIB = 256
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, b"\xfd7zXZ\0": lzma}
-_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one to skip
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # starts with UTF-16's mark, so it goes first
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {  # by a file's first bytes
+    b"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    # zstandard's own reader would take a file that is cut off for a shorter one.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: require("pyarrow", "zstd").input_stream(
+        file, "zstd"
+    ),
 }
+_MARKS = {  # UTF-32's starts with UTF-16's, so it goes first
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+_PAGE = re.compile(rb"<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<(error|html|!doctype html)")
+_ERROR_TITLE = re.compile(
+    rb"<title>[^<]*(\b[45]\d\d\b|not found|forbidden|denied|unauthorized|error|sign.?in|log.?in|virus scan)|<error>"
+)
+_ERROR_LINE = re.compile(
+    rb"(\d{3}:? )?(\w+ )?not found\.?|invalid username or password\.|access to .* is restricted.*"
+    rb'|\{\s*"error"\s*:\s*"[^"]*"\s*\}'
+)
 
 
-def byte_blocks(path: Path, progress: OnRead = int, size: int = 0) -> Iterator[bytes]:
-    with open(path, "rb") as disk:
-        start = disk.peek(16)
-        codec = next((codec for magic, codec in _COMPRESSIONS.items() if re.match(magic, start)), None)
-        file = (
-            io.BufferedReader(_ZstdFile(disk)) if _ZSTD.match(start) else codec.open(disk) if codec else disk
+def suffix(path: Path) -> str:
+    """The extension in lower case, under that of any compression."""
+    return Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
+
+
+def byte_blocks(path: Path) -> Iterator[bytes]:
+    """Unpacked. A file that takes long gets a progress bar."""
+    with (
+        open(path, "rb") as disk,
+        tqdm(
+            None, path.name, path.stat().st_size, False, unit="B", unit_scale=True, delay=1, disable=None
+        ) as bar,
+    ):
+        unpack = next(
+            (unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, disk.peek(16))), None
         )
-        told = 0
+        file = unpack(disk) if unpack else disk
         try:
-            while block := file.read(size or BLOCK_BYTES):
-                progress(disk.tell() - told)
-                told = disk.tell()
+            while block := file.read(BLOCK_BYTES):
+                bar.update(disk.tell() - bar.n)
                 yield block
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"{path} is cut off or damaged ({error}); copy or download it again") from None
 
 
-class _ZstdFile(io.RawIOBase):
-    """The library's own reader takes a file that is cut off for a shorter one."""
-
-    def __init__(self, disk: BinaryIO) -> None:
-        self.disk, self.library = disk, require("zstandard", "zstd")
-        self.codec = self.library.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` needs
-        self.frame: Any = None
-        self.ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.ready:
-            ended = self.frame is None or self.frame.eof
-            # This may grow 30,000-fold.
-            data = (self.frame and self.frame.unused_data) or self.disk.read(4096)
-            if not data and ended:
-                return 0
-            if not data:
-                raise EOFError("it ends inside a frame")
-            self.frame = self.codec.decompressobj() if ended else self.frame
-            try:
-                self.ready = memoryview(self.frame.decompress(data))
-            except self.library.ZstdError as error:
-                raise OSError(error) from None
-        size = min(len(buffer), len(self.ready))
-        buffer[:size], self.ready = self.ready[:size], self.ready[size:]
-        return size
-
-
 def head(path: Path, encoding: str) -> str | None:
     """The start of a file, good enough to tell its format. None if it is binary."""
-    blocks: Any = byte_blocks(path, size=1 << 16)
-    with closing(blocks):
-        data = next(blocks, b"")
-    if known := _marked_encoding(data) or _bare_utf16(data) or (encoding if _is_wide(encoding) else ""):
-        text = data.decode(known, errors="replace")
-    else:
-        text = data.decode(errors="replace")
-        if data.startswith(b"%PDF-") or ("\ufffd" in text[:-1] and re.search("[\1-\6\x10-\x19]", text)):
-            return None
-    return None if "\0" in text else text.removeprefix("\ufeff").replace("\r", "\n")
+    data = next(byte_blocks(path), b"")[: 1 << 16]
+    is_wide = b"\0" in data and b"\0" in "a".encode(encoding or "utf-8")
+    known = _marked_encoding(data) or (encoding if is_wide else "")
+    text = data.decode(known or "utf-8", errors="replace")
+    has_junk = not known and "\ufffd" in text[:-1] and re.search("[\1-\6\x10-\x19]", text)
+    return None if has_junk or "\0" in text or text.startswith("%PDF-") else text.replace("\r", "\n")
 
 
-def text_blocks(path: Path, encoding: str, progress: OnRead = int) -> Iterator[str]:
+def text_blocks(path: Path, encoding: str) -> Iterator[str]:
     """The text with \\n for every line end. `encoding` is for files that are neither UTF-8 nor marked."""
-    blocks = byte_blocks(path, progress)
+    blocks = byte_blocks(path)
     block, offset = next(blocks, b""), 0
-    name = _marked_encoding(block) or (encoding if encoding and not _is_plainly_utf8(path) else "")
-    if not name and (guess := _bare_utf16(block)):
-        raise UserError(f"{path}, byte 0: this looks like UTF-16 with no BOM; pass --encoding={guess}")
-    decoder = codecs.getincrementaldecoder(name or "utf-8")()
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    while True:
-        try:
-            text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeError as error:
-            at = offset + len(block) - len(getattr(error, "object", block)) + getattr(error, "start", 0)
-            raise UserError(
-                f"{path}, byte {at}: this is not {name or 'UTF-8'}; name the file's encoding with "
-                "--encoding, as in --encoding=cp1252"
-            ) from None
-        yield text if offset else text.removeprefix("\ufeff")
-        if not block:
-            return
-        offset, block = offset + len(block), next(blocks, b"")
+    name = _marked_encoding(block) or (encoding if encoding and not _is_plainly_utf8(path) else "UTF-8")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(name)(), translate=True)
+    try:
+        while block:
+            offset += len(block)
+            yield decoder.decode(block)
+            block = next(blocks, b"")
+        yield decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        at = offset - len(getattr(error, "object", block)) + getattr(error, "start", 0)
+        raise UserError(
+            f"{path}, byte {at}: this is not {name}; name the file's encoding with --encoding, as in --encoding=cp1252"
+        ) from None
 
 
-def all_lines(path: Path, encoding: str, progress: OnRead = int) -> Iterator[str]:
+def all_lines(path: Path, encoding: str, most_mib: int = 0) -> Iterator[str]:
     """Each with a line end. Joined files leave a BOM at the start of a line, which is dropped."""
     unfinished: list[str] = []  # the blocks of a line that goes on
-    number = length = 0
-    for block in text_blocks(path, encoding, progress):
+    number, most_mib = 1, most_mib or MAX_LINE_MIB
+    for block in text_blocks(path, encoding):
         *lines, rest = block.split("\n")
         if lines:
-            lines[0], unfinished, length = "".join([*unfinished, lines[0]]), [], 0
+            lines[0], unfinished, number = "".join([*unfinished, lines[0]]), [], number + len(lines)
+        yield from (line.lstrip("\ufeff") + "\n" for line in lines)
         unfinished.append(rest)
-        number, length = number + len(lines), length + len(rest.encode(errors="replace"))
-        for line in lines:
-            yield line.lstrip("\ufeff") + "\n"
-        if length > MAX_LINE_CHARS:
+        if (len(unfinished) - 2) * BLOCK_BYTES > most_mib << 20:
             raise UserError(
-                f"{path}, line {number + 1}: a row is over 256 MiB; save that text as a .txt file"
+                f"{path}, line {number}: a row is over {most_mib} MiB; save that text as a .txt file"
             )
-    if length:
+    if any(unfinished):
         yield "".join(unfinished).lstrip("\ufeff") + "\n"
-
-
-def numbered_lines(path: Path, encoding: str, progress: OnRead = int) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, stripped."""
-    for number, line in enumerate(all_lines(path, encoding, progress), 1):
-        if line := line.strip():
-            yield number, line
 
 
 def check_encoding(encoding: str) -> None:
@@ -152,30 +124,32 @@ def check_encoding(encoding: str) -> None:
 
 
 def _marked_encoding(data: bytes) -> str:
-    return next((name for mark, name in _MARKS.items() if data.startswith(mark)), "")
-
-
-def _is_wide(encoding: str) -> bool:
-    return bool(encoding) and b"\0" in "a".encode(encoding)
-
-
-def _bare_utf16(data: bytes) -> str:
-    """Western text in UTF-16 has a zero in nearly every other byte, and few control codes between."""
-    for name, zeros, letters in (
-        ("utf-16-le", data[1:512:2], data[:512:2]),
-        ("utf-16-be", data[:512:2], data[1:512:2]),
-    ):
-        if zeros.count(0) > 0.7 * len(zeros) and len(re.findall(b"[\0-\x08]", letters)) <= len(letters) // 50:
-            return name
-    return ""
+    return next((name for name, marks in _MARKS.items() if data.startswith(marks)), "")
 
 
 def _is_plainly_utf8(path: Path) -> bool:
     """Valid and not just ASCII, which other encodings almost never are by chance."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        ascii_only = [decoder.decode(block).isascii() for block in byte_blocks(path)]
-        decoder.decode(b"", final=True)
+        return False in {text.isascii() for text in codecs.iterdecode(byte_blocks(path), "utf-8")}
     except UnicodeDecodeError:
         return False
-    return not all(ascii_only)
+
+
+def is_error_page(path: Path, may_be_a_page: bool) -> bool:
+    """Where a web page could be the data, only one whose title names an error counts."""
+    with open(path, "rb") as file:
+        start = file.read(4096).removeprefix(codecs.BOM_UTF8).strip().lower()
+    if start.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise UserError(
+            f"{path} is a Git LFS pointer, not the data; run `git lfs pull`, or download the file"
+        )
+    if _PAGE.match(start):
+        return not may_be_a_page or bool(_ERROR_TITLE.search(start))
+    return bool(_ERROR_LINE.fullmatch(start))
+
+
+def refuse_failed_download(path: Path, may_be_a_page: bool = False) -> None:
+    if is_error_page(path, may_be_a_page):
+        raise UserError(
+            f"{path} is an HTML page or a server's error page, not the data; download it again from a direct link"
+        )

@@ -3,33 +3,83 @@
 import math
 import os
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nanobst import run_record, upgrade
 from nanobst.config import Config
-from nanobst.data import spelling
-from nanobst.data.contents import key_of
-from nanobst.data.corpus import find_corpora
+from nanobst.data.contamination import packed, unpacked
+from nanobst.data.corpus import Corpus, find_corpora
+from nanobst.data.dataset_keys import is_same_data, parse
 from nanobst.data.datasets import load_dataset
+from nanobst.data.holdout import TEST, VAL, Fractions, text_hash
 from nanobst.data.prepared import Part
-from nanobst.data.sides import Lists, Shares, numbered, packed, source_name
-from nanobst.data.split_keys import is_same_data
 from nanobst.errors import UserError
 from nanobst.ingest.corpora import RawCorpus
 from nanobst.tokenizer.base import Tokenizer
-from nanobst.upgrade import OLD_SPLIT
+
+# By `_source_name`: the `packed` hashes of that source's "val" and "test" items, or that its "tail" is held out.
+Lists = dict[str, dict[str, Any]]
 
 
-def held_out_lists(config: Config, tokenizer: Tokenizer) -> Lists:
-    """`config.split_like` as lists. `upgrade.config` has left there what an earlier run read, and how."""
-    if not (old := config.split_like.get(OLD_SPLIT)):
-        return config.split_like
+@dataclass(frozen=True)
+class ListedFractions(Fractions):
+    """What the lists name is held out, whatever its hash."""
+
+    lists: Lists = field(default_factory=dict)
+
+    def assign(self, hashes: np.ndarray, lengths: np.ndarray | None = None) -> np.ndarray | None:
+        exact, wanted = (
+            self.lists.get(_source_name(hashes)),
+            np.array([1 - self.val - self.test, self.val, self.test]),
+        )
+        if exact and exact.get("tail") and wanted[1:].any():
+            return None
+        listed, copies = np.zeros(len(hashes), int), _numbered(hashes)
+        for own in [exact] if exact else self.lists.values():
+            for n, split in (TEST, "test"), (VAL, "val"):
+                listed[np.isin(copies, unpacked(own.get(split, ""))) & (wanted[n] > 0)] = n
+        # A few listed items among many others are a chance overlap with other data, which needs a split of its own.
+        if np.all(np.bincount(listed, minlength=3) >= wanted * (1e-9 if exact else len(hashes) / 10)):
+            return listed
+        by_hash = super().assign(hashes, lengths)
+        return None if by_hash is None else np.where(listed, listed, by_hash)
+
+
+def _source_name(hashes: np.ndarray) -> str:
+    return f"{text_hash(hashes.tobytes()):016x}"
+
+
+def _numbered(hashes: np.ndarray) -> np.ndarray:
+    """Each hash plus the number of its copies before it, so that a list can name one copy."""
+    order, copies = hashes.argsort(kind="stable"), np.empty_like(hashes)
+    copies[order] = np.arange(len(hashes)) - np.searchsorted(hashes[order], hashes[order])
+    return hashes + copies
+
+
+def like_earlier_run(config: Config, tokenizer: Tokenizer, train: list[Corpus]) -> tuple[Fractions, Any]:
+    """How `config.split_like` splits raw files, and the value that the key is saved with."""
+    value, fractions = config.split_like, (config.val_fraction, config.test_fraction)
+    if isinstance(value, str):
+        if not (saved := run_record.read_json(Path(value).expanduser() / "config.json")):
+            raise UserError(f"split_like={value} has no config.json; name a run's folder")
+        value = upgrade.config(saved).get("split_like")
+    if not (value and any(isinstance(corpus, RawCorpus) for corpus in train)):
+        return Fractions(*fractions), value
+    if old := value.get(upgrade.OLD_SPLIT):
+        value = _held_out_lists(config, tokenizer, old)
+    return ListedFractions(*fractions, value), value or None
+
+
+def _held_out_lists(config: Config, tokenizer: Tokenizer, old: dict[str, Any]) -> Lists:
+    """`old` is what an earlier run read, and how, as `upgrade.config` has noted it."""
     then = replace(config, **old["keys"], checker="", gpt_mode="next_token", eval_only=True)
     now = replace(config, block_size=then.block_size, eval_only=True)
     is_same_file = is_same_data(then.dataset, now.dataset)
-    is_there = all(os.path.isabs(path) for paths, _ in spelling.parse(then.dataset) for path in paths)
+    is_there = all(os.path.isabs(path) for paths, _ in parse(then.dataset) for path in paths)
     unproven = None
     for keys in [then, now] if is_there else [now]:  # the data may have been moved
         with suppress(UserError):
@@ -40,43 +90,43 @@ def held_out_lists(config: Config, tokenizer: Tokenizer) -> Lists:
                 unproven = lists
     # Resuming and scoring refuse other data by themselves. A rank of a prompt hardly moves, but a place does.
     if is_same_file and old["fingerprint"] and config.init_from != "resume" and not config.eval_only:
-        _refuse_edited_documents(config, unproven or {})
+        # Every release has read these formats alike, so other tokens mean an edit.
+        files = [file for corpus in _raw_corpora(config) for file in corpus.all_files]
+        are_documents = all(file.layout == "text" and file.format in ("plain", "jsonl") for file in files)
+        if (
+            are_documents
+            and not config.val_dataset
+            and any("val" in own for own in (unproven or {}).values())
+        ):
+            raise UserError(
+                f"{config.dataset} has changed since an earlier release split it by the order of its documents, so "
+                f"those that {config.init_from} never saw cannot be found; "
+                "restore it, or name new ones with --val_dataset"
+            )
     return unproven or {}
 
 
-def _refuse_edited_documents(config: Config, lists: Lists) -> None:
-    """Of the files that every release has read alike, so that other tokens mean an edit."""
-    files = [
-        f for own in find_corpora(config.dataset, config) if isinstance(own, RawCorpus) for f in own.raw_files
-    ]
-    are_documents = all(file.layout == "text" and file.format in ("plain", "jsonl") for file in files)
-    if are_documents and not config.val_dataset and any("val" in own for own in lists.values()):
-        raise UserError(
-            f"{config.dataset} has changed since an earlier release split it by the order of its documents, so those "
-            f"that {config.init_from} never saw cannot be found; restore it, or name new ones with --val_dataset"
-        )
+def _raw_corpora(config: Config) -> list[RawCorpus]:
+    return [corpus for corpus in find_corpora(config.dataset, config) if isinstance(corpus, RawCorpus)]
 
 
 def _lists(config: Config, tokenizer: Tokenizer, is_first_release: bool) -> Lists:
     lists: Lists = {}
-    for corpus in find_corpora(config.dataset, config):
-        if isinstance(corpus, RawCorpus) and corpus.raw:
-            named = [split for split in ("val", "test") if getattr(config, f"{split}_dataset")]
-            shares = Shares(config.val_fraction, config.test_fraction).unless_in([*named, *corpus.raw])
-            part = corpus.open(tokenizer, Shares())["train"]
-            by_layout = _documents if part.rows is None else _rows
-            sides, keys = by_layout(part, (shares.val, shares.test), is_first_release), part.items["key"]
-            own: dict[str, Any] = {"tail": True}
-            if sides is not None:
-                own = {split: packed(numbered(keys)[sides == n]) for n, split in ((1, "val"), (2, "test"))}
-            lists[source_name(keys)] = own
+    named = [split for split in ("val", "test") if getattr(config, f"{split}_dataset")]
+    for corpus in _raw_corpora(config):
+        fractions = Fractions(config.val_fraction, config.test_fraction).unless_in([*named, *corpus.files])
+        part = corpus.open(tokenizer, Fractions())["train"]
+        by_layout, hashes = _documents if part.rows is None else _rows, part.items["hash"]
+        sides = by_layout(part, (fractions.val, fractions.test), is_first_release)
+        own = {split: packed(_numbered(hashes)[sides == n]) for n, split in ((VAL, "val"), (TEST, "test"))}
+        lists[_source_name(hashes)] = {"tail": True} if sides is None else own
     return lists
 
 
 def _rows(part: Part, shares: tuple[float, float], is_first_release: bool) -> np.ndarray:
-    keys = part.items["key"]
+    keys = part.items["hash"]
     if is_first_release and part.texts:  # the spaces at a prompt's end counted
-        keys = np.array([key_of(part.texts.of(start)[0]) for start in part.items["start"]], np.uint64)
+        keys = np.array([text_hash(part.texts.of(start)[0]) for start in part.items["start"]], np.uint64)
     distinct, ranks = np.unique(keys, return_inverse=True)
     val, test = (max(round(len(distinct) * share), 1) if share else 0 for share in shares)
     return np.select([ranks < val, ranks < val + test], [1, 2], 0)
@@ -90,10 +140,8 @@ def _documents(part: Part, shares: tuple[float, float], is_first_release: bool) 
         return None
     texts = np.split(np.asarray(ids[:-1]), starts[1:])
     texts = [text[int(text[0] == part.meta["eos_id"]) :] for text in texts]
-    lengths, keys = (
-        [len(text) + 1 for text in texts],
-        np.array([key_of(t.tobytes()) for t in texts], np.uint64),
-    )
+    lengths = [len(text) + 1 for text in texts]
+    keys = np.array([text_hash(text.tobytes()) for text in texts], np.uint64)
     _, first, which = np.unique(keys, return_index=True, return_inverse=True)
     tries = [(numbers, _evenly)]
     if len(first) < len(numbers) and not is_first_release:  # a repeat went with its first appearance

@@ -10,12 +10,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
-from data_helpers import documents, documents_of, ids_of, load, marked, own_cache, refusal, write  # noqa: F401
+from data_helpers import documents, documents_of, ids_of, load, marked, own_cache, refusal, text_of, write  # noqa: F401
 
 from nanobst.errors import UserError
 from nanobst.ingest import recipes
-from nanobst.ingest.downloads import Remote, download, hub_files
-from nanobst.tokenizer.model_files import Repository
 
 TEXT = b"To be, or not to be: that is the question.\n" * 99
 COMMIT = "1" * 40
@@ -53,7 +51,6 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_TOKEN", "made-up")
         monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between retries
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.remote = Remote(f"{server.url}/input.txt", len(TEXT), hashlib.sha256(TEXT).hexdigest())
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         hub = pytest.importorskip("huggingface_hub.constants", reason="needs the hub extra")
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -63,7 +60,8 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(hub, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(hub, "HF_HUB_ETAG_TIMEOUT", 10)
-        monkeypatch.setattr(recipes, "SHAKESPEARE", server.remote)
+        monkeypatch.setattr(recipes, "SHAKESPEARE_URL", f"{server.url}/input.txt")
+        monkeypatch.setattr(recipes, "SHAKESPEARE_SHA256", hashlib.sha256(TEXT).hexdigest())
         monkeypatch.setattr(recipes, "checkout_root", lambda: tmp_path / "checkout")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -87,16 +85,15 @@ def script(name):
 
 def test_a_download_that_is_cut_off_gets_no_name_and_succeeds_later(server, tmp_path):
     server.drops = [100]
-    with pytest.raises(UserError, match="cut off.*--input"):
-        download(server.remote, tmp_path / "to")
-    assert not list((tmp_path / "to").iterdir())
-    assert download(server.remote, tmp_path / "to").read_bytes() == TEXT
-    assert [path.name for path in (tmp_path / "to").iterdir()] == ["input.txt"]
+    assert "--input=PATH" in refusal("shakespeare_char")
+    assert not list(tmp_path.rglob("input.txt*"))
+    data = load("shakespeare_char")
+    assert (text_of(data, "train") + text_of(data, "val")).encode() == TEXT
 
 
 def test_wrong_content_a_missing_file_and_no_server_fail_in_one_line(server):
     server.files["/input.txt"] = TEXT.upper()
-    assert "SHA-256" in refusal("shakespeare_char")
+    assert "invalid hash" in refusal("shakespeare_char")
     server.files.clear()
     assert "404" in refusal("shakespeare_char")
     server.shutdown()
@@ -112,10 +109,18 @@ def test_a_small_dataset_prepares_itself_once_and_a_large_one_gives_its_command(
     assert "data/tinystories/prepare.py" in refusal("tinystories")
 
 
-@pytest.mark.parametrize("name", ["shakespeare_char", "shakespeare", "tinystories", "openwebtext", "fineweb"])
+@pytest.mark.parametrize("name", recipes.RECIPES)
 def test_a_local_copy_needs_no_download(name, server, tmp_path):
     (tmp_path / "checkout/data" / name).mkdir(parents=True)
-    script(name)(["--input", write(tmp_path / "a.txt", TEXT), "--tokenizer=byte", "--val_fraction=0.1"])
+    script(name)(
+        [
+            "--input",
+            write(tmp_path / "a.txt", TEXT),
+            "--tokenizer=byte",
+            "--val_fraction=0.1",
+            "--test_fraction=0",
+        ]
+    )
     assert (tmp_path / "checkout/data" / name / "train.bin").exists() and not server.requests
     assert bytes(ids_of(load(name).train) + ids_of(load(name).val)) == TEXT
 
@@ -166,19 +171,19 @@ def test_fineweb_appears_only_when_all_its_shards_have(server):
 
 
 def test_the_hub_alone_gets_the_token_and_its_files_are_checked(server, tmp_path):
-    host(server, "some/set", {"a.txt": TEXT})
-    [remote] = hub_files("some/set", "", "*.txt")
-    server.files[address := f"/datasets/some/set/resolve/{COMMIT}/a.txt"] = TEXT.upper()
+    host(server, repository := "roneneldan/TinyStories", {"TinyStories-train.txt": TEXT})
+    server.files[address := f"/datasets/{repository}/resolve/{COMMIT}/TinyStories-train.txt"] = TEXT.upper()
     with pytest.raises(UserError, match="SHA-256"):
-        download(remote, tmp_path)
+        script("tinystories")([])
     server.files[address] = TEXT
-    assert download(remote, tmp_path).read_bytes() == TEXT
-    assert {server.tokens[address], server.tokens["/api/datasets/some/set"]} == {"Bearer made-up"}
-    download(server.remote, tmp_path)
+    script("tinystories")(["--tokenizer=byte"])
+    assert text_of(load("tinystories"), "train").startswith("To be")
+    assert {server.tokens[address], server.tokens[f"/api/datasets/{repository}"]} == {"Bearer made-up"}
+    load("shakespeare_char")
     assert server.tokens["/input.txt"] is None
     server.status = 401
     with pytest.raises(UserError, match="401.*HF_TOKEN"):
-        hub_files("some/set", "", "*.txt")
+        script("tinystories")([])
 
 
 def test_without_the_hubs_library_a_large_dataset_names_the_extra(server, monkeypatch):
@@ -186,12 +191,3 @@ def test_without_the_hubs_library_a_large_dataset_names_the_extra(server, monkey
     with pytest.raises(UserError, match=r"\[hub\]"):
         script("fineweb")([])
     assert load("shakespeare_char").tokenizer.vocab_size > 10
-
-
-def test_a_models_files_are_of_one_commit_though_another_is_pushed(server):
-    server.files["/some/model/resolve/main/config.json"] = b"{}"
-    repository = Repository("some/model")
-    repository.need("config.json")
-    server.files["/some/model/resolve/main/weights"] = b"newer"
-    server.files[f"/some/model/resolve/{COMMIT}/weights"] = b"of that config"
-    assert repository.need("weights").read_bytes() == b"of that config"

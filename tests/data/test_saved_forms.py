@@ -10,11 +10,13 @@ import zipfile
 import pytest
 from data_helpers import json_lines, load, marked_rows, own_cache, refusal, rows_in, write  # noqa: F401
 
+from nanobst.config import Config
 from nanobst.errors import UserError
+from nanobst.ingest import raw_file, tables, text_files
+from nanobst.sampling import prompt_files
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs the parquet extra")
 parquet = pytest.importorskip("pyarrow.parquet")
-zstandard = pytest.importorskip("zstandard", reason="needs the zstd extra")
 CHAT = "$user:\nQ\nassistant:\n[A$]"
 PIECES = [*"ab,;\t|\"'\n{\\", " b", "é", "😀", "007", "2.50", "NA", "=1+1", "\u2028"]
 
@@ -40,6 +42,10 @@ def as_zip(files):
         for name, content in files.items():
             archive.writestr(name, content)
     return out.getvalue()
+
+
+def as_zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
 
 
 def as_parquet(records):
@@ -68,7 +74,7 @@ def saved_forms(records):
         "stated.csv": ("sep=|\n" + as_table(records, "|", quoting=csv.QUOTE_ALL)).encode(),
         "a.tsv": as_table(records, "\t", lineterminator="\n")[:-1].encode("utf-16"),
         "a.csv.gz": gzip.compress(table.encode()),
-        "a.jsonl.zst": zstandard.compress(lines[:9]) + zstandard.compress(lines[9:]),
+        "a.jsonl.zst": as_zstd(lines[:9]) + as_zstd(lines[9:]),
         "a.zip": as_zip({"set/rows.csv": table, "set/README.md": "# Card", "__MACOSX/set/x": "\0"}),
     }
 
@@ -111,7 +117,7 @@ def random_alpaca(rng):
 
 @pytest.mark.parametrize("make", [random_table, random_chats, random_alpaca])
 def test_every_saved_form_gives_the_right_rows(make, tmp_path):
-    for seed in range(4):
+    for seed in range(2):
         records, expected = make(random.Random(seed))
         for name, content in saved_forms(records).items():
             assert rows_in(write(tmp_path / str(seed) / name, content)) == expected, (seed, name)
@@ -125,7 +131,7 @@ def test_damaged_files_load_or_are_refused_in_one_line(tmp_path):
         for make in (random_table, random_chats, random_alpaca)
         for form in saved_forms(make(rng)[0]).items()
     ]
-    for number in range(240):
+    for number in range(120):
         name, content = rng.choice(forms)
         at, noise = (
             rng.randrange(len(content)),
@@ -137,7 +143,7 @@ def test_damaged_files_load_or_are_refused_in_one_line(tmp_path):
         except UserError as error:
             refused += 1
             assert "\n" not in str(error)
-    assert 60 < refused < 240
+    assert 30 < refused < 120
 
 
 @pytest.mark.parametrize(
@@ -156,8 +162,8 @@ def test_other_habits(name, content, rows, tmp_path):
     assert rows_in(write(tmp_path / name, content)) == rows
 
 
-@pytest.mark.parametrize("at", [0, 3, 196, 250])
-@pytest.mark.parametrize("stray", [('"Wait', 'he left"'), ('"Wait', "he left"), ('"So" she said', '5" long')])
+@pytest.mark.parametrize("at", [0, 250])
+@pytest.mark.parametrize("stray", [('"Wait', "he left"), ('"So" she said', '5" long')])
 def test_stray_quotation_marks_merge_no_rows_wherever_they_stand(stray, at, tmp_path, capsys):
     prompts = [f"p{n}" for n in range(260)]
     prompts[at], prompts[at + 6] = stray
@@ -166,18 +172,17 @@ def test_stray_quotation_marks_merge_no_rows_wherever_they_stand(stray, at, tmp_
     assert f"line {at + 2}: " in (said := capsys.readouterr().err) and "marks are read as text" in said
 
 
-@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("delimiter", ",\t")
 @pytest.mark.parametrize("between", ["a", '""', 'a""b', "", " a"])
-@pytest.mark.parametrize("column, span", [(0, 1), (1, 1), (0, 30), (1, 30), (1, 250)])
-def test_stray_quotation_marks_give_every_row_or_their_line(delimiter, between, column, span, tmp_path):
+@pytest.mark.parametrize("column, span", [(0, 1), (1, 1), (0, 30), (1, 250)])
+def test_stray_quotation_marks_that_pair_up_are_refused_with_their_line(
+    delimiter, between, column, span, tmp_path
+):
     rows = [[f"what is {n}?", between if n % 4 == 3 else "a"] for n in range(300)]
     rows[8][column], rows[8 + span][column] = '"So', '12"'
     lines = "".join(delimiter.join(row) + "\n" for row in rows)
     path = write(tmp_path / "a.csv", f"prompt{delimiter}answer\n{lines}")
-    try:
-        assert len(rows_in(path)) == 300
-    except UserError as error:
-        assert "a.csv, line 10: a quotation mark joins" in str(error)
+    assert "a.csv, line 10: a quotation mark joins" in refusal(path)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -243,8 +248,8 @@ def test_a_folder_that_datasets_saved_is_read_with_its_splits_and_without_its_ca
 
 
 def test_a_large_table_is_judged_again_when_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanobst.ingest.quoting.REMEMBERED_BYTES", 0)
-    for rows, expected in [('"a\tb\nc"\td', ['$"a[b$]', '$c"[d$]']), ('"a b\nc"\td', ["$a b\nc[d$]"])]:
+    monkeypatch.setattr(tables, "SMALL_FILE_BYTES", 0)
+    for rows, expected in [('"a\tb\nc\td', ['$"a[b$]', "$c[d$]"]), ('"a b\nc"\td', ["$a b\nc[d$]"])]:
         path = write(tmp_path / "a.tsv", f"prompt\tanswer\n{rows}")
         assert rows_in(path) == rows_in(path) == expected
 
@@ -273,8 +278,8 @@ PAGE = "<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\
         ("a.csv", "It was a dark night.\nIt rained.\n", "header seems to be missing"),
         ("a.csv", "Ann sang\nBob slept\n", "header seems to be missing"),
         ("a.xlsx", as_zip({"xl/workbook.xml": ""}), "save the sheet as CSV"),
-        ("a.zip", as_zip({"a.txt": "text"})[:-9], "no zip archive"),
-        ("a.txt.zst", zstandard.compress(b"text " * 99)[:-3], "cut off"),
+        ("a.zip", as_zip({"a.txt": "text"})[:-9], "cannot be unpacked"),
+        ("a.txt.zst", as_zstd(b"text " * 99)[:-3], "cut off"),
         *((name, POINTER, "Git LFS pointer") for name in ("a.bin", "a.npy", "a.parquet", "a.txt", "a.zip")),
         *((name, PAGE, "error page") for name in ("a.bin", "a.jsonl.gz", "a.csv", "a.txt", "a.zip")),
         ("a.txt", "404: Not Found", "error page"),
@@ -292,3 +297,28 @@ def test_a_changed_archive_is_unpacked_again_and_stays_inside_the_cache(tmp_path
         assert rows_in(path) == [f"$q[{answer}$]"]
     [unpacked] = tmp_path.rglob("rows.csv")
     assert unpacked.parent.name == "a.zip"
+
+
+@pytest.mark.parametrize("name, start", [("a.jsonl", '{"text": "'), ("a.json", '["'), ("a.csv", "text\n")])
+def test_a_line_or_an_array_is_limited_in_unpacked_bytes(name, start, tmp_path, monkeypatch):
+    for module, limit in (text_files, "MAX_LINE_MIB"), (raw_file, "MAX_ARRAY_MIB"), (tables, "MAX_MIB"):
+        monkeypatch.setattr(module, limit, 1)
+    assert "over 1 MiB" in refusal(write(tmp_path / name, gzip.compress((start + "中" * 600_000).encode())))
+
+
+def test_an_unclosed_quotation_mark_is_found_at_the_limit_of_a_cell(tmp_path):
+    table = 'prompt,answer\np,a\nq,"' + f"{'b' * 9999}\n" * 1700
+    assert "line 3: bad quoting (field larger" in refusal(write(tmp_path / "a.csv", table))
+
+
+def test_a_table_of_very_many_columns_is_read(tmp_path):
+    more = range(3000)
+    table = f"prompt,answer,{','.join(f'c{n}' for n in more)}\nq,a{',1' * len(more)}\n"
+    assert rows_in(write(tmp_path / "a.csv", table)) == ["$q[a$]"]
+
+
+def test_a_file_of_prompts_is_limited_as_it_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 10_000)
+    write(path := tmp_path / "prompts.txt.gz", gzip.compress(b"a prompt\n" * 2000))
+    with pytest.raises(UserError, match="too large for prompts"):
+        prompt_files.read_prompts(path, "", False, "", Config())

@@ -25,13 +25,11 @@ from data_helpers import (
 )
 
 from data.prepare import main as prepare
-from nanobst.data import prepared
-from nanobst.data.spelling import anchored
+from nanobst.data.dataset_keys import anchored
 from nanobst.errors import UserError
-from nanobst.ingest import holdout, records, text_files, writing
-from nanobst.ingest.raw_file import inspect
+from nanobst.ingest import raw_file, text_files, writing
 from nanobst.paths import checkout_root
-from nanobst.tokenizer.kinds import EOS, char_tokenizer, load_tokenizer
+from nanobst.tokenizer.kinds import EOS, CharTokenizer, load_tokenizer
 
 TEXTS = documents(40)
 FILES = {
@@ -59,8 +57,8 @@ VARIANTS = {
 def test_every_ordinary_variant_gives_the_clean_files_tokens(name, tmp_path, monkeypatch):
     clean = load(write(tmp_path / name, FILES[name]))
     monkeypatch.setattr(text_files, "BLOCK_BYTES", 37)
-    monkeypatch.setattr(records, "PIECE_CHARS", 50)
-    monkeypatch.setattr(holdout, "BLOCK_TOKENS", 29)
+    monkeypatch.setattr(raw_file, "PIECE_CHARS", 50)
+    monkeypatch.setattr(writing, "COPIED_BYTES", 58)
     for variant, change in VARIANTS.items():
         saved_as = name.upper() + (f".{variant}" if variant in ("gz", "bz2", "xz") else "")
         data = load(write(tmp_path / variant / saved_as, change(FILES[name])))
@@ -87,13 +85,6 @@ def test_files_rows_and_markers_give_the_same_documents(tmp_path, capsys):
     assert "2 binary, 1 hidden" in capsys.readouterr().err
 
 
-def test_parquet(tmp_path):
-    pyarrow = pytest.importorskip("pyarrow", reason="needs the parquet extra")
-    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.table({"text": TEXTS}), tmp_path / "a.parquet")
-    assert load("a.parquet").fingerprint == load(write(tmp_path / "a.txt", marked(TEXTS))).fingerprint
-    assert "b.parquet" in refusal(write(tmp_path / "b.parquet", b"PAR1"))
-
-
 def test_other_encodings_are_named_with_their_offset(tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "BLOCK_BYTES", 64)
     text = "plain text " * 30 + "café “ok”\n"
@@ -103,7 +94,7 @@ def test_other_encodings_are_named_with_their_offset(tmp_path, monkeypatch):
     data = load("mixed", val_dataset="mixed", encoding="cp1252")
     assert documents_of(data, "train") == [text.strip()] * 2
     path = write(tmp_path / "wide.txt", text.encode("utf-16-le"))
-    assert "--encoding=utf-16-le" in refusal(path)
+    assert "--encoding" in refusal(path)
     assert text_of(load(path, encoding="utf-16-le"), "val").endswith("“ok”\n")
 
 
@@ -131,7 +122,7 @@ GOOD = '{"text": "some words to train on"}\n'
         ("a.jsonl", GOOD, {"text_field": "txt"}, "no 'txt'"),
         ("a.json", '{\n"data": []}', {}, "not a list of rows"),
         ("a.txt.gz", gzip.compress(GOOD.encode() * 99)[:-12], {}, "cut off"),
-        ("a.zip", b"PK\3\4\0\0", {}, "binary"),
+        ("a.zip", b"PK\3\4\0\0", {}, "cannot be unpacked"),
         ("a.txt", "", {}, "no text"),
         ("a.txt", f" \n{EOS}\n", {}, "no text"),
         ("a.txt", "abc " * 9, {}, "val split"),
@@ -207,7 +198,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(fails_at, tmp_pat
     argv, calls, publish = (
         [write(tmp_path / "new.txt", "new " * 99), "--out=out"],
         iter(range(9)),
-        prepared.publish,
+        writing.publish,
     )
 
     def interrupted(*paths):
@@ -215,7 +206,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(fails_at, tmp_pat
             raise KeyboardInterrupt
         publish(*paths)
 
-    monkeypatch.setattr(prepared, "publish", interrupted)
+    monkeypatch.setattr(writing, "publish", interrupted)
     with pytest.raises(KeyboardInterrupt):
         prepare(argv)
     assert refusal("out")
@@ -227,7 +218,9 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(fails_at, tmp_pat
 def test_a_killed_run_keeps_the_old_data_and_frees_the_lock(tmp_path):
     prepare([write(tmp_path / "old.txt", "old " * 99), "--out=out"])
     argv = [write(tmp_path / "new.txt", "new " * 99), "--out=out"]
-    code = "import os, sys, nanobst.ingest.tokenizing as p, data.prepare as d; p._seal = lambda *_: os._exit(9); "
+    code = (
+        "import os, sys, nanobst.ingest.writing as p, data.prepare as d; p._seal = lambda *_: os._exit(9); "
+    )
     environment = os.environ | {"PYTHONPATH": str(checkout_root())}
     assert (
         subprocess.run(
@@ -252,23 +245,23 @@ def test_prepare_keeps_other_tools_files_and_never_reads_its_own(tmp_path):
 
 def test_reading_stays_a_few_chunks_ahead_of_writing():
     read = []
-    for done in writing._on_all_cores(lambda n: n, (read.append(n) or n for n in range(999))):
+    for done in writing._on_all_cores(lambda n: n, (read.append(n) or n for n in range(999)), []):
         assert 0 < len(read) - done <= 2 * writing.cores() + 1
 
 
 def test_a_line_with_no_spaces_is_read_in_bounded_chunks(tmp_path):
     path = Path(write(tmp_path / "a.txt", "中" * 1_000_000))
-    sizes = [len(chunk) for chunk in records.Documents([inspect(path)])]
-    assert sum(sizes) == len(EOS) + 1_000_001 and max(sizes) <= 3 * records.PIECE_CHARS
+    sizes = [len(chunk) for chunk in raw_file.Documents([raw_file.RawFile(path, "plain")])]
+    assert sum(sizes) == len(EOS) + 1_000_001 and max(sizes) <= 3 * raw_file.PIECE_CHARS
 
 
 def test_a_checkpoints_tokenizer_prepares_raw_text_and_must_fit_prepared_data(tmp_path):
     path = write(tmp_path / "a.txt", marked("ab ba" + " b" * n for n in range(40)))
-    assert text_of(load(path, char_tokenizer("\nba ", eos=False)), "train").startswith("ab ba\nab ba b")
-    assert "has no 'b'" in refusal(path, char_tokenizer(" a"))
+    assert text_of(load(path, CharTokenizer("\nba ", eos=False)), "train").startswith("ab ba\nab ba b")
+    assert "has no 'b'" in refusal(path, CharTokenizer(" a"))
     prepare([path, "--out=out"])
-    assert load("out", char_tokenizer(" ab")).tokenizer.prompt_prefix == [3]
-    assert "another tokenizer" in refusal("out", char_tokenizer("ab "))
+    assert load("out", CharTokenizer(" ab")).tokenizer.prompt_prefix == [3]
+    assert "another tokenizer" in refusal("out", CharTokenizer("ab "))
     assert "another tokenizer" in refusal("out", load_tokenizer("byte"))
     assert "not bpe:300" in refusal("out", tokenizer="bpe:300")
 

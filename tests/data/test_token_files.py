@@ -8,11 +8,11 @@ import pytest
 from data_helpers import all_rows, from_hub, ids_of, load, own_cache, refusal, text_of, write  # noqa: F401
 
 from data.prepare import main as prepare
-from nanobst.data import token_files
-from nanobst.data.spelling import anchored
+from nanobst.data import prepared
+from nanobst.data.dataset_keys import anchored
 from nanobst.data.splits import epoch_order
 from nanobst.errors import UserError
-from nanobst.tokenizer.kinds import char_tokenizer, ids_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer, IdsTokenizer
 
 
 def shard(ids, magic=20240520, version=1, dtype="<u2"):
@@ -31,13 +31,13 @@ def test_a_nanogpt_folder_under_data(tmp_path):
     write(folder / "train.bin", flat([0, 1, 2] * 30))
     write(folder / "val.bin", flat([2, 1] * 9))
     write(folder / "meta.pkl", pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("abc"))}))
-    for data in load("mine"), load("data/mine"), load("mine", char_tokenizer("abc", eos=False)):
+    for data in load("mine"), load("data/mine"), load("mine", CharTokenizer("abc", eos=False)):
         assert (text_of(data, "train"), text_of(data, "val")) == ("abc" * 30, "cb" * 9)
     assert anchored("mine") == "mine" and anchored("data/mine") == str(folder)
 
 
 def test_all_formats_join_into_one_stream(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_files, "MAX_OPEN_FILES", 2)
+    monkeypatch.setattr(prepared, "MAX_OPEN_FILES", 2)
     write(tmp_path / "s/x_train_1.bin", shard(range(0, 30)))
     write(tmp_path / "s/x_train_2.BIN", flat(range(30, 33)))
     np.save(tmp_path / "s/x_train_3.npy", np.arange(33, 53, dtype=">i8"))
@@ -107,7 +107,7 @@ def test_a_huge_file_opens_unread_and_a_bad_id_is_caught_in_its_batch(tmp_path):
         file.truncate(10**11)
         file.seek(2 * 80_000_003)
         file.write(flat([500]))
-    data = load("a.bin", ids_tokenizer(100, 0))
+    data = load("a.bin", IdsTokenizer(100, 0))
     assert data.train.training_rows(0, np.arange(10**12, 10**12 + 4)).tokens.shape == (4, 9)
     with pytest.raises(UserError, match="token 80,000,003: id 500"):
         data.train.rows(np.array([1, 10_000_000]))

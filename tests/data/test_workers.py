@@ -12,7 +12,7 @@ import pytest
 from runs import assert_same_run, column, finish, fit, flags, start
 
 from nanobst.config import Config
-from nanobst.data import workers
+from nanobst.data import feed, workers
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import UserError
 
@@ -125,7 +125,7 @@ def test_what_a_task_keeps_open_gives_the_rows_of_no_workers(state, tmp_path, mo
     (tmp_path / "task.py").write_text(KEEPS_STATE.format(opening=opening, lookup=lookup))
     config = Config(dataset="task.py", data_workers=1 if state == "thread" else 2)
     split, numbers = load_dataset(config).train, np.arange(400).reshape(20, 20)
-    rows = workers.made_ahead(split, itertools.cycle(numbers), config)
+    rows = feed.training_rows(split, itertools.cycle(numbers), config)
     made = [next(rows).tokens for _ in numbers]
     assert bool(multiprocessing.active_children()) == can_fork
     rows.close()
