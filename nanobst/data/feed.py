@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,18 +12,13 @@ import torch
 from nanobst.batch import Batch, Inputs, unpadded_lengths
 from nanobst.config import Config
 from nanobst.data.splits import Split
+from nanobst.language_model import LanguageModel
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.world import World
 
 Planned = tuple[Batch, Inputs]
 SHORTEST_BATCH = 16
 SECONDS_PER_WORKER, MOST_WORKERS = 0.0025, 8  # a worker is started for each 2.5 ms that a batch takes to make
-
-
-class Planner(Protocol):
-    config: Config
-
-    def plan(self, batch: Batch, seeds: np.ndarray) -> Inputs: ...
 
 
 def passes_and_rows(sequences: int, batch_size: int, ranks: int) -> tuple[int, int]:
@@ -41,7 +35,7 @@ def own_places(sequences: int, batch_size: int, world: World) -> np.ndarray:
 
 
 def batches(
-    numbers: np.ndarray, read: Callable[[np.ndarray], Batch], model: Planner, seed: int, world: World
+    numbers: np.ndarray, read: Callable[[np.ndarray], Batch], model: LanguageModel, seed: int, world: World
 ) -> Iterator[Planned]:
     """This rank's share of the numbered sequences, a forward pass at a time.
 
@@ -58,25 +52,29 @@ def batches(
 
 
 def plan_batch(
-    model: Planner, batch: Batch, seeds: np.ndarray, is_real: np.ndarray | bool = True, trim: bool = False
+    model: LanguageModel,
+    batch: Batch,
+    seeds: np.ndarray,
+    is_real: np.ndarray | bool = True,
+    trim: bool = False,
 ) -> Planned:
     config = model.config
     if config.prepare_batch is not None:
         batch = config.prepare_batch(batch) or batch
-    B, lengths = len(batch.tokens), unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
     if trim and batch.graded is not None:  # running text fills its windows
         # T becomes a power of two. A row keeps the EOS after its last token: a backward encoder starts there.
-        T = 1 << (max(config.context_length + 1, SHORTEST_BATCH, int(lengths.max())) - 1).bit_length()
-        batch = batch.cut(T)
+        longest = int(unpadded_lengths(batch.tokens, batch.scored, config.eos_id).max())
+        batch = batch.cut(1 << (max(config.context_length + 1, SHORTEST_BATCH, longest) - 1).bit_length())
+    batch = model.with_longer_prompts(batch)
+    B, lengths = len(batch.tokens), unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
     inputs = model.plan(batch, np.resize(seeds, B))
     lengths = lengths if inputs.unpadded_lengths is None else inputs.unpadded_lengths
     inputs.unpadded_lengths = lengths * torch.from_numpy(np.resize(is_real, B))
-    inputs.may_skip_unread = trim and config.use_fused_kernels
     return batch, inputs
 
 
 def training_steps(
-    model: Planner, split: Split, start: int, world: World
+    model: LanguageModel, split: Split, start: int, world: World
 ) -> Iterator[tuple[int, list[Planned]]]:
     """For each step from sequence `start` on: its number of sequences, and this rank's forward passes."""
     config = model.config

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from nanobst.errors import UserError
-from nanobst.tokenizer.marks import REASONING_KEYS
-from nanobst.tokenizer.tool_calls import as_calls, as_tools, calls_in_words
+from nanobst.tokenizer.chat import as_calls, as_tools, calls_in_words
+from nanobst.tokenizer.turns import REASONING_KEYS
 
 Message = dict[str, Any]
 SPEAKER_KEYS = ("role", "from", "speaker")

@@ -22,7 +22,7 @@ from nanobst.ingest import finding, recipes, token_files, writing
 from nanobst.ingest.raw_file import RawFile, common_layout
 from nanobst.ingest.text_files import refuse_failed_download
 from nanobst.tasks.stargraph import GRAPH_FILES
-from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.base import Tokenizer, is_made_from_text
 from nanobst.tokenizer.kinds import (
     CharTokenizer,
     IdsTokenizer,
@@ -30,8 +30,7 @@ from nanobst.tokenizer.kinds import (
     load_tokenizer,
     tokenizer_from_state,
 )
-from nanobst.tokenizer.meta_pkl import read_meta_pkl
-from nanobst.tokenizer.vocabularies import is_made_from_text
+from nanobst.tokenizer.model_files import read_meta_pkl
 
 CACHE_VERSION = 3  # raise it when the same input would give another folder: it renews the cache
 GPT2_SIZES = range(50257, 50305)  # nanoGPT pads the vocabulary

@@ -15,7 +15,7 @@ from nanobst.ingest.chats import Numeral, is_chat
 from nanobst.ingest.examples import Example, example_of, text_of
 from nanobst.ingest.fields import Choice, Record
 from nanobst.ingest.text_files import BLOCK_BYTES, all_lines, head, suffix, text_blocks
-from nanobst.tasks.stargraph import LINES
+from nanobst.tasks.stargraph import GRAPH_EXAMPLE, graph_key, parse_graph
 from nanobst.tokenizer.base import EOS
 
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", *tables.ARROW_SUFFIXES, ".zip")
@@ -95,7 +95,7 @@ def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> str | Non
         return "jsonl" if suffix(path) != ".json" or re.match(r'\{\s*"', lines[0]) else None
     if asked and re.match(r'\s*\[\s*\{\s*"', start) and f'"{fields.plain(asked[0])}"' in start.lower():
         return "array"
-    are_graphs = [bool(LINES.parse(line)) for line in lines]
+    are_graphs = [bool(parse_graph(line)) for line in lines]
     if are_graphs[0] or 2 * sum(are_graphs) >= len(lines):
         return "graphs"
     if suffix(path) in tables.SUFFIXES or tables.starts_with_a_header(lines[0], asked):
@@ -174,11 +174,11 @@ def examples_in(file: RawFile) -> Iterator[Example]:
         yield from _from_each_record(file, example_of)
         return
     for number, line in _filled_lines(file):
-        if not (graph := LINES.parse(line)):
+        if not (graph := parse_graph(line)):
             raise UserError(
-                f"{file.path}, line {number}: this is not a star graph; write it as {LINES.example}"
+                f"{file.path}, line {number}: this is not a star graph; write it as {GRAPH_EXAMPLE}"
             )
-        yield Example(graph[0], [graph[1]], LINES.key(graph[0]))
+        yield Example(graph[0], [graph[1]], graph_key(graph[0]))
 
 
 class Documents:

@@ -22,9 +22,8 @@ from nanobst.ingest.finding import split_in_name
 from nanobst.ingest.raw_file import common_layout
 from nanobst.ingest.token_files import id_type, open_token_file
 from nanobst.paths import checkout_root
-from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.base import Tokenizer, is_made_from_text
 from nanobst.tokenizer.kinds import StarGraphTokenizer, load_tokenizer
-from nanobst.tokenizer.vocabularies import is_made_from_text
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"

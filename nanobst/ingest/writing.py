@@ -27,7 +27,7 @@ from nanobst.ingest.token_files import id_type
 from nanobst.tokenizer.base import EOS, Tokenizer, well_formed
 from nanobst.tokenizer.chat import ChatRow, chat_row, default_chat_text, for_chats
 from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer
-from nanobst.tokenizer.turns import EMPTIED
+from nanobst.tokenizer.turns import REASONING
 from nanobst.tokenizer.vocabularies import bpe_size, train_bpe
 
 In = TypeVar("In")
@@ -258,7 +258,7 @@ def _encode_example(example: Example, tokenizer: Tokenizer, is_graph: bool) -> C
         return ChatRow([], [], set())
     if example.messages:
         ids, scored, lost = chat_row(tokenizer, example.messages, example.tools)
-        if not (any(scored[1:]) or EMPTIED in lost):
+        if not (any(scored[1:]) or lost - {REASONING}):
             raise UserError(f"the chat template writes no answer to {example.prompt!r:.60}; check the roles")
         return ChatRow(ids, [False, *scored[1:]], lost)
     if is_graph or tokenizer.conventions.answers_apart:

@@ -10,10 +10,9 @@ import numpy as np
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.checking import some_to_check
-from nanobst.data.contents import document_key
+from nanobst.data.answers import document_opening, some_to_check
 from nanobst.data.fim import Fim
-from nanobst.data.row_ids import document_opening
+from nanobst.data.holdout import document_hash
 from nanobst.data.splits import Split, as_batch
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError
@@ -40,7 +39,7 @@ class GapTask(ExampleTask):
         return ""  # the model then writes a whole document
 
     def _key(self, prompt: str, tokenizer: Tokenizer) -> int:
-        return document_key(tokenizer.encode(prompt), tokenizer)
+        return document_hash(tokenizer.encode(prompt), tokenizer)
 
 
 class Documents(Split):

@@ -35,7 +35,7 @@ class Task(ABC):
     # A task that makes texts has these two. Of any other, the ids of prompts are compared as rows are drawn.
 
     def keys(self, split: Split, tokenizer: Tokenizer) -> list[int] | None:
-        """Of the prompts or documents in one of its held-out splits, as `nanobst.data.contents` makes them."""
+        """Of the prompts or documents in one of its held-out splits, as `nanobst.data.holdout` makes them."""
         return None
 
     def leave_out(self, keys: set[int], tokenizer: Tokenizer) -> bool:

@@ -2,7 +2,7 @@
 
 from nanobst import user_files
 from nanobst.config import Config
-from nanobst.data.spelling import BUILT_IN, is_task
+from nanobst.data.dataset_keys import BUILT_IN, is_task
 from nanobst.errors import UserError
 from nanobst.tasks import stargraph
 from nanobst.tasks.gap_rows import GapTask

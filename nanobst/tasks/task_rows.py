@@ -10,10 +10,8 @@ from tqdm import tqdm
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.apart import NONE_LEFT
-from nanobst.data.checking import load_checker, some_to_check
-from nanobst.data.contents import key_of
-from nanobst.data.row_ids import encode_row, opening
+from nanobst.data.answers import encode_row, load_checker, opening, some_to_check
+from nanobst.data.holdout import NONE_LEFT, text_hash
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
@@ -83,7 +81,7 @@ class ExampleTask(Task):
         return True
 
     def _key(self, prompt: str, tokenizer: Tokenizer) -> int:
-        return key_of(prompt.rstrip(" "))
+        return text_hash(prompt.rstrip(" "))
 
     def side(self, prompt: str) -> str:
         """Validation takes the low hashes and the test the high ones, so that neither moves the other."""

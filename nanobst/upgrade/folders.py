@@ -11,7 +11,7 @@ from nanobst.data.holdout import text_hash
 from nanobst.data.prepared import Part, as_items
 from nanobst.errors import UserError
 from nanobst.ingest.token_files import cached_items, documents_in
-from nanobst.tasks.stargraph import LINES
+from nanobst.tasks.stargraph import graph_key
 from nanobst.tokenizer.base import Tokenizer
 from nanobst.tokenizer.chat import chat_text
 
@@ -39,7 +39,7 @@ def _prompts(part: Part, tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
     for start, answer, _ in part.rows.tolist():
         ids = _ids(part, start, answer)
         if part.has_graphs:
-            prompt = LINES.key(tokenizer.decode(ids))
+            prompt = graph_key(tokenizer.decode(ids))
         elif openings:
             prompt = tokenizer.spell(ids)
             prompt = next(("\n".join(m.groups()) for each in openings if (m := each.match(prompt))), prompt)
