@@ -40,9 +40,8 @@ import torch.distributed as dist
 from nanobst import atomic, check
 from nanobst.api import open_source, pick_precision
 from nanobst.data import split_keys
-from nanobst.evaluation.costs import answer_costs
-from nanobst.evaluation.gaps import FilledGap
-from nanobst.evaluation.scoring import Prediction, score_rows, spread_rows
+from nanobst.evaluation.answers import FilledGap, Prediction
+from nanobst.evaluation.referee import answer_costs, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
 from nanobst.hardware import claim_device
 from nanobst.training.terminal import figure

@@ -17,7 +17,7 @@ from nanobst.errors import UserError, warn
 from nanobst.hardware import can_compile, pick_device, pick_dtype
 from nanobst.interop.opening import open_model
 from nanobst.keys import keys_of
-from nanobst.models import is_ours, is_shipped, model_for_decoding, own_keys, with_model
+from nanobst.models import is_shipped, model_for_decoding, own_keys, with_model
 from nanobst.nn.layers import OutputLayer
 from nanobst.sampling import generation, templates
 from nanobst.sampling.arguments import (
@@ -64,10 +64,6 @@ class Model:
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         self.network, self.tokenizer, self.config = network, tokenizer, network.config
         self._said: set[str] = set()
-        # `load` checks any model, and first use any other.
-        if is_ours(type(network)) and is_shipped(self.config):
-            for name in "decodable", "cache":
-                network.checked.setdefault(name, True)
 
     def generate(self, start: Any = "", goal: Texts = "", num_samples: int = 1, **keys: Any) -> list[Sample]:
         """Write between `start` and `goal`: `num_samples` samples for each prompt in turn.

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nanobst.check import is_decodable
 from nanobst.data.splits import Split
-from nanobst.evaluation.gaps import gets_goal
+from nanobst.evaluation.answers import gets_goal
 from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many

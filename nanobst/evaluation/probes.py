@@ -45,7 +45,7 @@ def probe_run(source: str, label: str, options: Options) -> list[Row]:
     from nanobst import check
     from nanobst.api import open_source, pick_precision
     from nanobst.evaluation.linear_probe import collect, fit_and_test
-    from nanobst.evaluation.scoring import spread_rows
+    from nanobst.evaluation.referee import spread_rows
     from nanobst.evaluation.subject import open_subject
     from nanobst.hardware import autocast, pick_device
     from nanobst.sampling.windows import checked_layer

@@ -15,8 +15,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 import evaluate
 import nanobst
 from nanobst.errors import UserError
-from nanobst.evaluation import answers, linear_probe, probes
-from nanobst.evaluation.scoring import score_rows
+from nanobst.evaluation import linear_probe, probes, referee
 from nanobst.world import World, rendezvous
 
 COPY_TASK = """
@@ -130,10 +129,14 @@ def test_star_graphs_of_another_shape(here):
 
 @pytest.mark.slow
 def test_ranks_agree_with_one_process(here, monkeypatch):
-    monkeypatch.setattr(answers, "MOST_ROWS_PER_BATCH", 4)
+    monkeypatch.setattr(referee, "MOST_ROWS_PER_BATCH", 4)
     flag = saved(here / "m.pt", *toy("abcd=", use_bst=True, batch_size=4, tie_embeddings=True))
-    rows_file(here / "rows.jsonl")
-    (here / "check.py").write_text(CHECKER)
+    rows, model = rows_file(here / "rows.jsonl"), nanobst.load(here / "m.pt", "cpu")
+    for row, own in zip(rows, model.generate([row["prompt"] for row in rows], temperature=0), strict=True):
+        if own.ending == "eos" and 0 < len(own.generated) < 20:
+            row["completion"] = own.generated
+    (here / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (here / "check.py").write_text("def check(prompt, answer):\n    return len(answer) > 0\n")
     argv = [
         flag,
         f"--dataset={here / 'rows.jsonl'}",
@@ -144,14 +147,16 @@ def test_ranks_agree_with_one_process(here, monkeypatch):
     path = ":".join(str(folder) for folder in Path(__file__).parents[1:3])
     ranks = start(__file__, *argv, f"--predictions={here / 'ranks.jsonl'}", ranks=2, env={"PYTHONPATH": path})
     alone = score(*argv, "--predictions=out.jsonl")
-    sharded, command = map(json.loads, finish(ranks)[0].splitlines())
+    sharded, exact, command = map(json.loads, finish(ranks)[0].splitlines())
+    assert exact == pytest.approx(sum(each["generated"] == each["expected"] for each in predictions()) / 11)
+    assert exact > 0
     assert command == pytest.approx(alone, abs=1e-5) and predictions("ranks.jsonl") == predictions()
     assert sharded == [list(each.values()) for each in predictions()]
 
 
 def on_each_rank(argv):
     """First as a validation during training does it, with FSDP's shards, and then as evaluate.py."""
-    answers.MOST_ROWS_PER_BATCH = 4
+    referee.MOST_ROWS_PER_BATCH = 4
     settings = evaluate.Settings(**evaluate.read_overrides(evaluate.Settings, argv))
     torch.distributed.init_process_group("gloo", **rendezvous())
     world = World.of_process_group(torch.device("cpu"))
@@ -161,11 +166,12 @@ def on_each_rank(argv):
     for module in [*model.blocks(), model]:
         fully_shard(module)
     register_fsdp_forward_method(model, "measure")
-    scores = score_rows(
-        model, split, np.arange(split.size), tokenizer, torch.float32, world, "val", lambda: False
-    )
+    asked = model, split, np.arange(split.size), tokenizer, torch.float32, world, "val", lambda: False
+    checked = referee.score_rows(*asked)
+    split.check = referee.model_from_weights = None  # an exact match needs no whole copy
+    exact = referee.score_rows(*asked)
     if world.rank == 0:
-        print(json.dumps(scores.predictions))
+        print(json.dumps(checked.predictions), exact.metrics["accuracy"], sep="\n")
     world.leave()
     evaluate.main(argv)
 

@@ -19,7 +19,7 @@ import train
 from nanobst import user_files
 from nanobst.batch import Batch
 from nanobst.errors import UserError
-from nanobst.evaluation import answers
+from nanobst.evaluation import referee
 from nanobst.tasks import task_rows
 from nanobst.tokenizer.kinds import EOS
 
@@ -164,7 +164,7 @@ def test_training_and_evaluate_agree_for_every_model_and_with_the_definitions(na
     final = fit(
         "run", WALKS, file_keys=SHORT, block_size=11, max_iters=5, eval_iters=0, init_std=0.2, **MODELS[name]
     )
-    monkeypatch.setattr(answers, "MOST_ROWS_PER_BATCH", 7)  # no gap depends on its batch
+    monkeypatch.setattr(referee, "MOST_ROWS_PER_BATCH", 7)  # no gap depends on its batch
     own = MODELS[name].get("model", "")
     (report, gaps), keys = score(f"--model={own}"), walks.Keys(**SHORT)
     for metric in report.keys() - {"split", "task_keys", "rows", "bounds"}:
