@@ -97,7 +97,7 @@ def _on_one_axis(runs: Sequence[Result], column: str, against: Axis) -> tuple[np
 def draw_scores(summary: Summary) -> Any:
     """The final score against the FLOPs spent: each seed, and the mean with its interval."""
     figure, scale = new_figure(6.4, 4.2), 100 if summary.metric.is_share else 1
-    axes = figure.add_subplot(xscale="log", xlabel="training FLOPs")
+    axes = figure.add_subplot(xscale="log", xlabel="training FLOPs, with the arms set a little apart")
     arms, handles = defaultdict(list), []
     for row in summary.rows:
         if row.scores and row.costs.get("flops"):

@@ -64,6 +64,19 @@ def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches)
     assert rows("grid") == [[0, 1]] and len(launches.arguments) == 2
 
 
+def test_an_edit_to_a_helper_that_an_earlier_release_recorded_is_noticed():
+    compare.main(same := command("--model=mine.py", "--seeds=0"))
+    info = json.loads((record := Path("grid/seed=0/record/launch_1/launch.json")).read_text())
+    info["digests"]["the code of its model's own_helper.py"] = info["digests"].pop(
+        "the code of own_helper.py"
+    )
+    del info["imports"]
+    record.write_text(json.dumps(info))
+    compare.main(same)
+    Path("own_helper.py").write_text("SCALE = 2\n")
+    assert "(the code of its model's own_helper.py changed)" in refusal(compare.main, same)
+
+
 def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch):
     compare.main(command("--model=bst"))
     read = type(ROOT).read_bytes

@@ -12,7 +12,8 @@ from test_compare import TASK
 from tiny_checkpoints import refusal
 
 import compare
-from nanobst.experiments import board, board_page
+from nanobst.errors import UserError
+from nanobst.experiments import board, board_page, launching
 
 pytest.importorskip("scipy")
 EXPERIMENT = '''\
@@ -79,15 +80,12 @@ def test_a_renamed_gpt_ties_with_the_stored_one_and_no_rival_is_trained(run, run
     assert before == {path: path.read_bytes() for path in before} and len(runs_in_process.arguments) == 4
 
 
-def test_a_file_says_what_to_tune(run, runs_in_process):
-    runs_in_process.arguments.clear()
-    run("--model=examples/token_order.py", "--order_window=2")
-    trials = [own for own in runs_in_process.arguments if "--seed=1000000" in own]
-    assert {word for own in trials for word in own if word.startswith("--order_weight")} == {
-        "--order_weight=0.3",
-        "--order_weight=1.0",
-    }
-    assert len(trials) == 2 and all("--order_window=2" in own for own in runs_in_process.arguments)
+def test_a_file_says_what_to_tune(run, monkeypatch):
+    def refuse(runs, *_):
+        raise UserError([(own.facts["order_weight"], own.facts["order_window"]) for own in runs])
+
+    monkeypatch.setattr(launching, "train", refuse)
+    assert "[(0.3, 2), (1.0, 2)]" in refusal(run, "--model=examples/token_order.py", "--order_window=2")
 
 
 def test_a_newcomer_that_reads_ahead_gets_no_verdict(run):
