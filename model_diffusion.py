@@ -113,7 +113,6 @@ class Diffusion(GPT):
         return Noise(
             tokens, slots, None, count, masked=(True,), unpadded_lengths=lengths, order=order,
             share=draws[:, :1].float(), lengths=lengths[:, None], is_text=~has_answer, turns=turns,
-            stands_for=batch.tokens[:, 1:][self.scored(batch)],
         )  # fmt: skip
 
     def on_canvas(self, batch: Batch, draws: np.ndarray) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:

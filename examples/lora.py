@@ -4,11 +4,14 @@ python train.py config/finetune_shakespeare.py --model=examples/lora.py --learni
 python convert.py out-lora --model=examples/lora.py --to=hf --out=my-model
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from model_gpt import GPT
+from nanobst.config import Config
 from nanobst.keys import key
 
 
@@ -17,12 +20,17 @@ class Keys:
     lora_rank: int = key(8, "rank of the update to each attention matrix", least=1)
     lora_alpha: float = key(16.0, "the update is scaled by this over the rank", least=0)
     lora_train_output: bool = key(False, "also train the output layer, for tokens that the base never saw")
+    lora_merge_scale: float = key(0.0, "set by the run: --init_from merges its layers as base + this * b @ a")
+
+
+def scale_of(keys: Keys) -> float:
+    return keys.lora_alpha / keys.lora_rank
 
 
 class Adapted(nn.Module):
     def __init__(self, base: nn.Linear, keys: Keys) -> None:
         super().__init__()
-        self.base, self.scale = base, keys.lora_alpha / keys.lora_rank
+        self.base, self.scale = base, scale_of(keys)
         self.a = nn.Linear(base.in_features, keys.lora_rank, bias=False)
         self.b = nn.Linear(keys.lora_rank, base.out_features, bias=False)
         nn.init.zeros_(self.b.weight)  # so the model starts as the pretrained one
@@ -32,6 +40,13 @@ class Adapted(nn.Module):
 
 
 class LoRA(GPT):
+    fused_loss = True  # its output layer is the GPT's
+
+    @classmethod
+    def keys_for_data(cls, config: Config, splits: Sequence[Any]) -> dict[str, Any]:
+        """A checkpoint runs no code, so it states how to merge it. Delete this if your update is another."""
+        return {"lora_merge_scale": scale_of(config.own(Keys))}
+
     def after_load(self) -> None:
         self.requires_grad_(False)
         keys = self.config.own(Keys)

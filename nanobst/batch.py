@@ -83,10 +83,6 @@ class Inputs:
     backward_positions: Tensor | None = None  # (B, S) if a BST's suffixes also end inside documents
     # (B,) to count FLOPs. The feed sets them, unless a plan that changes the rows' lengths has done so.
     unpadded_lengths: Tensor | None = field(default=None, kw_only=True)
-    # (N,) all the ids whose loss `measure` estimates, if `scored` marks only a sample of them.
-    stands_for: Tensor | None = field(default=None, kw_only=True)
-    # Whether the work on positions that nothing reads may be skipped. The feed allows it; the FLOP count does not.
-    may_skip_unread: bool = field(default=False, kw_only=True)
 
     def scale_for(self, name: str, scale: Tensor | float) -> Tensor | float:
         """What turns the sum of `counts[name]` terms into their mean over the step, as `scale` does for `count`."""

@@ -167,7 +167,7 @@ def test_the_bound_of_a_chat_covers_all_its_answers():
     inputs = planned(model, chat.cut(99, [0] * 2000))
     total, count = model.measure(inputs)["loss"].tolist()
     assert total / 2000 == pytest.approx(sum(apart), rel=0.03)
-    assert count == len(inputs.stands_for) == 2000 * 5
+    assert count == 2000 * 5
 
 
 def test_the_training_loss_and_its_noise_estimate_the_bound():

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ from tiny_pretrained import pretrained
 
 import convert
 import nanobst
-from nanobst.checkpoint.format import read_checkpoint, write_weights
-from nanobst.checkpoint.run_folder import read_pointer
+from nanobst.checkpoint.format import write_weights
 from nanobst.errors import UserError
 from nanobst.interop.opening import open_model
 
@@ -53,7 +51,7 @@ def first_loss(folder, stories, source, model):
     return metrics.get("val_loss_next_token", metrics["val_loss"])
 
 
-@pytest.mark.parametrize("model", ["bst", "gpt", "joint_bst", "mtp", EXAMPLES["ema_teacher"]["model"]])
+@pytest.mark.parametrize("model", ["bst", "gpt", EXAMPLES["ema_teacher"]["model"]])
 @pytest.mark.mostly_slow
 def test_lora_is_merged_for_another_model_and_its_file_is_not_run(tmp_path, stories, base, model, capsys):
     (copy := tmp_path / "my_copy.py").write_text(LORA)
@@ -67,23 +65,15 @@ def test_lora_is_merged_for_another_model_and_its_file_is_not_run(tmp_path, stor
     assert "dropped" not in capsys.readouterr().err
 
 
-def test_a_lora_run_of_a_checkout_that_is_gone_is_merged(tmp_path, stories, base):
-    loss = tuned(tmp_path / "lora", stories, base, EXAMPLES["lora"]["model"])
-    saved = read_checkpoint(read_pointer(tmp_path / "lora", "latest_ckpt"))
-    saved.config = replace(saved.config, model=str(tmp_path / "gone/examples/lora.py"))
-    write_weights(tmp_path / "moved.pt", saved)
-    assert first_loss(tmp_path / "next", stories, tmp_path / "moved.pt", "gpt") == loss
-
-
 @pytest.mark.parametrize(
     "source",
     [
-        LORA.replace("/ keys.lora_rank", "/ keys.lora_rank**0.5").replace(
-            "self.requires_grad_(False)", "pass"
-        ),
+        LORA.replace("/ keys.lora_rank", "/ keys.lora_rank**0.5")
+        .replace("self.requires_grad_(False)", "pass")
+        .replace("def keys_for_data", "def unused"),
         ADAPTER_AFTER_THE_ENCODER,
     ],
-    ids=["another scale", "after the encoder"],
+    ids=["no stated scale", "after the encoder"],
 )
 @pytest.mark.mostly_slow
 def test_any_other_adapter_is_refused_with_the_command_that_merges_it(

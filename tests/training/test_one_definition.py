@@ -190,7 +190,7 @@ def test_a_model_that_cannot_be_decoded_trains_and_is_refused_whatever_needs_dec
     ):
         with pytest.raises(UserError, match="generate_batch"):
             use()
-    with pytest.raises(UserError, match="generate_batch"):
+    with pytest.raises(UserError, match="plain GPT"):
         convert.main([str(run), f"--model={path}", "--to=llama2c", f"--out={tmp_path / 'c'}"])
 
 
