@@ -44,7 +44,7 @@ from nanobst.evaluation.answers import FilledGap, Prediction
 from nanobst.evaluation.referee import answer_costs, score_rows, spread_rows
 from nanobst.evaluation.subject import open_subject
 from nanobst.hardware import claim_device
-from nanobst.training.terminal import figure
+from nanobst.training.log import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
 
 

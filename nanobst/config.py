@@ -169,12 +169,12 @@ class Config(StarGraphKeys):
     lr_schedule: Literal["cosine", "linear", "wsd", "function"] | Callable[..., float] = key(
         "cosine", "after the warm-up: cosine, linear, wsd (flat, then linear), or a config file's function"
     )
-    warmup_iters: int = key(2000, "steps of linear warm-up; left out, at most a tenth of the run", least=0)
-    lr_decay_iters: int = key(600000, "step at which the rate reaches min_lr; left out, the last", least=0)
+    warmup_iters: int | None = key(None, "steps of warm-up; None = a tenth of the run, up to 2000", least=0)
+    lr_decay_iters: int | None = key(None, "step at which the rate reaches min_lr; None = the last", least=0)
     wsd_decay_fraction: float = key(
         0.2, "wsd: share of lr_decay_iters over which the rate falls", least=0, below=1
     )
-    min_lr: float = key(6e-5, "floor of the rate; left out, at most a tenth of learning_rate", least=0)
+    min_lr: float | None = key(None, "floor of the rate; None = learning_rate / 10, up to 6e-5", least=0)
 
     max_iters: int = key(600000, "optimizer updates in the run", least=0, heading="Stopping", traits="common")
     max_epochs: int = key(0, "stop after this many epochs, and end the schedule there; 0 = off", least=0)
@@ -268,8 +268,13 @@ class Config(StarGraphKeys):
     eval_iters: int = key(200, "validation batches over all ranks; <= 0 = the whole split")
     eval_each_epoch: bool = key(False, "also validate and save when an epoch ends")
     eval_only: bool = key(False, "validate, print the metrics as JSON and write nothing", traits="launch")
+    best_metric: str = key(
+        "val_loss",
+        "the column that picks the best checkpoint; an accuracy or reward must be high",
+        traits="fixed",
+    )
     save_last_checkpoint: bool = key(True, "keep the checkpoint of the latest validation")
-    save_best_checkpoint: bool = key(True, "keep the checkpoint with the lowest val_loss")
+    save_best_checkpoint: bool = key(True, "keep the checkpoint with the best value of best_metric")
     always_save_checkpoint: bool = key(False, "keep the checkpoint of every validation")
     keep_checkpoint_steps: tuple[int, ...] = key((), "steps whose checkpoints are kept for good", least=0)
     save_recovery_checkpoint: int = key(
@@ -479,6 +484,15 @@ class Config(StarGraphKeys):
         return self.batch_size * self.gradient_accumulation_steps
 
     @property
+    def has_budget(self) -> bool:
+        return bool(self.max_flops or self.max_tokens or self.max_seconds)
+
+    @property
+    def fitted_keys(self) -> list[str]:
+        """Those of the schedule that the user left to be fitted to the run."""
+        return [name for name in ("warmup_iters", "lr_decay_iters", "min_lr") if getattr(self, name) is None]
+
+    @property
     def run_dir(self) -> Path:
         return Path(os.path.expanduser(self.out_dir)) / self.experiment_name
 
@@ -486,10 +500,6 @@ class Config(StarGraphKeys):
         """A model's or task's `Keys`, with this run's values."""
         values = self.file_keys or {}
         return schema(**{n: checked(spec, values[n]) for n, spec in keys_of(schema).items() if n in values})
-
-    def values_of(self, schema: type) -> dict[str, Any]:
-        own: Any = self.own(schema)
-        return {name: getattr(own, name) for name in keys_of(schema)}
 
     if not TYPE_CHECKING:  # hidden from mypy, which would stop noticing misspelt keys
 
@@ -506,3 +516,4 @@ class Config(StarGraphKeys):
 
 
 SHAPE_KEYS, CODE_KEYS = keys_with(Config, "shape"), keys_with(Config, "code")
+FIXED_KEYS, LAUNCH_KEYS = (*SHAPE_KEYS, *keys_with(Config, "fixed")), keys_with(Config, "launch")

@@ -6,7 +6,6 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import get_args
 
@@ -102,11 +101,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if enabled else None, enabled=enabled)
 
 
-def compute_dtype(x: torch.Tensor) -> torch.dtype:
-    """The dtype that a matrix product with x would run in."""
-    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
-
-
 def training_clock() -> float:
     """Seconds on a clock that stands still while torch compiles, which would otherwise count as training."""
     return time.perf_counter() - torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
@@ -195,12 +189,6 @@ def device_name(device: torch.device) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor() or platform.machine())
-
-
-def read(*groups: Mapping[str, torch.Tensor]) -> list[dict[str, float]]:
-    """Scalars on the device as Python numbers, in one transfer."""
-    values = iter(torch.stack([value for group in groups for value in group.values()]).tolist())
-    return [{name: next(values) for name in group} for group in groups]
 
 
 def tune_allocator(for_speed: bool) -> None:

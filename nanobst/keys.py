@@ -7,7 +7,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, field, fields
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
@@ -78,6 +78,13 @@ def keys_of(schema: type) -> dict[str, Field]:
 
 def default_of(spec: Field) -> Any:
     return spec.default if spec.default_factory is MISSING else spec.default_factory()
+
+
+def values_of(schema: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for each key of the schema: that `given`, with the key's type, or else its default."""
+    specs = keys_of(schema)
+    own = schema(**{name: checked(spec, given[name]) for name, spec in specs.items() if name in given})
+    return {name: getattr(own, name) for name in specs}
 
 
 def check_fields(settings: Any) -> None:

@@ -14,7 +14,7 @@ from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.errors import UserError, warn
 from nanobst.file_keys import model_schemas
 from nanobst.hardware import autocast
-from nanobst.keys import keys_of
+from nanobst.keys import keys_of, values_of
 from nanobst.language_model import LanguageModel
 from nanobst.nn.layers import replace_norms
 from nanobst.randomness import derive_seed, seeded
@@ -23,7 +23,15 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def model_class(config: Config) -> type[LanguageModel]:
-    return _only_subclass(config.model_name, "model", LanguageModel, "GPT, BST or LanguageModel")
+    return _class_of(config.model_name)
+
+
+def _class_of(name: str) -> type[LanguageModel]:
+    return _only_subclass(name, "model", LanguageModel, "GPT, BST or LanguageModel")
+
+
+def _name_in(keys: Mapping[str, Any]) -> str:
+    return keys.get("model") or ("bst" if keys.get("use_bst") else "gpt")
 
 
 def encoder_class(config: Config) -> Any:
@@ -61,17 +69,28 @@ def is_ours(code: Any) -> bool:
     )
 
 
-def choose_model(config: Config, name: str) -> Config:
-    """The config with this model: its files spelt to be found again, and a value for each key that they declare."""
-    config = replace(config, model=user_files.shipped_name(name) or name)
-    kind, values = model_class(config), dict(config.file_keys or {})
-    for schema in model_schemas(config.model_name, config.arch).values():
-        values |= config.values_of(schema)
-    model, arch = (
-        user_files.spelled(file) if file.lower().endswith(".py") else file
-        for file in (config.model, config.arch)
-    )
-    return replace(config, model=model, arch=arch, use_bst=kind.reads_both_ways, file_keys=values or None)
+def model_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The model that these keys name: its files, spelt to be found again, and the values of their own keys."""
+    name, arch = _name_in(keys), keys.get("arch", Config.arch)
+    name = user_files.shipped_name(name) or name
+    values: dict[str, Any] = {}
+    for schema in model_schemas(name, arch).values():
+        values |= values_of(schema, keys.get("file_keys") or {})
+    name, arch = (user_files.spelled(file) if file.lower().endswith(".py") else file for file in (name, arch))
+    return {
+        "model": name,
+        "arch": arch,
+        "use_bst": _class_of(name).reads_both_ways,
+        "file_keys": values or None,
+    }
+
+
+def choose_model(config: Config, **changes: Any) -> Config:
+    """The config with these changes, and with its `model_keys`."""
+    keys = vars(config) | changes
+    chosen = model_keys(keys)
+    chosen["file_keys"] = (keys["file_keys"] or {}) | (chosen["file_keys"] or {}) or None
+    return Config(**keys | chosen)
 
 
 def is_same_kind(config: Config, other: Config) -> bool:
@@ -88,26 +107,22 @@ def kind_of(config: Config) -> str:
 
 def with_model(config: Config, name: str, arch: str = "", keys: Mapping[str, Any] | None = None) -> Config:
     """A checkpoint's config with the files that the user named, as any of their own must be, and their `keys`."""
-    chosen = choose_model(replace(config, arch=arch or config.arch), name or config.model_name)
+    file_keys = {**(config.file_keys or {}), **(keys or {})}
+    chosen = choose_model(
+        config, model=name or config.model_name, arch=arch or config.arch, file_keys=file_keys
+    )
     if not is_same_kind(config, chosen):
         warn(f"these weights were trained as {kind_of(config)}, and are used as {kind_of(chosen)}")
-    for key in (keys or {}).keys() - own_keys(chosen):
-        raise UserError(f"{kind_of(chosen)} has no key {key}; drop it")
-    return (
-        choose_model(replace(chosen, file_keys={**(chosen.file_keys or {}), **keys}), chosen.model_name)
-        if keys
-        else chosen
-    )
+    if unknown := (keys or {}).keys() - own_keys(chosen):
+        raise UserError(f"{kind_of(chosen)} has no key {min(unknown)}; drop it")
+    return chosen
 
 
 def with_default_keys(keys: Mapping[str, Any]) -> Config:
     """The config of these keys, and of the model's own defaults for the others."""
-    named = Config(model=keys.get("model", ""), use_bst=keys.get("use_bst", False))
-    defaults = model_class(named).default_keys(keys)
-    for name in sorted(defaults.keys() & SCORING_KEYS - keys.keys()):
-        raise UserError(
-            f"default_keys sets {name}, which decides what is scored; give it in a config file instead"
-        )
+    defaults = _class_of(_name_in(keys)).default_keys(keys)
+    if scoring := defaults.keys() & SCORING_KEYS - keys.keys():
+        raise UserError(f"default_keys sets {min(scoring)}, which decides what is scored; use a config file")
     return Config(**{**defaults, **keys})
 
 
@@ -178,7 +193,7 @@ class _SkipInitialValues(TorchFunctionMode):
 
 def _construct(config: Config) -> LanguageModel:
     if config.model or config.arch not in BUILT_IN_ARCHS:
-        config = choose_model(config, config.model_name)
+        config = choose_model(config)
     kind, stack = model_class(config), encoder_class(config)
     with torch.inference_mode(False), seeded(config.seed):
         model = kind(config)

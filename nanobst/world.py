@@ -1,5 +1,6 @@
 """This process's place among the ranks, and the few things that ranks tell each other."""
 
+import math
 import os
 import time
 import uuid
@@ -17,6 +18,7 @@ from nanobst.config import Config
 from nanobst.errors import UserError
 
 Result = TypeVar("Result")
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
@@ -59,19 +61,42 @@ class World:
         values = values.to(self.device, non_blocking=self.device.type == "cuda")
         return self.sum_each(dict(zip(counts, values, strict=True)))
 
-    def from_rank_0(self, function: Callable[[], Result]) -> Result:
-        """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome[0] = function()
-            except (UserError, OSError) as error:
-                outcome[0] = error
+    def broadcast(self, value: Result) -> Result:
+        """Rank 0's value."""
+        values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(outcome, src=0, group=self.host_group)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+            dist.broadcast_object_list(values, src=0, group=self.host_group)
+        return values[0]
+
+    def from_rank_0(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Run `function` on rank 0 alone. Every rank gets its result, or its complaint."""
+        outcome: Any = None
+        try:
+            outcome = function(*arguments) if self.rank == 0 else None
+        except (UserError, OSError) as error:
+            outcome = error
+        if isinstance(outcome := self.broadcast(outcome), Exception):
+            raise outcome
+        return outcome
+
+    def build_in_turns(self, build: Callable[[], Model], host_bytes: float) -> Model:
+        """Rank 0 builds first and so learns the model's size. Then a node's ranks build, as many at once as fit.
+
+        `host_bytes` is a rank's share of its node's memory. `build` must need no other rank.
+        """
+        built: list[Model] = []
+
+        def count_turns() -> int:
+            built.append(build())
+            size = sum(tensor.numel() * tensor.element_size() for tensor in built[0].state_dict().values())
+            return max(1, math.ceil(2 * size / host_bytes))  # twice, for the copies that building makes
+
+        turns = min(self.from_rank_0(count_turns), self.size)
+        for turn in range(turns if self.size > 1 else 0):
+            if self.rank > 0 and int(os.environ.get("LOCAL_RANK", self.rank)) % turns == turn:
+                built.append(build())
+            dist.barrier(self.host_group)
+        return built[0]
 
 
 def is_one_of_several() -> bool:

@@ -66,8 +66,8 @@ def prepared_step(config, world, dtype=torch.float32):
         model=model, wrapped=wrapped, optimizers=build_optimizers(model, config), progress=AnyUpdate()
     )
     saver = SimpleNamespace(minutes_since_save=0)
-    run = SimpleNamespace(config=config, world=world, dtype=dtype, dataset=None, saver=saver, **parts)
-    return model, lambda: (train.train_step(run, inputs, lambda: False), model.zero_grad())
+    run = SimpleNamespace(config=config, world=world, dtype=dtype, wants_to_stop=bool, saver=saver, **parts)
+    return model, lambda: (train.train_step(run, inputs), model.zero_grad())
 
 
 class Operators(TorchDispatchMode):

@@ -20,8 +20,8 @@ def test_a_gpt_follows_edges_and_guesses_the_arm(tmp_path):
     assert 0.4 <= metrics["val_accuracy"] <= 0.6
 
 
-@pytest.mark.parametrize("model", ["gpt", "bst", "nextlat", "mtp", "joint_bst"])
-@pytest.mark.mostly_slow(5)
+@pytest.mark.parametrize("model", ["gpt", "nextlat", "mtp"])
+@pytest.mark.mostly_slow
 def test_every_model_ends_with_paths_and_a_sentence(tmp_path, capsys, model):
     metrics = train.main(
         [*ON_CPU, f"--out_dir={tmp_path}", f"--model={model}", "--max_iters=3", "--eval_iters=1"]

@@ -134,50 +134,38 @@ def sort_parameters(model: nn.Module, config: Config) -> tuple[list[nn.Parameter
     return hidden, decayed, undecayed
 
 
-def build_optimizers(model: nn.Module, config: Config) -> list[Optimizer]:
+def build_optimizers(model: nn.Module, config: Config, saved_rates: Sequence[float] = ()) -> list[Optimizer]:
     """Their state is allocated at once, so that a checkpoint can be loaded straight into it."""
-    if config.muon_learning_rate is not None and config.optimizer != "muon":
-        warn(f"muon_learning_rate is ignored with optimizer={config.optimizer}")
     hidden, decayed, undecayed = sort_parameters(model, config)
-    rate, decay = config.learning_rate, config.weight_decay
-    apart = _groups_with_own_rates(model, config, decayed)
-    taken = {p for group in apart for p in group["params"]}
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in decayed if p not in taken]},
-        {"params": undecayed, "weight_decay": 0.0},
-        *apart,
-    ]
+    rate, decay, tables = config.learning_rate, config.weight_decay, _tables(model)
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    for name in "embedding_learning_rate", "output_learning_rate":
+        if (own_rate := getattr(config, name)) is None:
+            continue
+        if own := [p for p in decayed if tables.get(p) == name]:
+            groups[0]["params"] = [p for p in groups[0]["params"] if tables.get(p) != name]
+            groups.append({"params": own, "lr": own_rate, "rate_factor": own_rate / rate})
+        else:
+            warn(f"{name} is ignored, since its weights are frozen or tied to others")
     adamw = torch.optim.AdamW(groups, rate, (config.beta1, config.beta2), weight_decay=decay, fused=True)
     for p in decayed + undecayed:
         step = torch.zeros((), device=p.device)
         adamw.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-    if not hidden:
-        return [adamw]
-    factor = 1.0 if config.muon_learning_rate is None else config.muon_learning_rate / rate
-    muon = BatchedMuon(
-        [{"params": hidden, "rate_factor": factor, "on_gram": config.muon_on_gram}],
-        rate * factor,
-        decay,
-        config.muon_momentum,
-        adjust_lr_fn="match_rms_adamw",
-    )
-    for p in hidden:
-        muon.state[p] = {"momentum_buffer": torch.zeros_like(p)}
-    return [adamw, muon]
+    optimizers: list[Optimizer] = [adamw]
 
-
-def _groups_with_own_rates(
-    model: nn.Module, config: Config, params: list[nn.Parameter]
-) -> list[dict[str, Any]]:
-    tables, groups = _tables(model), []
-    for name in ("embedding_learning_rate", "output_learning_rate"):
-        if (rate := getattr(config, name)) is None:
-            continue
-        if own := [p for p in params if tables.get(p) == name]:
-            groups.append({"params": own, "lr": rate, "rate_factor": rate / config.learning_rate})
-        else:
-            warn(f"{name} is ignored, since its weights are frozen or tied to others")
-    return groups
+    if hidden:
+        factor = 1.0 if config.muon_learning_rate is None else config.muon_learning_rate / rate
+        group = {"params": hidden, "rate_factor": factor, "on_gram": config.muon_on_gram}
+        muon = BatchedMuon(
+            [group], rate * factor, decay, config.muon_momentum, adjust_lr_fn="match_rms_adamw"
+        )
+        muon.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in hidden})
+        optimizers.append(muon)
+    elif config.muon_learning_rate is not None and config.optimizer != "muon":
+        warn(f"muon_learning_rate is ignored with optimizer={config.optimizer}")
+    for group, saved_rate in zip(parameter_groups(optimizers), saved_rates, strict=False):
+        group["lr"] = saved_rate
+    return optimizers
 
 
 def parameter_groups(optimizers: list[Optimizer]) -> list[dict[str, Any]]:

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from nanobst import models
-from nanobst.checkpoint.format import Checkpoint
+from nanobst.checkpoint.format import Checkpoint, Weights
 from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
+from nanobst.data import contamination
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
+from nanobst.interop.adapters import lora_layers, with_lora_merged
+from nanobst.interop.opening import open_model, warm_start
 from nanobst.keys import keys_with
 from nanobst.training.optimizers import freeze
 from nanobst.user_files import SAVED
@@ -20,31 +23,23 @@ TWIN_DISTANCE = 0.03
 
 
 def open_source(name: str, given: dict[str, Any]) -> Checkpoint:
-    from nanobst.interop.opening import open_model  # a run from scratch never loads the importers
-
     return open_model(name, given.get("n_head", 0))
 
 
 def shape_keys(given: dict[str, Any], source: Checkpoint) -> tuple[dict[str, Any], Checkpoint]:
     """The user's keys with those that `source` decides, and its weights with as many encoders as are wanted."""
-    model = given.get("model") or ("bst" if given.get("use_bst") else source.config.model_name)
-    arch = given.get("arch", source.config.arch)
-    arch = source.config.arch if {arch, source.config.arch} <= set(BUILT_IN_ARCHS) else arch
-    file_keys = given.get("file_keys") or {}
-    chosen = models.choose_model(Config(arch=arch, file_keys=file_keys), model)
-    start = source
-    if models.is_same_kind(source.config, chosen) or source.config.arch not in BUILT_IN_ARCHS:
-        own = models.own_keys(chosen)  # they come with the weights
-        file_keys = {
-            key: value for key, value in (source.config.file_keys or {}).items() if key in own
-        } | file_keys
-    if not models.is_same_kind(source.config, chosen):
-        from nanobst.interop.adapters import with_lora_merged
-
-        if models.is_shipped(source.config):  # a user's own file is not at hand to check against
-            models.check_tensors(
-                source.shapes(), models.tensor_shapes(source.config), given["init_from"], source.config
-            )
+    base, file_keys = source.config, given.get("file_keys") or {}
+    model = given.get("model") or ("bst" if given.get("use_bst") else base.model_name)
+    arch = given.get("arch", base.arch)
+    arch = base.arch if {arch, base.arch} <= set(BUILT_IN_ARCHS) else arch
+    chosen = Config(**models.model_keys({"model": model, "arch": arch, "file_keys": file_keys}))
+    is_same_kind, start = models.is_same_kind(base, chosen), source
+    if is_same_kind or base.arch not in BUILT_IN_ARCHS:  # the files' own keys come with the weights
+        own = models.own_keys(chosen)
+        file_keys = {key: value for key, value in (base.file_keys or {}).items() if key in own} | file_keys
+    if not is_same_kind:
+        if models.is_shipped(base):  # a user's own file is not at hand to check against
+            models.check_tensors(source.shapes(), models.tensor_shapes(base), given["init_from"], base)
         start = _with_encoders_of(chosen, with_lora_merged(source), given)
 
     shape = {name: getattr(start.config, name) for name in SHAPE_KEYS} | {"arch": arch}
@@ -54,6 +49,8 @@ def shape_keys(given: dict[str, Any], source: Checkpoint) -> tuple[dict[str, Any
     if replaced := [f"{name}={value}" for name, value in shape.items() if given.get(name, value) != value]:
         say(f"{given['init_from']} decides the shape: {', '.join(replaced)}")
     inherited = {"gpt_mode": start.config.gpt_mode}
+    if source.loop or base.dataset != Config.dataset:  # an imported model has no split to keep
+        inherited |= contamination.split_keys_after(base, given)
     return inherited | given | shape | {"model": chosen.model, "file_keys": file_keys or None}, start
 
 
@@ -63,8 +60,6 @@ def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any])
         return source
     plain = replace(source.config, model="", file_keys=None)
     if wanted.use_bst:
-        from nanobst.interop.opening import warm_start
-
         given = models.model_class(wanted).default_keys(given | {"n_embd": plain.n_embd}) | given
         plain = replace(
             plain, **{name: given[name] for name in keys_with(Config, "new_part") if name in given}
@@ -77,13 +72,17 @@ def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any])
     return Checkpoint(replace(plain, use_bst=False), source.tokenizer, weights)
 
 
-def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkpoint:
-    """What the config's model takes of `start`. Only here may tensors be added or dropped, and each is named."""
-    from nanobst.interop.adapters import lora_layers
+def weights_for(
+    config: Config, dataset: Dataset, source: Checkpoint, start: Checkpoint
+) -> tuple[Checkpoint | None, Weights | None]:
+    """The checkpoint to load if the model is of its kind, or else the weights that the model takes of `start`."""
+    weights = None if models.is_same_kind(source.config, config) else _weights_taken(config, source, start)
+    _refuse_frozen_twins(config, start, dataset)
+    return source if weights is None else None, weights
 
-    if models.is_same_kind(source.config, config):
-        models.check_tensors(source.shapes(), models.tensor_shapes(config), config.init_from, config)
-        return source
+
+def _weights_taken(config: Config, source: Checkpoint, start: Checkpoint) -> Weights:
+    """Only here may tensors be added or dropped, and each is named."""
     model = models.blank_model(config, after_load=False)
     offered, wanted = start.shapes(), models.shapes_of(model.state_dict())
     taken = {
@@ -111,13 +110,7 @@ def weights_for(config: Config, source: Checkpoint, start: Checkpoint) -> Checkp
     ):
         if names:
             say(f"  {what}: {', '.join(_whole_stacks(names, among))}")
-
-    if not (wrapped or hasattr(model, "after_load")) and used == offered.keys():
-        return start
-    weights = {name: start.model[old] for name, old in taken.items()}
-    if hasattr(model, "after_load"):
-        weights = models.build_model(config, weights).state_dict()
-    return Checkpoint(start.config, start.tokenizer, weights)
+    return {name: start.model[old] for name, old in taken.items()}
 
 
 def _refuse_lost_adapter(config: Config, source: Checkpoint, dropped: list[str]) -> None:
@@ -139,7 +132,7 @@ def _refuse_lost_adapter(config: Config, source: Checkpoint, dropped: list[str])
         )
 
 
-def refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) -> None:
+def _refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) -> None:
     """Tokens that a base model never saw, such as the end of a turn, have one row of its output layer between them.
 
     While that layer is frozen, no other can learn to choose among them.
@@ -159,14 +152,6 @@ def refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) -> 
                 "other tokens; unfreeze lm_head, and a token_embedding that is tied to it: take them out of --freeze, "
                 "or call self.lm_head.requires_grad_() in after_load, as examples/lora.py does with --lora_train_output"
             )
-
-
-def refuse_untrained_plain_writing(config: Config, has_base: bool) -> None:
-    if config.model_name == "bst" and config.bst_head_only_with_goal and not (has_base and config.freeze):
-        raise UserError(
-            "with bst_head_only_with_goal, a BST never learns to write without a goal; start from a GPT with "
-            "--init_from and --freeze=forward_encoder,token_embedding,lm_head, or use --model=joint_bst"
-        )
 
 
 def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) -> dict[str, str]:

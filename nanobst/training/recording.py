@@ -77,7 +77,7 @@ def write(
         "imports": imports,
         "paths": {key: _from_anywhere(keys[key]) for key in ("init_from", "tokenizer")},
         "objects": objects,
-        "fitted": progress.fitted,
+        "fitted": config.fitted_keys,
         "keys": run_record.given_keys(given),
         "digests": digests,
         "packages": _packages(),

@@ -1,181 +1,210 @@
-"""From the user's keys to a run's final config, its data and its starting point."""
+"""From the user's keys to a run's config, its data and its starting point.
+
+The config is merged from plain dicts. Each of these overrides those before it: the defaults of `Config`, the model's
+defaults, what the data suggests, a checkpoint's keys, the user's keys, and what the data or the weights require.
+"""
 
 import json
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from nanobst import code_files, hardware, models, user_files
+from nanobst import hardware, models, user_files
 from nanobst.checkpoint import run_folder
-from nanobst.checkpoint.format import Checkpoint
+from nanobst.checkpoint.format import Checkpoint, Weights
 from nanobst.checkpoint.metrics_file import last_row
-from nanobst.config import Config
-from nanobst.data import split_keys, unseen
-from nanobst.data.assembling import eos_of
-from nanobst.data.datasets import Dataset, load_dataset
-from nanobst.data.spelling import anchored, is_task
-from nanobst.errors import UserError, require, say
-from nanobst.file_keys import DATA_KEYS, model_schemas, named_schemas
-from nanobst.keys import keys_of, keys_with
+from nanobst.config import FIXED_KEYS, LAUNCH_KEYS, Config
+from nanobst.data import contamination, dataset_keys
+from nanobst.data.dataset_keys import anchored, is_task
+from nanobst.data.datasets import Dataset, eos_of, load_dataset
+from nanobst.errors import UserError, require, say, warn
+from nanobst.file_keys import DATA_KEYS, named_schemas
+from nanobst.keys import keys_of, values_of
 from nanobst.memory import layouts
-from nanobst.training import hooks, pretrained, recording, resuming, schedule
+from nanobst.training import recording
 from nanobst.training.progress import Progress
 from nanobst.world import World
 
 
+class Start(NamedTuple):
+    config: Config
+    dataset: Dataset
+    progress: Progress
+    checkpoint: Checkpoint | None  # to load into the model once it is sharded: a resumed run, or its own kind
+    pretrained: Weights | None  # of another kind of model, to build this one around
+
+
 def launch_config(given: dict[str, Any]) -> Config:
     """Enough of the config to find the device and the run folder. The rest may come from a checkpoint."""
-    return Config(**{name: given[name] for name in keys_with(Config, "launch") if name in given})
+    return Config(**{name: given[name] for name in LAUNCH_KEYS if name in given})
 
 
-def start_run(
-    given: dict[str, Any], world: World, cleanup: ExitStack
-) -> tuple[Config, Dataset, Checkpoint | None, Progress]:
+def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
     """Locks the run folder until `cleanup` closes, but changes nothing in it."""
-    # 1. The keys given.
-    launch, keys = launch_config(given), given
-    progress = Progress(given={name: given[name] for name in resuming.FIXED_ON_RESUME if name in given})
-    if launch.init_from == "scratch":
-        Config(**given)  # a bad key is refused before any slow work
-    path = world.from_rank_0(lambda: _claim_folder(launch, "init_from" in given, cleanup))
+    launch = launch_config(given)
+    resume_from = world.from_rank_0(_claim_folder, launch, "init_from" in given, cleanup)
+    progress = Progress(given={name: given[name] for name in FIXED_KEYS if name in given})
+    checkpoint, weights = None, None
 
-    # 2. The checkpoint's: all those of a run that is resumed, or the shape of the weights that this one starts from.
-    source = checkpoint = None
-    if path is not None:
-        checkpoint, progress = resuming.open_run(path, given)
-        keys = resuming.saved_keys(given, checkpoint, progress, path)
+    # The keys, the data and the weights.
+    if resume_from is not None:
+        from nanobst.training import resuming
+
+        checkpoint, progress = resuming.open_run(resume_from, given)
+        config, dataset = with_data(resuming.merge_keys(given, checkpoint, progress, resume_from), checkpoint)
+        resuming.check_run(given, config, dataset, checkpoint, progress, resume_from)
     elif launch.init_from not in ("scratch", "resume"):
-        source = pretrained.open_source(launch.init_from, given)
-        progress.base_fingerprint = world.from_rank_0(source.fingerprint)
-        keys, checkpoint = _keys_after(source, given)
-    if keys.get("lr_schedule") == "function" and not launch.eval_only:
-        raise UserError(
-            "lr_schedule='function' only marks a run that had one; define `def lr_schedule(step)` in a config file"
-        )
+        from nanobst.training import pretrained
 
-    # 3. The data's.
-    config, dataset = with_data(keys, checkpoint)
-    if path is not None and checkpoint is not None:
-        resuming.check_run(config, dataset, checkpoint, progress, path)
-    elif source is not None and checkpoint is not None:
-        unseen.refuse_seen(config, dataset, source.config, source.loop)
-        checkpoint = pretrained.weights_for(config, source, checkpoint)
-        pretrained.refuse_frozen_twins(config, checkpoint, dataset)
-    if path is None and not config.eval_only:
-        pretrained.refuse_untrained_plain_writing(config, has_base=source is not None)
+        base = pretrained.open_source(launch.init_from, given)
+        keys, adapted = pretrained.shape_keys(given, base)
+        config, dataset = with_data(keys, adapted)
+        contamination.refuse_seen(config, dataset, base.config, base.loop)
+        checkpoint, weights = pretrained.weights_for(config, dataset, base, adapted)
+        progress.base_fingerprint = base.fingerprint() if world.rank == 0 else ""
+        progress.seen = base.loop.get("seen", {})
+    else:
+        config, dataset = with_data(given, None)
+    progress.data_fingerprint = dataset.fingerprint
+    progress.seen = contamination.seen_after(dataset, progress.seen)
+    progress.set_length(config, 0 if dataset.train.endless else dataset.train.size)
 
-    # 4. Those that are fitted to the run's length and to the machine.
-    config = schedule.fit_schedule(
-        config, dataset, progress, given, checkpoint.config if path and checkpoint else None
-    )
-    if path is not None and checkpoint is not None:
-        resuming.report_changes(config, given, checkpoint, progress, path)
-    config = layouts.settle(config, dataset.train, world, hardware.pick_dtype(config.dtype, world.device))
+    # What would make the training useless, or fail only later.
+    if not config.eval_only:
+        has_frozen_base = launch.init_from not in ("scratch", "resume") and config.freeze
+        if (
+            config.model_name == "bst"
+            and config.bst_head_only_with_goal
+            and not (resume_from or has_frozen_base)
+        ):
+            raise UserError(
+                "with bst_head_only_with_goal, a BST never learns to write without a goal; start from a GPT with "
+                "--init_from and --freeze=forward_encoder,token_embedding,lm_head, or use --model=joint_bst"
+            )
+        if config.tensorboard_log:
+            require("tensorboard", "tensorboard")
+
+    # What the machine decides.
     if config.compile and (config.eval_only or not hardware.can_compile(world.device)):
         config = replace(config, compile=False)
-
-    if config.tensorboard_log and not config.eval_only:
-        require("tensorboard", "tensorboard")
-    hooks.start_callbacks(config.callbacks, progress.callback_states)
-    progress.data_fingerprint = dataset.fingerprint
-    progress.seen = unseen.seen_after(dataset, source.loop.get("seen", {}) if source else progress.seen)
-    progress.run_id = world.from_rank_0(lambda: progress.run_id)
-    return config, dataset, checkpoint, progress
+    config = layouts.settle(config, dataset.train, world, hardware.pick_dtype(config.dtype, world.device))
+    if not config.eval_only:
+        _check_schedule(config, progress)
+    return Start(config, dataset, progress, checkpoint, weights)
 
 
-def _keys_after(source: Checkpoint, given: dict[str, Any]) -> tuple[dict[str, Any], Checkpoint]:
-    keys, start = pretrained.shape_keys(given, source)
-    is_imported = not source.loop and source.config.dataset == Config.dataset
-    return ({} if is_imported else unseen.split_keys_after(source.config, given)) | keys, start
+def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
+    """Read the data, with the tokenizer of `start` if there is one, and merge its keys with these."""
+    keys = with_file_keys(keys)
+    if is_task(keys.get("test_dataset")) or keys["test_keys"]:
+        keys.setdefault("test_fraction", Config.val_fraction)  # or the test would share validation's prompts
+    draft = models.with_default_keys(keys)
+    dataset = load_dataset(draft, start.tokenizer if start else None)
+
+    size, eos_id = dataset.tokenizer.vocab_size, eos_of(draft, dataset.tokenizer)
+    if 0 < draft.vocab_size < size:
+        raise UserError(
+            f"vocab_size={draft.vocab_size} is too small for this data's {size} tokens; "
+            "leave it out, or use data and a gpt_mode that fit the model"
+        )
+    if eos_id >= (size := draft.vocab_size or size):
+        raise UserError(f"eos_id={eos_id} is not a token of this vocabulary; set it to one below {size}")
+    required = dataset.required | {"vocab_size": size, "eos_id": eos_id}
+    required |= {name: anchored(getattr(draft, name)) for name in DATA_KEYS}  # to resume from anywhere
+    required["checker"] = draft.checker and user_files.spelled(draft.checker)
+    config = models.with_default_keys(dataset.defaults | keys | required)
+    if start is not None and config.block_size > start.config.context_size:
+        raise UserError(
+            f"this data needs block_size={config.block_size}, and the model has {start.config.context_size}"
+        )
+    splits = [split for split in (dataset.train, dataset.val, dataset.test) if split]
+    return models.with_keys_for_data(config, splits), dataset
 
 
 def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
     """With a value for each key that the run's model, architecture, tasks and checker declare, and for no other."""
-    config = models.with_default_keys(keys)
-    given, config = config.file_keys or {}, models.choose_model(config, config.model_name)
-    files = config.to_dict() | {"model": config.model_name}
-    for file, schema in named_schemas(files).items():
+    given, chosen = keys.get("file_keys") or {}, models.model_keys(keys)
+    draft = models.with_default_keys(keys)
+    for file, schema in named_schemas(vars(draft) | chosen).items():
         if clashes := keys_of(schema).keys() & keys_of(Config).keys():
             raise UserError(f"{file} declares {min(clashes)}, which is a key of nanoBST already; rename it")
-    values: dict[str, Any] = {}
-    for schema in model_schemas(config.model_name, config.arch).values():
-        values |= config.values_of(schema)
-    declared = replace(config, file_keys=given)
-    for file, schema in named_schemas({name: files[name] for name in ("dataset", "checker")}).items():
-        for name, value in declared.values_of(schema).items():
+
+    values = chosen["file_keys"] or {}
+    for file, schema in named_schemas({"dataset": draft.dataset, "checker": draft.checker}).items():
+        for name, value in values_of(schema, given).items():
             if values.setdefault(name, value) != value:
                 raise UserError(
                     f"{file} and another of this run's files declare {name}, with the defaults {value!r} and "
                     f"{values[name]!r}; set it for both, or rename one"
                 )
-    by_split = {}  # a held-out split's own defaults are saved there, if they are not training's
-    for split in split_keys.HELD_OUT:
-        own = split_keys.task_keys(replace(declared, val_keys=None, test_keys=None), split)
-        own = {name: x for name, x in own.items() if name not in files and values.setdefault(name, x) != x}
-        by_split[f"{split}_keys"] = own | split_keys.changed_keys(config, split) or None
-    if ignored := (config.file_keys or {}).keys() - values.keys():
+    for (
+        split
+    ) in dataset_keys.HELD_OUT:  # its task's defaults go in val_keys or test_keys, if they are not training's
+        changed = dataset_keys.changed_keys(draft, split)
+        own = dataset_keys.task_keys(replace(draft, val_keys=None, test_keys=None), split)
+        own = {
+            name: x for name, x in own.items() if name not in vars(draft) and values.setdefault(name, x) != x
+        }
+        chosen[f"{split}_keys"] = own | changed or None
+
+    if ignored := given.keys() - values.keys():
         say(f"this model and data have no use for {models.listed(ignored)}")
     for name, value in values.items():
         try:
             json.dumps(value)
         except TypeError:
             raise UserError(
-                f"the key {name} is saved with the weights; make it a number, text or a list"
+                f"the key {name} is saved with the weights; use a number, text or a list"
             ) from None
-    return keys | {
-        "model": config.model,
-        "arch": config.arch,
-        "use_bst": config.use_bst,
-        "file_keys": values or None,
-        **by_split,
-    }
-
-
-def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
-    """The data may suggest keys and require others. Its tokenizer is that of `start`, if there is one."""
-    keys = with_file_keys(keys)
-    if isinstance(keys.get("split_like"), str):
-        keys["split_like"] = unseen.split_of(keys["split_like"]) if keys["split_like"] else None
-    if is_task(keys.get("test_dataset")) or keys["test_keys"]:
-        keys.setdefault("test_fraction", Config.val_fraction)  # or the test would share validation's prompts
-    if not keys.get("dry_run"):  # preparing data can take long, so the record's code is read before that
-        code_files.sources(keys, {})
-        code_files.library_as_imported()
-    dataset = load_dataset(models.with_default_keys(keys), start.tokenizer if start else None)
-    config = models.with_default_keys(dataset.defaults | keys | dataset.required)
-    size = dataset.tokenizer.vocab_size
-    if start is not None and config.block_size > start.config.context_size:
-        raise UserError(
-            f"this data needs block_size={config.block_size}, and the model has {start.config.context_size}"
-        )
-    if 0 < config.vocab_size < size:
-        raise UserError(
-            f"vocab_size={config.vocab_size} is too small for this data's {size} tokens; "
-            "leave it out, or use data and a gpt_mode that fit the model"
-        )
-    vocab_size, eos_id = config.vocab_size or size, eos_of(config, dataset.tokenizer)
-    if eos_id >= vocab_size:
-        raise UserError(
-            f"eos_id={eos_id} is not a token of this vocabulary; set it to one below {vocab_size}"
-        )
-    paths = {name: anchored(getattr(config, name)) for name in DATA_KEYS}  # to resume from anywhere
-    checker = config.checker and user_files.spelled(config.checker)
-    config = replace(config, vocab_size=vocab_size, eos_id=eos_id, checker=checker, **paths)
-    splits = [split for split in (dataset.train, dataset.val, dataset.test) if split]
-    return models.with_keys_for_data(config, splits), dataset
+    return keys | chosen | {"file_keys": values or None}
 
 
 def foreseen_data(given: dict[str, Any]) -> dict[str, str]:
     """The digests of the data and the base model that a new run with these keys would record."""
     if given.get("init_from", "scratch") in ("scratch", "resume"):
         return recording.data_digests(with_data(given, None)[1], "")
-    source = pretrained.open_source(given["init_from"], given)
-    return recording.data_digests(with_data(*_keys_after(source, given))[1], source.fingerprint())
+    from nanobst.training import pretrained
+
+    base = pretrained.open_source(given["init_from"], given)
+    return recording.data_digests(with_data(*pretrained.shape_keys(given, base))[1], base.fingerprint())
+
+
+def _check_schedule(config: Config, progress: Progress) -> None:
+    """Say what was fitted to the run. What the user set is kept, with a warning if it does not suit the run."""
+    if config.lr_schedule == "function":
+        raise UserError(
+            "this run's lr_schedule is a function, which is not saved; give its config file again, "
+            "or choose another as in --lr_schedule=cosine"
+        )
+    if config.max_seconds:
+        say("with max_seconds, this run's length and curve depend on the machine and on how busy it is")
+    step, last, schedule = progress.step, progress.last_step, progress.schedule(config)
+    if not config.decay_lr or callable(config.lr_schedule) or step >= last:
+        return
+    if schedule.min_lr > config.learning_rate:
+        warn(f"min_lr={schedule.min_lr:g} is above learning_rate, so the rate will climb; lower min_lr")
+    if config.has_budget:
+        ignored = "" if config.lr_decay_iters is None else ", whatever lr_decay_iters says"
+        return say(f"the learning rate falls as the budget is spent{ignored}")
+    if fitted := [f"{name}={getattr(schedule, name):g}" for name in config.fitted_keys]:
+        say(f"fitted to this run of {last} steps: {', '.join(fitted)}")
+    warmup, end, fix = schedule.warmup_iters, schedule.lr_decay_iters, f"--lr_decay_iters={last} fits it"
+    if warmup >= last:
+        warn(
+            f"warmup_iters={warmup} outlasts this run of {last} steps, so the peak is never reached; lower it"
+        )
+    elif last - end >= (last - step) / 2:
+        warn(f"from step {max(step, end)} on the rate stays at min_lr; {fix}")
+    elif end > 2 * last:
+        warn(f"this run ends long before lr_decay_iters={end}, at a high rate; {fix}")
+
+
+# ---- The run folder
 
 
 def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> Path | None:
-    """The checkpoint to resume from, if any."""
+    """Returns the checkpoint to resume from, if any."""
     folder = launch.run_dir
     if not launch.eval_only:
         if stranger := run_folder.foreign_file(folder):
@@ -204,22 +233,23 @@ def _claim_folder(launch: Config, names_its_start: bool, cleanup: ExitStack) -> 
     return None
 
 
+def is_complete(config: Config, dataset: Dataset, progress: Progress, world: World) -> bool:
+    """Whether a resumed run has made its updates, its last validation and its test. If so, this says it."""
+    if not (progress.is_finished(config) and progress.is_validated):
+        return False
+    if dataset.test and config.log_to_file and "test_loss" not in last_row(config.run_dir / "metrics.csv"):
+        return False
+    if world.rank == 0:
+        run_folder.mark_finished(config.run_dir)
+    say(f"this run finished at step {progress.step}; raise the limit that ended it to extend it")
+    return True
+
+
 def starts_from_own_folder(config: Config) -> bool:
     """Whether `init_from` names the run that this one overwrites, or one of its files."""
     source, folder = Path(config.init_from).expanduser(), config.run_dir
-    if (
-        config.init_from in ("scratch", "resume")
-        or not source.exists()
-        or not run_folder.checkpoints_in(folder)
+    if config.init_from in ("scratch", "resume") or not (
+        source.exists() and run_folder.checkpoints_in(folder)
     ):
         return False
     return any(folder.samefile(place) for place in (source, source.parent, source.resolve().parent))
-
-
-def has_work_left(config: Config, dataset: Dataset, progress: Progress) -> bool:
-    """Whether a run that has made all its updates was cut short of its last validation or its test."""
-    if "val_loss" not in progress.metrics:
-        return True
-    if dataset.test is None or not config.log_to_file:
-        return False
-    return "test_loss" not in last_row(config.run_dir / "metrics.csv")

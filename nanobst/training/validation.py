@@ -53,7 +53,7 @@ def score_test_with_best(
 ) -> dict[str, float]:
     """Leaves the model with the best checkpoint's weights, or the last ones if there is no best."""
     assert dataset.test is not None
-    if best := world.from_rank_0(lambda: run_folder.read_pointer(model.config.run_dir, run_folder.BEST)):
+    if best := world.from_rank_0(run_folder.read_pointer, model.config.run_dir, run_folder.BEST):
         read_checkpoint(best, verify=world.rank == 0).load_into(model.state_dict(), {})
     scores = evaluate(model, dataset.test, 0, dataset.tokenizer, dtype, world, "test", should_stop)
     return scores | answer_costs(model, dataset, "test")

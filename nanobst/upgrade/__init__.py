@@ -41,6 +41,7 @@ def config(saved: dict[str, Any], fingerprint: str = "") -> dict[str, Any]:
 
 
 def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
+    header = _without_fitted_values(header)
     if header["format_version"] > 1:
         return header
     loop, tokenizer = header["loop"], _tokenizer(header["tokenizer"])
@@ -54,6 +55,15 @@ def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
             "diffusion_mixed": True
         }  # if all were rows, its answers end by themselves
     return header | {"config": saved, "tokenizer": tokenizer, "loop": loop}
+
+
+def _without_fitted_values(header: dict[str, Any]) -> dict[str, Any]:
+    """The keys that were fitted to a run had their values in its config, and their names in its loop."""
+    loop = dict(header["loop"])
+    fitted = loop.pop("fitted", [])
+    if "warmup_iters" in fitted:
+        loop["longest_warmup"] = header["config"]["warmup_iters"]
+    return header | {"config": header["config"] | dict.fromkeys(fitted), "loop": loop}
 
 
 def prepared_folder(meta: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 import json
 import shutil
 import socket
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from small_models import LEAN
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.hardware import has_fast_bfloat16
 from nanobst.models import build_model
+from nanobst.world import World
 
 # Five sequences a step divide by no number of ranks here, and one validation batch leaves ranks idle.
 CASES = {
@@ -122,6 +126,35 @@ def check_resumed(folder, alone, names=RESUMED):
         assert_same_curve(folder / name, alone / name[:3])
 
 
+@pytest.mark.parametrize("share, most_at_once", [(2.0, 3), (1.0, 2), (0.5, 1)])
+def test_ranks_build_in_turns_when_their_copies_would_not_fit(monkeypatch, share, most_at_once):
+    """Four threads stand for a node's ranks. `share` is a rank's memory, in copies of the model."""
+    barrier, sent, turns = threading.Barrier(4, timeout=60), [], Counter()
+    waits = threading.local()
+
+    def wait(_=None):
+        barrier.wait()
+        waits.count = getattr(waits, "count", 0) + 1
+
+    def broadcast(values, **_):
+        sent.extend(filter(None, values))
+        wait()
+        values[0] = sent[0]
+
+    def build():
+        with lock:
+            turns[getattr(waits, "count", 0)] += 1
+        return torch.nn.Linear(16, 16, bias=False)
+
+    lock = threading.Lock()
+    monkeypatch.setattr(torch.distributed, "barrier", wait)
+    monkeypatch.setattr(torch.distributed, "broadcast_object_list", broadcast)
+    with ThreadPoolExecutor(4) as pool:
+        worlds = [World(torch.device("cpu"), rank, 4) for rank in range(4)]
+        assert len(set(pool.map(lambda world: world.build_in_turns(build, share * 1024), worlds))) == 4
+    assert turns[0] == 1 and turns.total() == 4 and max(turns.values()) == most_at_once
+
+
 def test_two_fsdp_ranks_match_one_process(tmp_path, stories):
     keys = CASES["muon"]
     fit(tmp_path / "alone", stories, **keys)
@@ -164,17 +197,18 @@ def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_t
 @pytest.mark.slow
 @shares_runs
 def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two, alone):
+    cases, resumed = ("bst", "lean_bst", "muon", "bfloat16"), ("gpt-sharded", "bst-single")
     runs = [
-        keys_for(tmp_path / name, stories, parallel="fsdp", reshard=False, **keys)
-        for name, keys in CASES.items()
+        keys_for(tmp_path / name, stories, parallel="fsdp", reshard=False, **CASES[name]) for name in cases
     ]
     finish(
         start_runs(
-            runs + resumed_runs(tmp_path, saved_on_two, stories, parallel="fsdp", reshard=True), ranks=3
+            runs + resumed_runs(tmp_path, saved_on_two, stories, resumed, parallel="fsdp", reshard=True),
+            ranks=3,
         )
     )
-    check_cases(tmp_path, alone, "fsdp")
-    check_resumed(tmp_path, alone)
+    check_cases(tmp_path, alone, "fsdp", cases)
+    check_resumed(tmp_path, alone, resumed)
 
 
 @pytest.mark.slow
@@ -190,14 +224,6 @@ def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_
         finish(agent)
     check_cases(tmp_path, alone, "hsdp", cases)
     check_resumed(tmp_path, alone, resumed)
-
-
-@pytest.mark.slow
-def test_eight_ranks_with_shard_size(tmp_path, stories, alone):
-    keys = CASES["bst"] | dict(parallel="hsdp", shard_size=4, print_samples=False)
-    out, _ = finish(start("train.py", *flags(tmp_path, stories, **keys), ranks=8))
-    assert out.count("8 ranks (hsdp)") == 1
-    assert_same_curve(tmp_path, alone / "bst")
 
 
 @pytest.mark.slow

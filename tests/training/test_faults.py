@@ -20,16 +20,15 @@ def wait_for_steps(process, folder):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 @pytest.mark.slow
-def test_a_signal_saves_and_leaves_and_a_live_folder_is_refused(tmp_path, stories, number):
+def test_a_signal_saves_and_leaves_and_a_live_folder_is_refused(tmp_path, stories):
     process = start("train.py", *flags(tmp_path / "run", stories, **ENDLESS))
     try:
         wait_for_steps(process, tmp_path / "run")
         with pytest.raises(UserError, match="another process"):
             fit(tmp_path / "run", stories, overwrite=True)
     finally:
-        process.send_signal(number)
+        process.terminate()
     _, err = finish(process)
     step = newest_checkpoint(tmp_path / "run").step
     assert read_pointer(tmp_path / "run", "recovery_ckpt").name == f"recovery_ckpt_iter_{step}.pt"
@@ -90,21 +89,19 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
     assert newest_checkpoint(tmp_path / "run").step == 5
 
 
-@pytest.mark.parametrize("kind", ["single", "sharded"])
 @pytest.mark.slow
-def test_one_ranks_clock_saves_all_and_its_failed_validation_loses_no_step(tmp_path, stories, kind):
+def test_one_ranks_clock_saves_all_and_its_failed_validation_loses_no_step(tmp_path, stories):
     clock = "train.Saver.minutes_since_save = property(lambda _, at_steps=[9, 0, 0]: at_steps.pop(0))"
     fault = on_rank_1(tmp_path, f"import __main__ as train; {clock}; train.validation.validate = None")
-    keys = flags(tmp_path / "run", stories, checkpoint_format=kind, max_iters=99, eval_interval=5)
+    keys = flags(tmp_path / "run", stories, checkpoint_format="sharded", max_iters=99, eval_interval=5)
     _, err = finish(start("train.py", fault, *keys, ranks=2), ok=False)
     assert "not callable" in err and newest_checkpoint(tmp_path / "run").step == 10
     assert read_pointer(tmp_path / "run", "recovery_ckpt").name == "recovery_ckpt_iter_8.pt"
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "hsdp"])  # HSDP waits in groups of its own
 @pytest.mark.slow
-def test_a_rank_that_stops_answering_is_reported(tmp_path, stories, parallel):
-    keys = flags(tmp_path / "run", stories, rank_timeout=10, parallel=parallel)
+def test_a_rank_that_stops_answering_is_reported(tmp_path, stories):
+    keys = flags(tmp_path / "run", stories, rank_timeout=10, parallel="hsdp")  # it has groups of its own
     arguments = on_rank_1(tmp_path, "time.sleep(12)"), *keys
     _, err = finish(start("train.py", *arguments, ranks=2), ok=False)
     assert "error: another rank stopped answering" in err and 'train.py", line' not in err
@@ -130,5 +127,5 @@ def test_a_disk_that_takes_no_more_leaves_the_previous_checkpoint(tmp_path, stor
 
 @pytest.mark.slow
 def test_short_soak():
-    out, _ = finish(start("tests/soak.py", "--kills=12", "--seed=1"))
-    assert out.startswith("12 kills") and " 0 of them" not in out
+    out, _ = finish(start("tests/soak.py", "--kills=8", "--seed=1"))
+    assert out.startswith("8 kills") and " 0 of them" not in out

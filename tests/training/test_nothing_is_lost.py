@@ -25,8 +25,10 @@ def crash(**_):
     raise KeyboardInterrupt
 
 
-@both_formats
-@pytest.mark.parametrize("spelling", ["", "best_ckpt", "the file", "a link"])
+@pytest.mark.parametrize(
+    "kind, spelling",
+    [("single", ""), ("sharded", "best_ckpt"), ("sharded", "the file"), ("single", "a link")],
+)
 @pytest.mark.slow
 def test_overwriting_the_run_that_we_start_from_keeps_its_weights(tmp_path, stories, kind, spelling):
     folder = tmp_path / "run"

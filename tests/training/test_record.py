@@ -189,14 +189,14 @@ def test_other_json_is_refused(tmp_path, edit, named):
 
 
 def test_the_mark_of_a_function_is_no_schedule(tmp_path, stories):
-    assert "def lr_schedule" in refusal(train.main, flags(tmp_path, stories, lr_schedule="function"))
+    assert "is a function" in refusal(train.main, flags(tmp_path, stories, lr_schedule="function"))
 
 
 def test_a_change_after_a_stop_is_repeated_at_its_step(tmp_path, stories, monkeypatch):
     keys = keys_for(tmp_path / "run", stories, max_iters=20, eval_interval=0)
     del keys["warmup_iters"], keys["lr_decay_iters"]
     with monkeypatch.context() as patch:
-        patch.setattr(train, "notify", lambda run, _: run.progress.step == 4 and os.kill(os.getpid(), 15))
+        patch.setattr(train.Callbacks, "call", lambda *a: a[2]["step"] == 4 and os.kill(os.getpid(), 15))
         train.main([f"--{name}={value}" for name, value in keys.items()])
     nanobst.train(out_dir=tmp_path / "run", init_from="resume", learning_rate=1e-3, device="cpu")
     script = (tmp_path / "run/record/repeat.sh").read_text().replace("\\\n", "")

@@ -1,15 +1,17 @@
 """Schedules, budgets, Muon's own rate and frozen weights."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from runs import TINY, At, assert_same_run, column, fit, flags
 
 import train
-from nanobst.checkpoint.run_folder import is_finished_run, newest_checkpoint
+from nanobst.checkpoint.run_folder import is_finished_run, newest_checkpoint, read_pointer
 from nanobst.config import Config
 from nanobst.errors import UserError
+from nanobst.training.progress import Progress
 
 SCHEDULE_KEYS = ("--warmup_iters", "--lr_decay_iters", "--learning_rate", "--max_iters")
 
@@ -21,17 +23,22 @@ def run_with_defaults(folder, stories, *more):
 
 @pytest.mark.parametrize(
     "name, rates",
-    [("linear", [0.5, 1, 0.75, 0.25, 0.125, 0]), ("wsd", [0.5, 1, 1, 2 / 4.5, 1 / 4.5, 0])],
+    [
+        ("cosine", [0.5, 1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5, 0, 0]),
+        ("linear", [0.5, 1, 0.75, 0.5, 0.25, 0, 0]),
+        ("wsd", [0.5, 1, 1, 4 / 4.5, 2 / 4.5, 0, 0]),
+    ],
 )
 def test_shapes(name, rates):
     config = Config(
         lr_schedule=name, learning_rate=1, min_lr=0, warmup_iters=1, lr_decay_iters=9, wsd_decay_fraction=0.5
     )
-    assert [train.learning_rate_at(step, config) for step in (0, 1, 3, 7, 8, 9)] == pytest.approx(rates)
+    found = [train.get_lr(config, Progress(step=step)) for step in (0, 1, 3, 5, 7, 9, 99)]
+    assert found == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(
-    "source", ["(step): return 0.01 / (step + 1)", "(n, config): return config.learning_rate / (n + 1)"]
+    "source", ["(step): return 0.01 / (step + 1)", "(n, config): return config.min_lr / 6e-3 / (n + 1)"]
 )
 def test_a_function_in_a_config_file_is_followed_and_never_silently_lost(tmp_path, stories, source):
     (tmp_path / "a.py").write_text(f"def lr_schedule{source}\n")
@@ -52,7 +59,23 @@ def test_defaults_fit_a_short_run_with_a_low_rate_and_follow_its_extension(tmp_p
     said = capsys.readouterr().err
     assert "warmup_iters=2" in said and "warning" not in said
     rates = run_with_defaults(tmp_path, stories, "--max_iters=40", "--init_from=resume")
-    assert rates[20] > 5e-6 and rates[-1] < 1.1e-6 and "lr_decay_iters 20 -> 40" in capsys.readouterr().err
+    assert rates[20] > 5e-6 and rates[-1] < 1.1e-6
+    assert "warmup_iters=2, lr_decay_iters=40" in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_holds_its_fitted_values_is_extended_alike(tmp_path, stories):
+    """As earlier releases saved them."""
+    run_with_defaults(tmp_path / "new", stories, "--max_iters=10")
+    path = read_pointer(shutil.copytree(tmp_path / "new", tmp_path / "old"), "latest_ckpt")
+    saved, fitted = torch.load(path), dict(warmup_iters=1, lr_decay_iters=10, min_lr=6e-5)
+    del saved["loop"]["longest_warmup"]
+    torch.save(
+        saved | dict(config=saved["config"] | fitted, loop=saved["loop"] | dict(fitted=[*fitted])), path
+    )
+    more = "--max_iters=20", "--init_from=resume", "--learning_rate=1e-4"
+    assert run_with_defaults(tmp_path / "old", stories, *more) == run_with_defaults(
+        tmp_path / "new", stories, *more
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,9 +153,8 @@ def test_a_useless_freeze_is_refused(tmp_path, stories, pattern, message):
         fit(tmp_path, stories, freeze=pattern)
 
 
-@pytest.mark.parametrize("use_bst", [False, True])
-@pytest.mark.parametrize("name, budget", [("tokens", 1000), ("flops", 1e8)])
-@pytest.mark.mostly_slow(4)
+@pytest.mark.parametrize("use_bst, name, budget", [(False, "tokens", 1000), (True, "flops", 1e8)])
+@pytest.mark.mostly_slow
 def test_a_budget_ends_the_run_sizes_its_schedule_and_survives_a_kill(
     tmp_path, stories, use_bst, name, budget
 ):

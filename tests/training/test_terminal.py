@@ -39,17 +39,20 @@ def test_ctrl_c_during_the_imports_gives_one_line(tmp_path):
 
 
 @pytest.mark.slow
-def test_at_80_columns_the_bar_keeps_loss_and_time_and_no_number_wraps(tmp_path, stories):
+def test_at_80_columns_and_with_no_compiler_the_bar_keeps_loss_and_time_and_no_number_wraps(
+    tmp_path, stories
+):
     ours, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    arguments = flags(tmp_path, stories, use_bst=True)
-    process = start("train.py", *arguments, stdout=terminal, stderr=terminal, env={"COLUMNS": "80"})
+    arguments = flags(tmp_path, stories, use_bst=True, compile=True)
+    env = {"COLUMNS": "80", "CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    process = start("train.py", *arguments, stdout=terminal, stderr=terminal, env=env)
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError):  # how a terminal ends
         while block := os.read(ours, 1 << 16):
             shown += block
-    assert process.wait() == 0
+    assert process.wait() == 0 and shown.count(b"warning: running without torch.compile") == 1
     lines = re.split("[\r\n]+", shown.decode())
     assert lines[0] == "loading PyTorch" and any(
         re.match(r"10/10 \|.+\| 00:00 left, loss \d\.\d{4}", line) for line in lines
@@ -86,7 +89,7 @@ def test_tensorboards_own_reader_gets_each_value_once_across_launches(tmp_path, 
     if ending == "killed":
         with pytest.raises(KeyboardInterrupt):
             fit(tmp_path, stories, callbacks=[At([9], crash)], **keys)
-    elif ending == "stopped":  # at step 4, whose row follows its checkpoint
+    elif ending == "stopped":  # at step 4
         fit(tmp_path, stories, callbacks=[At([3], lambda **_: signal.raise_signal(signal.SIGTERM))], **keys)
     else:
         fit(tmp_path, stories, max_iters=6, **keys)

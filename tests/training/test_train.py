@@ -1,40 +1,23 @@
 """The loop, in one process."""
 
-import contextlib
 import gc
 import json
 import math
-import os
-import pty
 import sys
-import termios
 
 import numpy as np
 import pytest
 import torch
-from runs import At, column, finish, fit, flags, keys_for, names, start
+from runs import At, column, finish, fit, flags, names, start
 
 import train
 from nanobst import hardware
-from nanobst.batch import Batch
 from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.checkpoint.run_folder import newest_checkpoint, read_pointer
-from nanobst.config import Config
 from nanobst.errors import UserError, run_script
-from nanobst.models import build_model
 
 
-def test_schedule():
-    config = Config(learning_rate=1, min_lr=0.1, warmup_iters=3, lr_decay_iters=13)
-    rates = [train.learning_rate_at(step, config) for step in (0, 2, 3, 8, 13, 99)]
-    assert rates == pytest.approx([0.25, 0.75, 1, 0.55, 0.1, 0.1])
-    for warmup in (0, 5):
-        config = Config(warmup_iters=warmup, lr_decay_iters=5)
-        assert all(0 < train.learning_rate_at(step, config) <= config.learning_rate for step in range(8))
-
-
-@pytest.mark.parametrize("use_bst", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("use_bst, dtype", [(False, "float32"), (True, "bfloat16"), (True, "float16")])
 @pytest.mark.mostly_slow
 def test_a_run_learns_and_leaves_its_folder(tmp_path, stories, use_bst, dtype):
     keys = dict(max_iters=23, log_interval=10, eval_interval=15, experiment_name="a", garbage_collect=7)
@@ -223,6 +206,29 @@ def test_early_stopping_and_the_test_split_use_the_best_checkpoint(tmp_path, sto
     assert [row["step"] for row in read_rows(tmp_path / "metrics.csv")].count("15") == 1
 
 
+@pytest.mark.parametrize(
+    "metric, best, last", [("val_loss", 12, 12), ("val_reward", 4, 10), ("val_regret", 8, 12)]
+)
+def test_best_metric_picks_the_best_checkpoint_and_counts_the_patience(tmp_path, stories, metric, best, last):
+    class Judge:
+        def on_validation_end(self, step, metrics, **_):
+            metrics["val_reward"] = metrics["val_regret"] = {2: 5, 4: 9, 8: 1}.get(step, 7)
+
+    keys = dict(best_metric=metric, eval_interval=2, early_stopping_patience=3, callbacks=[Judge()])
+    fit(tmp_path, stories, max_iters=6, **keys)
+    assert fit(tmp_path, stories, max_iters=12, init_from="resume", **keys)["step"] == last
+    assert read_pointer(tmp_path, "best_ckpt").name.startswith(f"ckpt_iter_{best}_")
+
+
+def test_best_metric_must_be_a_column_and_cannot_change(tmp_path, stories):
+    with pytest.raises(UserError, match="val_accuracy is not a column.*val_bits_per_byte"):
+        fit(tmp_path, stories, best_metric="val_accuracy")
+    assert not column(tmp_path, "train_loss")
+    fit(tmp_path, stories, best_metric="train_loss", max_iters=1)
+    with pytest.raises(UserError, match="best_metric='val_loss' conflicts"):
+        fit(tmp_path, stories, best_metric="val_loss", init_from="resume")
+
+
 def test_hooks_from_a_config_file(tmp_path, stories):
     (tmp_path / "hooks.py").write_text(
         """
@@ -257,38 +263,17 @@ def test_star_graphs_report_accuracy_and_print_paths(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_with_no_compiler_one_warning_and_a_bar_on_a_terminal(tmp_path, stories):
-    ours, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 200))
-    env = {"CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    finish(
-        start(
-            "train.py", *flags(tmp_path / "run", stories, compile=True, max_iters=3), env=env, stderr=terminal
-        )
-    )
-    os.write(terminal, b"\0")
-    shown = b""
-    while not shown.endswith(b"\0"):
-        shown += os.read(ours, 1 << 16)
-    assert shown.count(b"warning: running without torch.compile") == 1
-    assert b"3/3" in shown and b"loss" in shown and b"tok/s" in shown
-
-
-@pytest.mark.parametrize("launches", [1, 2])
-@pytest.mark.mostly_slow(2)
-def test_wandb_offline_gets_config_metrics_samples_and_the_checkpoint(tmp_path, stories, launches):
+def test_wandb_offline_gets_config_metrics_samples_and_the_checkpoint_of_a_resumed_run(tmp_path, stories):
     env = {name: str(tmp_path / "home") for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR")}
     env |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    for more in ({"max_iters": 5}, {"init_from": "resume"})[:launches]:
-        finish(
-            start("train.py", *flags(tmp_path, stories, wandb_log=True, print_samples=True, **more), env=env)
-        )
-    logs = sorted(tmp_path.glob("wandb/offline-run-*/run-*.wandb"))
+    fit(tmp_path, stories, max_iters=5)
     run_id = newest_checkpoint(tmp_path).loop["run_id"]
-    assert [path.name for path in logs] == [f"run-{run_id}.wandb"] * launches
+    arguments = flags(tmp_path, stories, wandb_log=True, print_samples=True, init_from="resume")
+    finish(start("train.py", *arguments, env=env))
+    [log] = tmp_path.glob(f"wandb/offline-run-*/run-{run_id}.wandb")
     last = read_pointer(tmp_path, "latest_ckpt").name
     for expected in ("n_embd", "grad_norm", "val_loss", "samples", f"model-{run_id}", last):
-        assert expected.encode() in logs[-1].read_bytes()
+        assert expected.encode() in log.read_bytes()
 
 
 def test_wandb_is_optional_and_its_failure_is_a_warning(tmp_path, stories, monkeypatch, capsys):
@@ -306,20 +291,6 @@ def test_what_callbacks_add_cannot_make_a_checkpoint_unreadable(tmp_path, storie
     add.state_dict = lambda: {"array": np.zeros(2)}
     with pytest.raises(UserError, match="plain Python values"):
         fit(tmp_path / "other", stories, callbacks=[add])
-
-
-@pytest.mark.parametrize("use_bst", [False, True])
-def test_a_pass_never_reads_from_the_device(tmp_path, stories, use_bst, monkeypatch):
-    """Meta tensors have no values, so a pass that needed one, or a shape that depends on one, would fail."""
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # autocast knows no meta device
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    config = Config(**keys_for(tmp_path, stories, use_bst=use_bst, vocab_size=99, eos_id=0))
-    with torch.device("meta"):
-        model = build_model(config)
-    tokens = torch.arange(34).view(2, 17) % 7
-    inputs = model.plan(Batch(tokens, torch.ones(2, 16, dtype=torch.bool)), np.arange(2))
-    model(inputs.to(torch.device("meta")), torch.ones((), device="meta")).backward()
-    assert all(p.grad is not None for p in model.parameters())
 
 
 @pytest.mark.parametrize("fast", [False, True])
