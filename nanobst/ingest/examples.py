@@ -7,7 +7,7 @@ from nanobst.errors import UserError
 from nanobst.ingest import chats, fields
 from nanobst.ingest.fields import Choice, Record, as_text, is_blank, listed, plain
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.turns import EMPTIED, REASONING, REASONING_KEYS
+from nanobst.tokenizer.turns import REASONING, REASONING_KEYS
 
 _USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
 
@@ -135,7 +135,7 @@ class Omissions:
         self.rows += 1
         reason = example.unwanted
         if needed := lost - {REASONING}:
-            what = " or ".join(sorted(needed - {EMPTIED}))
+            what = " or ".join(sorted(needed))
             fix = "start from a model whose template has one, or write that into the turns' text"
             reason = f"the chat template has no place for {what}; {fix}"
         if reason:

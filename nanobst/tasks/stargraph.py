@@ -17,7 +17,6 @@ from nanobst.disk_cache import digest
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, mix, row_seeds, uniform
 from nanobst.tasks.interface import Settings, Task
-from nanobst.tasks.line_format import LineFormat
 from nanobst.tokenizer.base import Tokenizer
 from nanobst.tokenizer.kinds import StarGraphTokenizer
 
@@ -39,20 +38,6 @@ def parse_graph(line: str) -> tuple[str, str] | None:
 def graph_key(prompt: str) -> str:
     """Its edges, in any order. Rows with the same key stay in one split."""
     return "".join(sorted(prompt.partition("/")[0].split("|")))
-
-
-LINES = LineFormat(
-    layout="graphs",
-    noun="star graph",
-    example="3,1|3,2/3,2=3,2",
-    task="stargraph",
-    files=GRAPH_FILES,
-    parse=parse_graph,
-    key=graph_key,
-    tokenizer_kind="stargraph",
-    tokenizer=lambda keys: StarGraphTokenizer(keys.stargraph_max_nodes),
-    options=(("stargraph_max_nodes", 50, "node labels in star-graph files"),),
-)
 
 
 class StarGraphTask(Task):

@@ -4,15 +4,11 @@ from nanobst import user_files
 from nanobst.config import Config
 from nanobst.data.dataset_keys import BUILT_IN, is_task
 from nanobst.errors import UserError
-from nanobst.tasks import stargraph
 from nanobst.tasks.gap_rows import GapTask
 from nanobst.tasks.interface import Task
-from nanobst.tasks.line_format import LineFormat
 from nanobst.tasks.task_file import TaskFile
 from nanobst.tasks.task_rows import ExampleTask
 from nanobst.tokenizer.base import Tokenizer
-
-LINE_FORMATS = (stargraph.LINES,)
 
 
 def open_task(value: str, config: Config, key: str = "dataset") -> Task:
@@ -34,7 +30,3 @@ def example_prompt(config: Config, tokenizer: Tokenizer, seed: int) -> str | Non
     if not is_task(value) or value.startswith(user_files.SAVED):
         return None
     return open_task(value, config).unseen_prompt(tokenizer, seed)
-
-
-def line_format_of(layout: str) -> LineFormat | None:
-    return next((lines for lines in LINE_FORMATS if lines.layout == layout), None)

@@ -12,7 +12,7 @@ import numpy as np
 from nanobst.errors import UserError
 from nanobst.tokenizer.base import Tokenizer, well_formed
 from nanobst.tokenizer.templates import render
-from nanobst.tokenizer.turns import EMPTIED, REASONING, REASONING_KEYS, RenderedChat
+from nanobst.tokenizer.turns import REASONING_KEYS, RenderedChat
 
 Messages = Sequence[Mapping[str, Any]]  # each has a "role" and a "content"
 Tools = list[Any] | None  # JSON schemas, for the templates that list them
@@ -98,9 +98,7 @@ def chat_row(tokenizer: Tokenizer, messages: Messages, tools: Tools = None) -> C
     for turn in wanted:
         start, end = chat.span(turn, ends)
         scored[np.searchsorted(stops, start, side="right") : np.searchsorted(starts, end)] = True
-    lost = chat.lost(max(wanted, default=len(messages)))
-    lost |= {EMPTIED} if lost - {REASONING} else set()
-    return ChatRow(ids, scored.tolist(), lost)
+    return ChatRow(ids, scored.tolist(), chat.lost(max(wanted, default=len(messages))))
 
 
 def chat_text(

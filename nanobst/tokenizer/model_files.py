@@ -4,11 +4,10 @@ import io
 import json
 import os
 import pickle
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nanobst.errors import UserError, first_line, require
+from nanobst.errors import UserError, first_line
 
 MAX_BYTES = 256 << 20
 
@@ -64,51 +63,3 @@ def read_meta_pkl(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise UserError(
             f"{path} is not a plain meta.pkl ({first_line(error)}); save only numbers, text and dicts in it"
         ) from None
-
-
-@dataclass
-class Repository:
-    """The files of one model: a local folder, or a name on the hub."""
-
-    name: str
-    commit: str | None = None  # that of the first file found on the hub, so that all are of one upload
-
-    @property
-    def folder(self) -> Path | None:
-        path = Path(self.name).expanduser()
-        return path if path.is_dir() else None
-
-    def find(self, file: str) -> Path | None:
-        if self.folder is not None:
-            return self.folder / file if (self.folder / file).is_file() else None
-        hub = require("huggingface_hub", "hub")
-        try:
-            path = Path(hub.hf_hub_download(self.name, file, revision=self.commit))
-        except hub.errors.EntryNotFoundError:  # not there, or not cached while the hub is out of reach
-            return None
-        except Exception as error:  # its HTTP client's errors share no base class with its own
-            raise UserError(
-                f"{self.name} is no folder and cannot be downloaded ({first_line(error)}); check the name "
-                "and the network, and log in with `hf auth login` if the model is gated"
-            ) from None
-        self.commit = path.parts[-1 - len(Path(file).parts)]  # the hub's cache has snapshots/COMMIT/FILE
-        return path
-
-    def has(self, file: str) -> bool:
-        """Unlike `find`, this does not take a file that is out of reach for one that does not exist."""
-        if self.find(file):
-            return True
-        # The hub's cache notes each file that a repository is known to lack.
-        if (
-            not self.folder
-            and require("huggingface_hub", "hub").try_to_load_from_cache(self.name, file) is None
-        ):
-            raise UserError(f"cannot get {file} of {self.name} from the hub; check the network")
-        return False
-
-    def need(self, file: str) -> Path:
-        path = self.find(file)
-        if path is None:
-            fix = "copy the whole model folder" if self.folder else "check the name and the network"
-            raise UserError(f"found no {file} for {self.name}; {fix}")
-        return path

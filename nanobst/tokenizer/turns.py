@@ -18,7 +18,6 @@ TOOLS, REASONING, CALL, ANSWER = "the list of tools", "reasoning", "a tool call"
 ROLES = {"system": "a system prompt", "user": "a user's turn", "tool": "a tool's result"}
 MARK = "9071542863350248"  # digits pass unchanged through tojson, repr and a change of case
 NUMBERED_MARK = re.compile(MARK + r"(\d{8})")
-EMPTIED = "a whole answer"
 
 
 class Part(NamedTuple):

@@ -14,7 +14,6 @@ from tqdm import tqdm
 from nanobst.disk_cache import digest, remembered
 from nanobst.errors import UserError, first_line, require
 from nanobst.tokenizer.base import BYTE_OF_CHAR, EOS, Conventions
-from nanobst.tokenizer.base import is_made_from_text as is_made_from_text
 from nanobst.tokenizer.model_files import read_json, read_text
 
 TOKENIZER_FILES = [

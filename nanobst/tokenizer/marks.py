@@ -1,1 +1,0 @@
-from nanobst.tokenizer.turns import REASONING_KEYS as REASONING_KEYS
