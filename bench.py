@@ -1,22 +1,19 @@
 """Measure speed and memory, each as a ratio between two contenders in the same run.
 
     python bench.py [NAME...] [--text=tinyshakespeare.txt] [--json] [--check]
-    torchrun --nproc_per_node=8 bench.py parallel_speed
 
 With no name, every benchmark runs. docs/performance.md explains each figure. The names:
 
-    all_pairs  stargraph  step_vs_gpt  step_vs_transformers  cached_generation  batched_prompts  planning
-    preparing  first_batch  loading  time_to_loss  gpu_configs  loss_memory  sharding_memory  parallel_speed
-    nextlat_step  lean_bst_step  speculative  muon_step  shared_cores  host_time  cuda_graphs  speedrun
-    joint_bst_step  slow_rows  small_run
+    all_pairs  stargraph  step_vs_gpt  lean_bst_step  joint_bst_step  nextlat_step  step_vs_transformers
+    muon_step  speedrun  loss_memory  time_to_loss  small_run  shared_cores  host_time  parallel_speed
+    sharding_memory  gpu_configs  cuda_graphs  preparing  first_batch  loading  slow_rows
+    cached_generation  batched_prompts  planning  speculative
 """
 
 import json
 import os
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,102 +38,52 @@ if __name__ == "__main__":
 
 import torch
 
-import train
-from benchmarks import bars, data, memory, overheads, runs, sampling, speedrun, steps
+from benchmarks import bars, data, runs, sampling, steps
 from benchmarks.timing import Figure, Setup, Skipped
-from nanobst.config import Config
-from nanobst.hardware import device_name
+from nanobst import hardware
 
-BENCHMARKS: list[Callable[[Setup], dict[str, Figure]]] = [
-    steps.all_pairs,
-    steps.stargraph,
-    steps.step_vs_gpt,
-    steps.lean_bst_step,
-    steps.joint_bst_step,
-    steps.nextlat_step,
-    steps.step_vs_transformers,
-    overheads.muon_step,
-    overheads.shared_cores,
-    overheads.host_time,
-    sampling.cached_generation,
-    sampling.batched_prompts,
-    sampling.planning,
-    runs.speculative,
-    data.preparing,
-    data.first_batch,
-    data.loading,
-    data.slow_rows,
-    runs.time_to_loss,
-    speedrun.speedrun,
-    runs.small_run,
-    runs.gpu_configs,
-    memory.loss_memory,
-    memory.sharding_memory,
-    runs.cuda_graphs,
-]
-ON_ALL_RANKS = runs.parallel_speed.__name__
+BENCHMARKS = {each.__name__: each for module in (steps, runs, data, sampling) for each in module.BENCHMARKS}
 
 
 def main(argv: list[str]) -> None:
-    known = [ON_ALL_RANKS, *(benchmark.__name__ for benchmark in BENCHMARKS)]
     names, options = read_command(Options, argv, __doc__)
     text = Path(options.text).expanduser().resolve() if options.text else None
-    if unknown := [name for name in names if name not in known]:
-        raise UserError(f"there is no benchmark {unknown[0]}; choose from {', '.join(known)}")
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        raise UserError(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
     if text and not text.is_file():
         raise UserError(f"there is no file {options.text}; check --text")
+    # Benchmarks start the ranks that they need, so under torchrun one process goes on alone.
+    if os.environ.get("RANK", "0") != "0":
+        return
+    for name in [
+        name for name in os.environ if name.endswith(("RANK", "WORLD_SIZE")) or "TORCHELASTIC" in name
+    ]:
+        del os.environ[name]
 
-    world = train.join_ranks(Config(device=options.device))
-    figures: dict[str, Figure] = {}
-    skipped: dict[str, str] = {}
-    seconds: dict[str, int] = {}
-
-    def run(name: str, benchmark: Callable[[Setup], dict[str, Figure]]) -> None:
-        if names and name not in names:
-            return
+    device, figures, skipped = hardware.claim_device(options.device), dict[str, Figure](), {}
+    for name in names or BENCHMARKS:
         say(f"running {name}")
-        started = time.perf_counter()
+        torch.compiler.reset()
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                found = benchmark(Setup(world.device, text, Path(scratch), options.seeds, options.before))
+                found = BENCHMARKS[name](Setup(device, text, Path(scratch), options.seeds, options.before))
         except Skipped as reason:
             say(f"{name} is left out: {reason}")
-            skipped[name] = str(reason)
-            return
+            found, skipped[name] = {}, str(reason)
         for label, figure in found.items():
             spread = f"  ({figure.spread[0]:.3g} to {figure.spread[1]:.3g})" if figure.spread else ""
             print(f"{label:39} {figure.value:8.3g}{spread}  {json.dumps(figure.details)}", flush=True)
-        figures.update(found)
-        seconds[name] = round(time.perf_counter() - started)
+        figures |= found
 
-    run(ON_ALL_RANKS, lambda setup: runs.parallel_speed(setup, world))
-    world.leave()
-    if world.rank > 0:
-        return
-    for name in [name for name in os.environ if name in ("RANK", "WORLD_SIZE") or "TORCHELASTIC" in name]:
-        del os.environ[name]  # from here on, this process and those it starts are on their own
-    for benchmark in BENCHMARKS:
-        run(benchmark.__name__, benchmark)
-
-    hardware = {
-        "device": device_name(world.device),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-    }
-    say(
-        f"on {hardware['device']}, {hardware['threads']} threads, torch {hardware['torch']}: {sum(seconds.values())} s"
+    machine = dict(
+        device=hardware.device_name(device), threads=torch.get_num_threads(), torch=torch.__version__
     )
+    say("on {device}, {threads} threads, torch {torch}".format(**machine))
     if options.json:
+        values = {label: figure.value for label, figure in figures.items()}
         spreads = {label: figure.spread for label, figure in figures.items() if figure.spread}
         details = {label: figure.details for label, figure in figures.items()}
-        rest = {
-            "spread": spreads,
-            "details": details,
-            "skipped": skipped,
-            "hardware": hardware,
-            "seconds": seconds,
-        }
-        print(json.dumps({label: figure.value for label, figure in figures.items()} | rest))
+        print(json.dumps(values | dict(spread=spreads, details=details, skipped=skipped, hardware=machine)))
     left_out = [f"{name} was left out, since {reason}" for name, reason in skipped.items() if names]
     if options.check and (failures := bars.misses(figures) + left_out):
         raise UserError("; ".join(failures))

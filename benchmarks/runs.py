@@ -1,67 +1,69 @@
-"""Whole runs of train.py: time to a loss, a model to draft with, the GPU configs, and the ways to use several ranks."""
+"""Whole runs of train.py: the time to a loss, shared cores, several ranks, and the GPU configs."""
 
 import json
 import os
 import pickle
-import statistics
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
-import train
+from benchmarks.steps import shipped
 from benchmarks.timing import (
     Figure,
+    Figures,
     Setup,
     Skipped,
-    median_of,
-    one_thread,
-    processes_take_turns,
-    race,
+    brief_run,
+    flags,
+    logged,
+    ratio,
     run_python,
     seconds,
 )
-from nanobst import hardware
-from nanobst.api import load
-from nanobst.checkpoint.metrics_file import read_rows
-from nanobst.config import Config
-from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
-from nanobst.world import World
 
 NANOGPT_CPU_RECIPE = """config/train_shakespeare_char.py --compile=False --eval_iters=20 --log_interval=1
     --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 --max_iters=2000 --lr_decay_iters=2000
-    --dropout=0.0 --arch=gpt2 --optimizer=adamw --dtype=float32"""
+    --dropout=0.0 --arch=gpt2 --optimizer=adamw --dtype=float32""".split()  # noqa: SIM905
 OUR_RECIPE = "config/shakespeare_char_cpu.py"
-DRAFTER = """config/text_cpu.py --model=nextlat --nextlat_horizon=2 --n_embd=96 --batch_size=8 --max_iters=400
-    --lr_decay_iters=400 --eval_interval=0 --eval_iters=8"""
-REFERENCE_STEPS_PER_SECOND = 1.2  # microsoft/BST's own figure for G(5,5) on an H100
+PASSES_ON_EIGHT_RANKS = {"train_gpt2": 5, "tinystories_bst": 1, "stargraph": 1}  # a step of each GPU config
 
 
-def _time_and_loss(setup: Setup, *arguments: str) -> tuple[float, float]:
-    """The wall time of the whole command, Python's start included; then, untimed, the whole split's loss."""
-    folder = [f"--out_dir={setup.scratch / 'run'}", f"--dataset={setup.text}", "--device=cpu"]
-    wall = seconds(lambda: run_python("train.py", *arguments, *folder, "--overwrite"))
-    scoring = ["--init_from=resume", "--eval_only", "--eval_iters=0", "--dtype=float32", "--batch_size=64"]
-    return wall, json.loads(run_python("train.py", *folder, *scoring).splitlines()[-1])["val_loss"]
-
-
-def time_to_loss(setup: Setup) -> dict[str, Figure]:
+def time_to_loss(setup: Setup) -> Figures:
+    """The wall time of whole commands, Python's start included. Scoring the whole split afterwards is not timed."""
     if setup.text is None:
         raise Skipped("it needs Tiny Shakespeare; pass --text=PATH")
-    _time_and_loss(setup, OUR_RECIPE, "--max_iters=0")  # so that neither side pays for preparing the text
-    seeds = []
+
+    def run(*recipe: str, **keys: Any) -> tuple[float, float]:
+        both = flags(setup, dataset=setup.text, device="cpu")
+        wall = seconds(lambda: run_python("train.py", *recipe, *flags(setup, **keys), *both, "--overwrite"))
+        scoring = [
+            "--init_from=resume",
+            "--eval_only",
+            "--eval_iters=0",
+            "--dtype=float32",
+            "--batch_size=64",
+        ]
+        return wall, json.loads(run_python("train.py", *both, *scoring).splitlines()[-1])["val_loss"]
+
+    run(OUR_RECIPE, max_iters=0)  # so that neither side pays for preparing the text
+    theirs, ours, ends = [], [], []
     for seed in range(setup.seeds):
-        their_wall, target = _time_and_loss(setup, *NANOGPT_CPU_RECIPE.split(), f"--seed={seed}")
-        steps = read_overrides(Config, [OUR_RECIPE])["max_iters"]
+        (their_wall, target), steps = (
+            run(*NANOGPT_CPU_RECIPE, seed=seed),
+            shipped("shakespeare_char_cpu")["max_iters"],
+        )
         while True:
-            length = [f"--max_iters={steps}", f"--lr_decay_iters={steps}"]
-            wall, loss = _time_and_loss(setup, OUR_RECIPE, f"--seed={seed}", *length)
+            wall, loss = run(OUR_RECIPE, seed=seed, max_iters=steps, lr_decay_iters=steps)
             if loss <= target:
                 break
             if wall > their_wall:
@@ -69,94 +71,158 @@ def time_to_loss(setup: Setup) -> dict[str, Figure]:
                     f"{OUR_RECIPE} did not reach {target:.4f} in the time that the recipe took"
                 )
             steps += steps // 8  # it fell short, so a longer run is the one that counts
-        seeds.append(
-            dict(recipe_seconds=their_wall, recipe_loss=target, seconds=wall, loss=loss, steps=steps)
-        )
-    return {
-        "time_to_loss_speedup": median_of([s["recipe_seconds"] / s["seconds"] for s in seeds], seeds=seeds)
-    }
+        theirs.append(their_wall)
+        ours.append(wall)
+        ends.append(dict(recipe_loss=target, loss=loss, steps=steps))
+    return {"time_to_loss_speedup": ratio(theirs, ours, seeds=ends)}
 
 
-def small_run(setup: Setup) -> dict[str, Figure]:
+def small_run(setup: Setup) -> Figures:
     """config/maze_cpu.py as a whole command on one thread in float32: another checkout's time over this one's."""
     if not setup.before:
         raise Skipped("it needs a checkout to compare with; pass --before=PATH")
-    roots, found = {"before": Path(setup.before).resolve(), "now": checkout_root()}, {}
-    command = [sys.executable, "train.py", "config/maze_cpu.py", "--device=cpu", "--dtype=float32"]
-    starts = [
-        partial(
-            subprocess.Popen,
-            [*command, f"--out_dir={setup.scratch / name}"],
-            cwd=root,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)},
-            stdout=subprocess.DEVNULL,
-        )
-        for name, root in roots.items()
-    ]
-    times = processes_take_turns(starts)
-    with one_thread():
-        peak = hardware.peak_flops(torch.device("cpu"), torch.float32)
-    for name, wall in zip(roots, times, strict=True):
-        last = read_rows(setup.scratch / name / "metrics.csv")[-1]
-        found[name] = {key: float(last[key]) for key in ("step", "val_accuracy")}
-        found[name] |= {"seconds": wall, "share_of_peak": float(last["flops"]) / wall / peak}
-    return {"small_run_speedup": Figure(times[0] / times[1], details=found)}
+
+    def start(name: str, root: Path) -> subprocess.Popen:
+        own = flags(setup, out_dir=setup.scratch / name, device="cpu", dtype="float32")
+        env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)}
+        command = [sys.executable, "train.py", "config/maze_cpu.py", *own]
+        return subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.DEVNULL)
+
+    starts = [partial(start, "before", Path(setup.before).resolve()), partial(start, "now", checkout_root())]
+    before, now = processes_take_turns(starts)
+    return {"small_run_speedup": ratio([before], [now])}
 
 
-def speculative(setup: Setup, draft_tokens: int = 6, length: int = 96) -> dict[str, Figure]:
-    """Greedy text after eight prompts from the end of the text, which is held out. One sample at a time."""
-    if setup.text is None:
-        raise Skipped("it needs a text to train on; pass --text=PATH")
-    run_python(
-        "train.py",
-        *DRAFTER.split(),
-        f"--dataset={setup.text}",
-        f"--out_dir={setup.scratch}",
-        f"--device={setup.device}",
+def processes_take_turns(starts: Sequence[Callable[[], subprocess.Popen]], turn: float = 0.5) -> list[float]:
+    """The seconds that each whole command takes. One runs while the others are paused, as a machine's speed wanders."""
+    processes: dict[int, subprocess.Popen] = {}
+    spent, going = [0.0] * len(starts), list(range(len(starts)))
+    try:
+        while going:
+            number, began = going.pop(0), perf_counter()
+            process = processes[number] = processes.get(number) or starts[number]()
+            process.send_signal(signal.SIGCONT)
+            try:
+                if status := process.wait(turn):
+                    raise subprocess.CalledProcessError(status, process.args)
+            except subprocess.TimeoutExpired:
+                process.send_signal(signal.SIGSTOP)
+                going.append(number)
+            spent[number] += perf_counter() - began
+    finally:
+        for process in processes.values():
+            process.kill()
+    return spent
+
+
+def shared_cores(setup: Setup) -> Figures:
+    def step_seconds() -> float:
+        brief_run(setup, "config/stargraph_cpu.py", device="cpu")
+        return float(np.diff(logged(setup, "seconds")).mean())
+
+    def beside_a_busy_process() -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                return step_seconds()
+            finally:
+                busy.kill()
+
+    rounds = [(beside_a_busy_process(), step_seconds()) for _ in range(3)]
+    return {"shared_cores_slowdown": ratio(*zip(*rounds, strict=True))}
+
+
+# ---- Several ranks
+
+
+def probed(setup: Setup, figure: str, *configs: str, **keys: Any) -> list[float]:
+    """One figure of probe.py, from each rank."""
+    lines = brief_run(setup, *configs, "benchmarks/probe.py", **keys).splitlines()
+    return [json.loads(line.removeprefix("probe "))[figure] for line in lines if line.startswith("probe ")]
+
+
+def host_time(setup: Setup) -> Figures:
+    """The training thread's CPU time for a step, on two ranks over one process with a rank's share of the rows.
+
+    The models have the GPU configs' depth and a tiny width, so that this time is Python's.
+    """
+    tiny: dict[str, Any] = dict(
+        n_embd=24, n_head=2, bst_head_width=24, vocab_size=0, batch_size=2, compile=False
     )
-    model, tail = load(setup.scratch, str(setup.device)), setup.text.read_text(errors="replace")[-8000:]
-    prompts, written = [tail[start : start + 24] for start in range(0, len(tail), 1000)], {}
+    tiny |= dict(dataset="stargraph", device="cpu", dtype="float32", max_epochs=0, max_iters=25)
 
-    def write(drafted: int) -> None:
-        keys: dict[str, Any] = dict(
-            temperature=0, min_new_tokens=length, max_new_tokens=length, draft_tokens=drafted
-        )
-        written[drafted] = [model.generate(prompt, **keys)[0] for prompt in prompts]
+    def step_seconds(name: str, ranks: int) -> float:
+        keys = tiny | {"gradient_accumulation_steps": PASSES_ON_EIGHT_RANKS[name] * ranks}
+        return median(probed(setup, "seconds", f"config/{name}.py", ranks=ranks, **keys))
 
-    figure = race(lambda: write(0), lambda: write(draft_tokens))
-    figure.details |= {
-        "tokens_per_pass": length * len(prompts) / sum(sample.passes for sample in written[draft_tokens]),
-        "same_text": [sample.tokens for sample in written[0]]
-        == [sample.tokens for sample in written[draft_tokens]],
+    figures = {}
+    for name in PASSES_ON_EIGHT_RANKS:
+        rounds = [(step_seconds(name, 2), step_seconds(name, 1)) for _ in range(3)]
+        figures[f"host_time_{name}"] = ratio(*zip(*rounds, strict=True))
+    return figures
+
+
+def parallel_speed(setup: Setup) -> Figures:
+    """On all the GPUs, or else on two ranks of the CPU."""
+    gpus = torch.cuda.device_count() if setup.device.type == "cuda" else 0
+    config, ranks, device = ("stargraph", gpus, "cuda") if gpus > 1 else ("stargraph_cpu", 2, "cpu")
+
+    def speed(parallel: str) -> list[float]:
+        brief_run(setup, f"config/{config}.py", ranks=ranks, parallel=parallel, device=device)
+        return [median(logged(setup, "tokens_per_sec"))]
+
+    return {"fsdp_speed_vs_ddp": ratio(speed("fsdp"), speed("ddp"), ranks=ranks)}
+
+
+def sharding_memory(setup: Setup) -> Figures:
+    """The largest peak of four ranks with 106M parameters, from before the model exists to the end of two steps."""
+    common: dict[str, Any] = dict(
+        n_layer=15, n_head=12, n_embd=768, compile=False, dataset="stargraph", batch_size=4
+    )
+    common |= dict(gradient_accumulation_steps=1, device="cuda" if torch.cuda.device_count() >= 4 else "cpu")
+
+    def peak(parallel: str, steps: int, **keys: Any) -> list[float]:
+        return [max(probed(setup, "bytes", ranks=4, parallel=parallel, max_iters=steps, **common, **keys))]
+
+    # Each FSDP run ends by saving what the next one resumes from. By then its peak has been taken.
+    ddp, fresh = peak("ddp", 2), peak("fsdp", 2, save_last_checkpoint=True)
+    single = peak("fsdp", 4, init_from="resume", save_last_checkpoint=True, checkpoint_format="sharded")
+    return {
+        "fsdp4_memory_share": ratio(fresh, ddp),
+        "resume_memory_single": ratio(single, fresh),
+        "resume_memory_sharded": ratio(peak("fsdp", 6, init_from="resume"), fresh),
     }
-    return {"speculative_speedup": figure}
 
 
-def _steady(column: str, world: World, folder: Path, arguments: list[str], **keys: Any) -> float:
-    """The median of a metrics.csv column over a short run, once compiling is over. 0 on other ranks than 0."""
-    keys |= dict(out_dir=str(folder), overwrite=True, max_iters=30, log_interval=1, eval_iters=1)
-    keys |= dict(save_last_checkpoint=False, save_best_checkpoint=False, print_samples=False)
-    torch.compiler.reset()
-    with ExitStack() as cleanup, redirect_stdout(sys.stderr):
-        train.launch(read_overrides(Config, arguments) | keys, world, cleanup)
-    rows = read_rows(folder / "metrics.csv")[10:] if world.rank == 0 else [{column: "0"}]
-    return statistics.median(float(row[column]) for row in rows)
+# ---- One GPU
 
 
-def gpu_configs(setup: Setup) -> dict[str, Figure]:
+def gpu_configs(setup: Setup) -> Figures:
     if setup.device.type != "cuda":
         raise Skipped("it needs a CUDA GPU")
-    return _gpu_configs(setup, "")
+    return gpu_speeds(setup)
 
 
-def cuda_graphs(setup: Setup) -> dict[str, Figure]:
+def cuda_graphs(setup: Setup) -> Figures:
     """Apart from `gpu_configs`, so that a failure here does not cost those figures."""
     if setup.device.type != "cuda":
         raise Skipped("it needs a CUDA GPU")
-    return _gpu_configs(setup, "_with_cuda_graphs", cuda_graphs=True)
+    return {
+        f"{name}_with_cuda_graphs": figure for name, figure in gpu_speeds(setup, cuda_graphs=True).items()
+    }
 
 
-def _random_documents(folder: Path) -> dict[str, Any]:
+def gpu_speeds(setup: Setup, **keys: Any) -> Figures:
+    """GPT-2 on random tokens, with one rank's share of a step on eight; and the paper's star graph."""
+    brief_run(
+        setup, "config/train_gpt2.py", gradient_accumulation_steps=5, **random_tokens(setup.scratch), **keys
+    )
+    mfu = median(logged(setup, "mfu"))
+    brief_run(setup, "config/stargraph.py", **keys)
+    step_seconds = median(np.diff(logged(setup, "seconds")).tolist())
+    return {"gpt2_mfu": Figure(mfu), "stargraph_steps_per_sec": Figure(1 / step_seconds)}
+
+
+def random_tokens(folder: Path) -> dict[str, Any]:
     """The keys of a folder of tokens. Its documents are as long as OpenWebText's, so every pass needs a mask."""
     draw = np.random.default_rng(0)
     for split, count in ("train", 2_000_000), ("val", 100_000):
@@ -167,36 +233,5 @@ def _random_documents(folder: Path) -> dict[str, Any]:
     return dict(dataset=str(folder), eos_id=0)
 
 
-def _gpu_configs(setup: Setup, suffix: str, **keys: Any) -> dict[str, Figure]:
-    """GPT-2 on random tokens, with one rank's share of a step on eight; and the paper's star graph."""
-    world, folder, data = World(setup.device), setup.scratch / "run", _random_documents(setup.scratch)
-    mfu = _steady(
-        "mfu", world, folder, ["config/train_gpt2.py"], gradient_accumulation_steps=5, **data | keys
-    )
-    rate = _steady("tokens_per_sec", world, folder, ["config/stargraph.py"], **keys)
-    last = read_rows(folder / "metrics.csv")[-1]
-    rate *= float(last["step"]) / float(last["tokens"])
-    return {
-        f"gpt2_mfu{suffix}": Figure(mfu),
-        f"stargraph_steps_per_sec{suffix}": Figure(rate),
-        f"stargraph_vs_published{suffix}": Figure(
-            rate / REFERENCE_STEPS_PER_SECOND, details={"steps_per_sec": rate}
-        ),
-    }
-
-
-def parallel_speed(setup: Setup, world: World) -> dict[str, Figure]:
-    """The one benchmark that all ranks run together."""
-    if world.size == 1:
-        raise Skipped("it needs several ranks; start bench.py with torchrun")
-    config = "config/stargraph.py" if world.device.type == "cuda" else "config/stargraph_cpu.py"
-    speed = {
-        kind: _steady("tokens_per_sec", world, setup.scratch / kind, [config], parallel=kind)
-        for kind in ("fsdp", "ddp")
-    }
-    details = {f"{kind}_tokens_per_sec": value for kind, value in speed.items()} | {"ranks": world.size}
-    return (
-        {"fsdp_speed_vs_ddp": Figure(speed["fsdp"] / speed["ddp"], details=details)}
-        if world.rank == 0
-        else {}
-    )
+BENCHMARKS = [time_to_loss, small_run, shared_cores, host_time, parallel_speed, sharding_memory]
+BENCHMARKS += [gpu_configs, cuda_graphs]

@@ -1,120 +1,125 @@
-"""Sampling speed, on random weights in float32. Every contender writes the same number of tokens."""
+"""Sampling speed, in float32. Every contender writes as many tokens, and the details say whether they are the same."""
 
 import heapq
 import itertools
 import random
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.timing import Figure, Setup, race
-from nanobst.api import Model, load
+import nanobst
+from benchmarks.timing import Contender, Figure, Figures, Setup, Skipped, flags, race, run_python
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import require
 from nanobst.interop.export_hf import write_hf
-from nanobst.language_model import LanguageModel
 from nanobst.models import build_model
-from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.generation import generate
 from nanobst.sampling.search import BRANCHING
-from nanobst.sampling.writing_task import WritingTask
-from nanobst.tokenizer.kinds import Tokenizer, ids_tokenizer
+from nanobst.tokenizer.kinds import IdsTokenizer
 
-GPT2 = Config(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, document_mask=False)
-PLANNER = Config(use_bst=True, n_layer=4, n_head=4, n_embd=256, block_size=256, vocab_size=1000, eos_id=0)
-ANSWERER = Config(n_layer=4, n_head=4, n_embd=128, block_size=256, vocab_size=1000, eos_id=0)
+SMALL: dict[str, Any] = dict(n_layer=4, n_head=4, block_size=256, vocab_size=1000, eos_id=0)
 PROMPT, GOAL = list(range(100, 132)), list(range(200, 216))
 
 
-def cached_generation(setup: Setup, config: Config = GPT2, length: int = 256) -> dict[str, Figure]:
-    """Greedy decoding against re-encoding the text for each token, and against transformers' cache."""
-    transformers = require("transformers", "dev")
-    model, tokenizer = _random_model(config, setup)
-    write_hf(setup.scratch / "sampling", Checkpoint(config, tokenizer, model.state_dict()))
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        setup.scratch / "sampling", dtype=torch.float32
-    )
-    theirs, prompt = theirs.to(setup.device), torch.tensor([PROMPT], device=setup.device)
-    written = {}
+def random_model(setup: Setup, **keys: Any) -> tuple[Any, Checkpoint]:
+    """Loaded as sample.py loads it. The rivals of our own making run on the same module."""
+    config = Config(**keys | setup.keys)
+    tokenizer = IdsTokenizer(config.vocab_size, config.eos_id)
+    tokenizer.prompt_prefix = []
+    checkpoint = Checkpoint(config, tokenizer, build_model(config).state_dict())
+    return nanobst.load(checkpoint, str(setup.device), "float32"), checkpoint
 
-    def ours(length: int = length) -> None:
-        decoding = Decoding(temperature=0, max_new_tokens=length, min_new_tokens=length)
-        written["ours"] = generate(WritingTask(model, tokenizer, PROMPT, [], decoding))[0].tokens
+
+def greedy(model: Any, start: Any, length: int, **keys: Any) -> list[list[int]]:
+    samples = model.generate(start, temperature=0, max_new_tokens=length, min_new_tokens=length, **keys)
+    return [sample.tokens for sample in samples]
+
+
+def race_writers(theirs: Contender, ours: Contender, rounds: int, warmup: int = 0) -> Figure:
+    written: dict[str, object] = {}
+    figure = race(
+        lambda: written.update(theirs=theirs()), lambda: written.update(ours=ours()), rounds, warmup
+    )
+    figure.details["same_tokens"] = written["theirs"] == written["ours"]
+    return figure
+
+
+def states(network: Any, text: list[int], reverse: bool = False) -> Tensor:
+    return network.encode(torch.tensor([text], device=network.lm_head.weight.device), reverse)[0]
+
+
+def without_eos(network: Any, scores: Tensor) -> Tensor:
+    scores[network.config.eos_id] = -torch.inf
+    return scores
+
+
+def cached_generation(setup: Setup, length: int = 256) -> Figures:
+    """GPT-2 against encoding the text again for each token, and against transformers' cache."""
+    gpt2: dict[str, Any] = dict(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256)
+    model, checkpoint = random_model(setup, **gpt2, document_mask=False)
+    write_hf(setup.scratch / "hf", checkpoint)
+    opener = require("transformers", "dev").AutoModelForCausalLM
+    theirs = opener.from_pretrained(setup.scratch / "hf", dtype=torch.float32).to(setup.device)
+    network, prompt = model.network, torch.tensor([PROMPT], device=setup.device)
 
     @torch.inference_mode()
-    def re_encoding() -> None:
+    def encoding_again() -> list[list[int]]:
         text = list(PROMPT)
         for _ in range(length):  # as in nanoGPT, only the last position goes through the output layer
-            text.append(int(_without_eos(model, model.predict(_states(model, text)[-1])).argmax()))
-        written["re-encoding"] = text[len(PROMPT) :]
+            text.append(int(without_eos(network, network.predict(states(network, text)[-1])).argmax()))
+        return [text[len(PROMPT) :]]
 
     @torch.inference_mode()
-    def with_transformers(length: int = length) -> None:
-        keys = dict(max_new_tokens=length, min_new_tokens=length, do_sample=False, pad_token_id=config.eos_id)
-        text = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **keys)
-        written["transformers"] = text[0, len(PROMPT) :].tolist()
+    def with_transformers(length: int = length) -> list[list[int]]:
+        keys = dict(max_new_tokens=length, min_new_tokens=length, do_sample=False, pad_token_id=0)
+        return theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **keys)[
+            :, len(PROMPT) :
+        ].tolist()
 
-    def versus(name: str, other: Callable[[], None], rounds: int) -> Figure:
-        figure = race(other, ours, rounds, warmup=0)
-        same = written[name] == written["ours"]
-        return _noted(figure, prompt_tokens=len(PROMPT), new_tokens=length, same_tokens=same)
-
-    for warm_up in (ours, with_transformers):
-        warm_up(min(length, 8))
+    ours = partial(greedy, model, model.tokenizer.decode(PROMPT))
+    for warm_up in ours, with_transformers:
+        warm_up(8)
     return {
-        "sample_vs_transformers": versus("transformers", with_transformers, rounds=3),
-        "kv_cache_speedup": versus("re-encoding", re_encoding, rounds=1),
+        "sample_vs_transformers": race_writers(with_transformers, partial(ours, length), rounds=3),
+        "kv_cache_speedup": race_writers(encoding_again, partial(ours, length), rounds=1),
     }
 
 
-def batched_prompts(
-    setup: Setup, config: Config = ANSWERER, count: int = 500, length: int = 16
-) -> dict[str, Figure]:
-    """Greedy answers to short prompts of mixed lengths: as one list, against one call for each."""
-    model, draws = Model(*_random_model(config, setup)), random.Random(0)
-    ids = [draws.choices(range(1, config.vocab_size), k=draws.randint(4, 16)) for _ in range(count)]
-    prompts, written = [model.tokenizer.decode(each) for each in ids], {}
-    keys: dict[str, Any] = dict(temperature=0, max_new_tokens=length, min_new_tokens=length)
-
-    def batched() -> None:
-        written["batched"] = model.generate(prompts, **keys)
-
-    def one_at_a_time() -> None:
-        written["alone"] = [model.generate(prompt, **keys)[0] for prompt in prompts]
-
+def batched_prompts(setup: Setup, count: int = 500, length: int = 16) -> Figures:
+    """Answers to short prompts of mixed lengths: as one list, against one call for each."""
+    (model, _), draw = random_model(setup, **SMALL, n_embd=128), random.Random(0)
+    ids = [draw.choices(range(1, model.tokenizer.vocab_size), k=draw.randint(4, 16)) for _ in range(count)]
+    prompts = list(map(model.tokenizer.decode, ids))
+    batched = partial(greedy, model, prompts, length)
     batched()
-    figure = race(one_at_a_time, batched, rounds=1, warmup=0)
-    same = sum(a.tokens == b.tokens for a, b in zip(written["batched"], written["alone"], strict=True))
-    return {"batched_prompts_speedup": _noted(figure, prompts=count, new_tokens=length, same_answers=same)}
+    figure = race_writers(lambda: [greedy(model, prompt, length)[0] for prompt in prompts], batched, rounds=1)
+    return {"batched_prompts_speedup": figure}
 
 
-def planning(
-    setup: Setup, config: Config = PLANNER, rollouts: int = 200, length: int = 64
-) -> dict[str, Figure]:
-    """goal_cond_plan at its default batch size, against the same search one uncached token at a time."""
-    model, tokenizer = _random_model(config, setup)
-    decoding = Decoding(
-        "goal_cond_plan", max_new_tokens=length, min_new_tokens=length, rollout_count=rollouts
+def planning(setup: Setup, rollouts: int = 200, length: int = 64, **keys: Any) -> Figures:
+    """goal_cond_plan against the same search one uncached token at a time. Batches change its order and its text."""
+    model, _ = random_model(setup, **SMALL, n_embd=256, use_bst=True)
+    keys |= dict(
+        sampling_mode="goal_cond_plan", max_new_tokens=length, min_new_tokens=length, rollout_count=rollouts
     )
+    start, goal = map(model.tokenizer.decode, (PROMPT, GOAL))
 
-    def ours() -> None:
-        generate(WritingTask(model, tokenizer, PROMPT, GOAL, decoding))
+    def ours() -> list[int]:
+        return model.generate(start, goal, **keys)[0].tokens
 
     ours()
-    _plan_plainly(model, 1, length)
-    figure = race(lambda: _plan_plainly(model, rollouts, length), ours, 1, 0)
-    sizes = dict(prompt_tokens=len(PROMPT), goal_tokens=len(GOAL), rollouts=rollouts, new_tokens=length)
-    return {"plan_speedup": _noted(figure, **sizes)}
+    plan_plainly(model.network, 1, length)
+    return {
+        "plan_speedup": race_writers(partial(plan_plainly, model.network, rollouts, length), ours, rounds=1)
+    }
 
 
 @torch.inference_mode()
-def _plan_plainly(model: LanguageModel, rollouts: int, length: int) -> list[int]:
-    """The baseline. It is spared what it need not repeat: the goal is encoded once and scored in one pass."""
-    beyond = torch.cat([_states(model, [model.config.eos_id], True), _states(model, GOAL[::-1], True)]).flip(
+def plan_plainly(network: Any, rollouts: int, length: int) -> list[int]:
+    """The rival. It is spared what it need not repeat: the goal is encoded once and scored in one pass."""
+    beyond = torch.cat([states(network, text, True) for text in ([network.config.eos_id], GOAL[::-1])]).flip(
         0
     )
     order, tried = itertools.count(), []
@@ -122,32 +127,33 @@ def _plan_plainly(model: LanguageModel, rollouts: int, length: int) -> list[int]
     for _ in range(rollouts):
         cost, _, middle = heapq.heappop(queue)
         while len(middle) < length:
-            log_probs = model.predict(_states(model, PROMPT + middle)[-1], beyond[0]).log_softmax(-1)
-            values, tokens = (t.tolist() for t in _without_eos(model, log_probs).topk(BRANCHING))
+            log_probs = network.predict(states(network, PROMPT + middle)[-1], beyond[0]).log_softmax(-1)
+            values, tokens = (t.tolist() for t in without_eos(network, log_probs).topk(BRANCHING))
             for value, token in zip(values[1:], tokens[1:], strict=True):
                 heapq.heappush(queue, (cost - value, next(order), [*middle, token]))
             cost, middle = cost - values[0], [*middle, tokens[0]]
-        before = _states(model, PROMPT + middle + GOAL[:-1])[-len(GOAL) :]
-        log_probs = model.predict(before, beyond[1:]).log_softmax(-1)
+        before = states(network, PROMPT + middle + GOAL[:-1])[-len(GOAL) :]
+        log_probs = network.predict(before, beyond[1:]).log_softmax(-1)
         tried.append((log_probs[range(len(GOAL)), GOAL].mean().item(), middle))
     return max(tried)[1]
 
 
-def _random_model(config: Config, setup: Setup) -> tuple[LanguageModel, Tokenizer]:
-    """Loaded as sample.py loads it. The baselines of our own making run on the same module."""
-    tokenizer = ids_tokenizer(config.vocab_size, config.eos_id)
-    checkpoint = Checkpoint(config, tokenizer, build_model(config).state_dict())
-    return cast(LanguageModel, load(checkpoint, str(setup.device), "float32").network), tokenizer
+def speculative(setup: Setup, length: int = 96) -> Figures:
+    """A tiny NextLat goes on from eight prompts from the end of its text, which is held out, one at a time."""
+    if setup.text is None:
+        raise Skipped("it needs a text to train on; pass --text=PATH")
+    keys = dict(
+        model="nextlat", nextlat_horizon=2, n_embd=96, batch_size=8, max_iters=400, lr_decay_iters=400
+    )
+    run_python("train.py", "config/text_cpu.py", *flags(setup, dataset=setup.text, eval_interval=0, **keys))
+    model = nanobst.load(setup.scratch / "run", str(setup.device))
+    tail = setup.text.read_text(errors="replace")[-8000:]
+    prompts = [tail[start : start + 24] for start in range(0, len(tail), 1000)]
+
+    def write(drafted: int) -> list[list[list[int]]]:
+        return [greedy(model, prompt, length, draft_tokens=drafted) for prompt in prompts]
+
+    return {"speculative_speedup": race_writers(partial(write, 0), partial(write, 6), rounds=5, warmup=1)}
 
 
-def _states(model: LanguageModel, text: list[int], reverse: bool = False) -> Tensor:
-    return model.encode(torch.tensor([text], device=model.lm_head.weight.device), reverse)[0]
-
-
-def _without_eos(model: LanguageModel, scores: Tensor) -> Tensor:
-    scores[model.config.eos_id] = -torch.inf
-    return scores
-
-
-def _noted(figure: Figure, **details: object) -> Figure:
-    return replace(figure, details=figure.details | details)
+BENCHMARKS = [cached_generation, batched_prompts, planning, speculative]

@@ -1,221 +1,275 @@
-"""The speed of a forward and backward pass: against the reference's way, a GPT's, and transformers'."""
+"""The speed and memory of a pass or a step: against the reference's way, a GPT's, and other libraries'."""
 
-import functools
+import multiprocessing
+import time
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import train
-from benchmarks.reference import HeadLoss, head_loss, reference_step
-from benchmarks.timing import Figure, Setup, fastest, race, race_rivals
-from model_bst import BST
+from benchmarks.reference import head_loss, reference_step
+from benchmarks.timing import (
+    Contender,
+    Figure,
+    Figures,
+    Setup,
+    Skipped,
+    fastest,
+    one_thread,
+    race,
+    ratio,
+    take_turns,
+)
 from nanobst import hardware, models
 from nanobst.batch import Batch, named_losses
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
-from nanobst.errors import require, say
-from nanobst.language_model import LanguageModel
+from nanobst.errors import require
 from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
-from nanobst.training.flops import count
-from nanobst.training.optimizers import build_optimizers
+from nanobst.training.optimizers import build_optimizers, sort_parameters
 from nanobst.world import World
 
 TEXT_MODEL: dict[str, Any] = dict(n_layer=4, n_head=4, n_embd=256, vocab_size=1000, eos_id=0, block_size=256)
+SPEEDRUN_STEPS = {"text_cpu": 290, "speedrun_cpu": 160}  # of the runs in docs/speedrun.md
 
 
-def random_documents(config: Config, rows: int) -> Batch:
-    """Each row is one whole document of random tokens."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(1, config.vocab_size, (rows, config.block_size + 1), generator=generator)
-    tokens[:, [0, -1]] = config.eos_id
+def shipped(name: str) -> dict[str, Any]:
+    return dict(read_overrides(Config, [str(checkout_root() / f"config/{name}.py")]))
+
+
+def make_model(setup: Setup, **keys: Any) -> Any:
+    """As train.py builds it."""
+    keys |= setup.keys
+    keys["compile"] = keys.get("compile", True) and hardware.can_compile(setup.device)
+    return train.build(models.with_default_keys(keys), World(setup.device), torch.float32)[0]
+
+
+def random_documents(config: Config, rows: int, mean_length: int = 0) -> Batch:
+    """Of random tokens. Unless they have a `mean_length`, each row is one whole document."""
+    shape, generator = (rows, config.block_size + 1), torch.Generator().manual_seed(0)
+    tokens = torch.randint(1, config.vocab_size, shape, generator=generator)
+    ends = torch.rand(shape, generator=generator) < 1 / mean_length if mean_length else (..., [0, -1])
+    tokens[ends] = config.eos_id
     return Batch(tokens, torch.ones(rows, config.block_size, dtype=torch.bool))
 
 
-def make_model(config: Config, device: torch.device) -> LanguageModel:
-    """As train.py builds it."""
-    config = replace(config, compile=config.compile and hardware.can_compile(device))
-    return train.build(config, World(device), torch.float32)[0]
-
-
-def one_pass(model: LanguageModel, batch: Batch, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Choosing the pairs is part of the work."""
+def one_pass(model: Any, batch: Batch, dtype: torch.dtype) -> Tensor:
+    """Forward and backward. Choosing the pairs is part of the work."""
     device = model.lm_head.weight.device
-
-    def run() -> torch.Tensor:
-        model.zero_grad()
-        inputs = model.plan(batch, np.arange(len(batch.tokens)))
-        with hardware.autocast(device, dtype):
-            loss = named_losses(model(inputs.to(device), 1 / inputs.count))["loss"]
-        loss.backward()
-        return loss.detach()
-
-    return run
+    model.zero_grad()
+    inputs = model.plan(batch, np.arange(len(batch.tokens)))
+    with hardware.autocast(device, dtype):
+        loss = named_losses(model(inputs.to(device), 1 / inputs.count))["loss"]
+    loss.backward()
+    return loss.detach()
 
 
-def _add_share_of_peak(
-    figure: Figure, model: LanguageModel, batch: Batch, dtype: torch.dtype, key: str
-) -> None:
-    device = model.lm_head.weight.device
-    peak = hardware.matmul_peak(device, dtype, 8192 if device.type == "cuda" else 2048, repeats=8)
-    flops = count(model, model.plan(batch, np.arange(len(batch.tokens))), dtype)
-    figure.details |= {"share_of_matmul_peak": flops / figure.details[key] / peak, "peak_gflops": peak / 1e9}
-    figure.details["dtype"] = str(dtype).removeprefix("torch.")
+def with_update(run_pass: Contender, optimizers: list[Any]) -> Contender:
+    return lambda: (run_pass(), [optimizer.step() for optimizer in optimizers])
 
 
-def _fastest_dtype(setup: Setup) -> torch.dtype:
+def fastest_dtype(setup: Setup) -> torch.dtype:
     """Emulated bfloat16 would take hours, and time nothing but the emulation."""
-    dtype = hardware.pick_dtype("auto", setup.device)
-    if dtype == torch.float32:
-        say("this device has no fast bfloat16, so both contenders run in float32")
-    return dtype
+    return hardware.pick_dtype("auto", setup.device)
 
 
-def _against_reference(
-    config: Config, batch: Batch, dtype: torch.dtype, setup: Setup, chunks: list[int], rounds: int = 5
-) -> dict[str, Figure]:
-    """The baseline shares our compiled blocks. Its head is raced as plain autograd, then compiled as well."""
-    torch.compiler.reset()
-    model, figures = make_model(config, setup.device), {}
-    assert isinstance(model, BST)
-    ours = one_pass(model, batch, dtype)
+# ---- A BST against the method of microsoft/BST
 
-    def baseline(head: HeadLoss, chunk: int) -> torch.Tensor:
+
+def against_reference(model: Any, batch: Batch, dtype: torch.dtype, chunks: list[int], rounds: int) -> Figure:
+    """The rival shares our compiled blocks, has its head compiled too, and takes its best chunk size."""
+    if not model.config.compile:
+        raise Skipped("the rival is compiled, which needs a C++ compiler")
+    head, tokens = head_loss(model, compile=True), batch.tokens.to(model.lm_head.weight.device)
+
+    def theirs(chunk: int) -> Tensor:
         model.zero_grad()
-        with hardware.autocast(setup.device, dtype):
-            return reference_step(model, batch.tokens.to(setup.device), head, chunk)
+        with hardware.autocast(tokens.device, dtype):
+            return reference_step(model, tokens, head, chunk)
 
-    for name in ["plain", "compiled"] if model.config.compile else ["plain"]:
-        head = head_loss(model, compile=name == "compiled")
-        torch.testing.assert_close(ours(), baseline(head, chunks[0]), rtol=0.01, atol=0)  # the same work
-        chunk = fastest({size: functools.partial(baseline, head, size) for size in chunks})
-        at_its_best = functools.partial(baseline, head, chunk)
-        figures[name] = race(at_its_best, ours, rounds if name == "compiled" else 3, warmup=0)
-        figures[name].details["baseline_chunk"] = chunk
-        _add_share_of_peak(figures[name], model, batch, dtype, "fast_seconds")
-    return figures
+    ours = partial(one_pass, model, batch, dtype)
+    torch.testing.assert_close(ours(), theirs(chunks[0]), rtol=0.01, atol=0)  # the same work
+    chunk = fastest({size: partial(theirs, size) for size in chunks})
+    return race(partial(theirs, chunk), ours, rounds, warmup=0, their_chunk=chunk, dtype=str(dtype))
 
 
-def _named(figures: dict[str, Figure], **keys: str) -> dict[str, Figure]:
-    return {keys[name]: figure for name, figure in figures.items()}
-
-
-def all_pairs(setup: Setup) -> dict[str, Figure]:
+def all_pairs(setup: Setup) -> Figures:
     """The headline is in float32 on every device, so that its bar means one thing."""
-    config = Config(**TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
-    rows, chunks = (
-        (1, [1024, 2048, 4096, 8192, 16384]) if setup.device.type == "cpu" else (32, [8192, 16384, 32768])
-    )
-    key, batch, dtype = "bst_all_pairs_speedup", random_documents(config, rows), _fastest_dtype(setup)
-    wide = _against_reference(config, batch, torch.float32, setup, chunks, rounds=9)
-    figures = _named(wide, plain=f"{key}_fp32", compiled=f"{key}_vs_compiled")
-    if dtype == torch.float32:
-        return figures | {key: wide["plain"]}
-    narrow = _against_reference(config, batch, dtype, setup, chunks)
-    return figures | _named(narrow, plain=key, compiled=f"{key}_vs_compiled_16bit")
-
-
-def stargraph(setup: Setup) -> dict[str, Figure]:
-    config = Config(dataset="stargraph", stargraph_degree=5, use_bst=True, n_layer=4, n_head=4, n_embd=128)
-    dataset = load_dataset(config)
-    vocabulary: dict[str, Any] = {
-        "vocab_size": dataset.tokenizer.vocab_size,
-        "eos_id": dataset.tokenizer.eos_id,
-    }
-    config = replace(config, **dataset.defaults, **dataset.required, **vocabulary)
-    batch = dataset.train.training_rows(0, np.arange(256))
-    # A graph has 15 pairs, so every chunk size is the same to the baseline.
-    figures = _against_reference(config, batch, _fastest_dtype(setup), setup, [1024])
-    return _named(figures, plain="bst_stargraph_speedup", compiled="bst_stargraph_speedup_vs_compiled")
-
-
-def step_vs_gpt(setup: Setup) -> dict[str, Figure]:
-    figures, dtype = {}, _fastest_dtype(setup)
-    for key, length in (("bst_step_vs_gpt", 256), ("bst_step_vs_gpt_long", 2048)):
+    is_cpu, figures = setup.device.type == "cpu", {}
+    chunks = [1024, 2048, 4096, 8192, 16384] if is_cpu else [8192, 16384, 32768]
+    for dtype in dict.fromkeys([torch.float32, fastest_dtype(setup)]):
         torch.compiler.reset()
-        config = replace(Config(**TEXT_MODEL), block_size=length)
-        batch = random_documents(config, (4096 if setup.device.type == "cpu" else 65536) // length)
-        bst, gpt = make_model(replace(config, use_bst=True), setup.device), make_model(config, setup.device)
-        figures[key] = race(one_pass(bst, batch, dtype), one_pass(gpt, batch, dtype), warmup=2)
-        _add_share_of_peak(figures[key], bst, batch, dtype, "slow_seconds")
-    return figures
-
-
-def whole_step(config: Config, batch: Batch, setup: Setup, dtype: torch.dtype) -> Callable[[], object]:
-    """A pass and the optimizer's update."""
-    model = make_model(config, setup.device)
-    run_pass, [optimizer] = one_pass(model, batch, dtype), build_optimizers(model, config)
-    return lambda: (run_pass(), optimizer.step())
-
-
-def nextlat_step(setup: Setup) -> dict[str, Figure]:
-    torch.compiler.reset()
-    config, dtype = Config(**TEXT_MODEL), _fastest_dtype(setup)
-    batch = random_documents(config, 16 if setup.device.type == "cpu" else 256)
-    nextlat, gpt = (
-        whole_step(replace(config, model=name), batch, setup, dtype) for name in ("nextlat", "gpt")
-    )
-    return {"nextlat_step_vs_gpt": race(nextlat, gpt, rounds=9, warmup=2)}
-
-
-def lean_bst_step(setup: Setup) -> dict[str, Figure]:
-    """The BST keys of config/fill_in_cpu.py, with its head scaled to this model's width."""
-    shipped = read_overrides(Config, [str(checkout_root() / "config/fill_in_cpu.py")])
-    lean = {name: value for name, value in shipped.items() if name.startswith("bst_")}
-    lean["bst_head_width"] = shipped["bst_head_width"] * TEXT_MODEL["n_embd"] // shipped["n_embd"]
-    figures, dtype = {}, _fastest_dtype(setup)
-    for key, vocab_size in (("lean_bst_step_vs_gpt", 1000), ("lean_bst_step_vs_gpt_large_vocab", 50257)):
-        torch.compiler.reset()
-        config = replace(Config(**TEXT_MODEL), vocab_size=vocab_size)
-        batch = random_documents(config, 8 if setup.device.type == "cpu" else 256)
-        bst, gpt = (
-            whole_step(c, batch, setup, dtype) for c in (replace(config, use_bst=True, **lean), config)
+        model = make_model(setup, **TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
+        suffix, rounds = ("", 9) if dtype == torch.float32 else ("_16bit", 5)
+        figure = against_reference(
+            model, random_documents(model.config, 1 if is_cpu else 32), dtype, chunks, rounds
         )
-        figures[key] = race(bst, gpt, rounds=7, warmup=2)
+        figures[f"bst_all_pairs_speedup_vs_compiled{suffix}"] = figure
     return figures
 
 
-def joint_bst_step(setup: Setup) -> dict[str, Figure]:
-    """With its own defaults for text, at the shape of `lean_bst_step`."""
-    torch.compiler.reset()
-    configs = [models.with_default_keys(TEXT_MODEL | {"model": name}) for name in ("joint_bst", "gpt")]
-    batch, dtype = (
-        random_documents(configs[0], 8 if setup.device.type == "cpu" else 256),
-        _fastest_dtype(setup),
+def stargraph(setup: Setup) -> Figures:
+    keys: dict[str, Any] = dict(
+        dataset="stargraph", stargraph_degree=5, use_bst=True, n_layer=4, n_head=4, n_embd=128
     )
-    joint, gpt = (whole_step(config, batch, setup, dtype) for config in configs)
-    return {"joint_bst_step_vs_gpt": race(joint, gpt, rounds=15, warmup=2)}
+    data = load_dataset(Config(**keys))
+    keys |= (
+        data.defaults
+        | data.required
+        | dict(vocab_size=data.tokenizer.vocab_size, eos_id=data.tokenizer.eos_id)
+    )
+    model, batch = make_model(setup, **keys), data.train.training_rows(0, np.arange(256))
+    chunks = [1024]  # a graph has 15 pairs, so every size is the same to the rival
+    return {
+        "bst_stargraph_speedup_vs_compiled": against_reference(model, batch, fastest_dtype(setup), chunks, 5)
+    }
 
 
-def step_vs_transformers(setup: Setup) -> dict[str, Figure]:
-    """Whole steps, with the same fused AdamW. transformers is raced both as it comes and compiled."""
+# ---- Other objectives against a GPT
+
+
+def against_gpt(
+    setup: Setup, keys: dict[str, Any], rows: int, rounds: int, update: bool = True, **shape: Any
+) -> Figure:
+    """The cost of a step, or with no `update` of a pass, over a GPT's. `rows` are of 256 tokens, on a CPU."""
     torch.compiler.reset()
-    transformers, dtype = require("transformers", "dev"), _fastest_dtype(setup)
-    config = Config(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, block_size=256)
-    batch, ours = random_documents(config, 4), make_model(config, setup.device)
+    contenders = []
+    for own in keys, {}:
+        model = make_model(setup, **TEXT_MODEL | shape | own)
+        tokens = 256 * (rows if setup.device.type == "cpu" else 256)
+        batch = random_documents(model.config, tokens // (TEXT_MODEL | shape)["block_size"])
+        run_pass = partial(one_pass, model, batch, fastest_dtype(setup))
+        contenders.append(with_update(run_pass, build_optimizers(model, model.config) if update else []))
+    return race(contenders[0], contenders[1], rounds, warmup=2)
+
+
+def step_vs_gpt(setup: Setup) -> Figures:
+    compare = partial(against_gpt, setup, {"model": "bst"}, rows=16, rounds=5, update=False)
+    return {"bst_step_vs_gpt": compare(), "bst_step_vs_gpt_long": compare(block_size=2048)}
+
+
+def lean_bst_step(setup: Setup) -> Figures:
+    """The BST keys of config/fill_in_cpu.py, with its head scaled to this model's width."""
+    keys = shipped("fill_in_cpu")
+    lean = {name: value for name, value in keys.items() if name.startswith("bst_")} | {"model": "bst"}
+    lean["bst_head_width"] = keys["bst_head_width"] * TEXT_MODEL["n_embd"] // keys["n_embd"]
+    compare = partial(against_gpt, setup, lean, rows=8, rounds=7)
+    return {"lean_bst_step_vs_gpt": compare(), "lean_bst_step_vs_gpt_large_vocab": compare(vocab_size=50257)}
+
+
+def joint_bst_step(setup: Setup) -> Figures:
+    return {"joint_bst_step_vs_gpt": against_gpt(setup, {"model": "joint_bst"}, rows=8, rounds=15)}
+
+
+def nextlat_step(setup: Setup) -> Figures:
+    return {"nextlat_step_vs_gpt": against_gpt(setup, {"model": "nextlat"}, rows=16, rounds=9)}
+
+
+def speedrun(setup: Setup) -> Figures:
+    """The CPU time of config/speedrun_cpu.py's steps over that of config/text_cpu.py's, on one thread."""
+    on_cpu = Setup(torch.device("cpu"), None, setup.scratch, keys=setup.keys)
+
+    def step(name: str) -> Contender:
+        model = make_model(on_cpu, **shipped(name), vocab_size=1024, eos_id=0)  # as in those runs' stories
+        batch = random_documents(model.config, model.config.batch_size, mean_length=290)
+        clip = partial(
+            torch.nn.utils.clip_grad_norm_, [*model.parameters()], model.config.grad_clip, foreach=True
+        )
+        optimizers = build_optimizers(model, model.config)
+        return with_update(lambda: (one_pass(model, batch, torch.float32), clip()), optimizers)
+
+    steps = list(map(step, SPEEDRUN_STEPS))
+    with one_thread():
+        times = take_turns(steps, rounds=30, warmup=2, clock=time.process_time)
+    theirs, ours = (
+        [count * t for t in own] for count, own in zip(SPEEDRUN_STEPS.values(), times, strict=True)
+    )
+    return {"speedrun_time_vs_text_cpu": ratio(ours, theirs)}
+
+
+# ---- Against other libraries
+
+
+def step_vs_transformers(setup: Setup) -> Figures:
+    """Whole steps of GPT-2, with the same fused AdamW. transformers is raced both as it comes and compiled."""
+    transformers, dtype = require("transformers", "dev"), fastest_dtype(setup)
+    ours = make_model(
+        setup, arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, block_size=256
+    )
+    shape = {name: getattr(ours.config, name) for name in ("n_layer", "n_head", "n_embd", "vocab_size")}
     no_dropout = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    their_config = transformers.GPT2Config(n_positions=256, use_cache=False, **no_dropout)
-    theirs = transformers.GPT2LMHeadModel(their_config).to(setup.device).train()
+    their_config = transformers.GPT2Config(
+        n_positions=ours.config.block_size, use_cache=False, **shape, **no_dropout
+    )
+    theirs, batch = (
+        transformers.GPT2LMHeadModel(their_config).to(setup.device).train(),
+        random_documents(ours.config, 4),
+    )
     tokens = batch.tokens[:, :-1].to(setup.device)
 
-    def their_pass(model: Any) -> None:
+    def their_pass(model: Callable[..., Any]) -> None:
         theirs.zero_grad()
         with hardware.autocast(setup.device, dtype):
             loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
 
-    def with_update(model: torch.nn.Module, run_pass: Callable[[], object]) -> Callable[[], object]:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-        return lambda: (run_pass(), optimizer.step())
-
-    models = {"gpt_step_vs_transformers": theirs}
-    if ours.config.compile:
-        models["gpt_step_vs_compiled_transformers"] = torch.compile(theirs)
-    rivals = {key: with_update(theirs, functools.partial(their_pass, model)) for key, model in models.items()}
-    figures = race_rivals(rivals, with_update(ours, one_pass(ours, batch, dtype)), rounds=7, warmup=2)
-    for figure in figures.values():
-        _add_share_of_peak(figure, ours, batch, dtype, "fast_seconds")
+    # We run between the two rivals, and so next to each.
+    passes: list[tuple[Any, Contender]] = [
+        (theirs, partial(their_pass, theirs)),
+        (ours, partial(one_pass, ours, batch, dtype)),
+    ]
+    passes += [(theirs, partial(their_pass, torch.compile(theirs)))] if ours.config.compile else []
+    steps = [
+        with_update(run, [torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)])
+        for model, run in passes
+    ]
+    plain, our_times, *compiled = take_turns(steps, rounds=7, warmup=2)
+    figures = {"gpt_step_vs_transformers": ratio(plain, our_times)}
+    if compiled:
+        figures["gpt_step_vs_compiled_transformers"] = ratio(compiled[0], our_times)
     return figures
+
+
+def muon_step(setup: Setup) -> Figures:
+    """torch's Muon always works in bfloat16, which a CPU without those instructions emulates."""
+    model = make_model(setup, **shipped("stargraph_cpu") | dict(vocab_size=17, eos_id=16, compile=False))
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    hidden, *others = sort_parameters(model, model.config)
+    theirs = [
+        torch.optim.Muon(hidden, 3e-3, momentum=model.config.muon_momentum, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([p for group in others for p in group], fused=True),
+    ]
+    ours = build_optimizers(model, model.config)
+    figure = race(lambda: [o.step() for o in theirs], lambda: [o.step() for o in ours], rounds=15, warmup=2)
+    return {"muon_step_speedup": figure}
+
+
+# ---- Memory
+
+
+def pass_bytes(setup: Setup, rows: int, keys: dict[str, Any]) -> int:
+    hardware.claim_device(str(setup.device))  # for the allocator's settings
+    model = make_model(setup, **TEXT_MODEL | keys, compile=False)
+    batch, idle = random_documents(model.config, rows), hardware.peak_memory(setup.device)
+    one_pass(model, batch, fastest_dtype(setup))
+    return hardware.peak_memory(setup.device) - idle
+
+
+def loss_memory(setup: Setup) -> Figures:
+    def peak(rows: int, **keys: Any) -> list[int]:
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:  # since a peak cannot be reset
+            return [fresh.apply(pass_bytes, (setup, rows, keys))]
+
+    fused, plain = (peak(32, vocab_size=50257, use_fused_kernels=on) for on in (True, False))
+    long, short = (peak(2, use_bst=True, bst_pairs_per_token=0, block_size=T) for T in (1024, 256))
+    return {"fused_loss_memory_share": ratio(fused, plain), "all_pairs_memory_growth": ratio(long, short)}
+
+
+BENCHMARKS = [all_pairs, stargraph, step_vs_gpt, lean_bst_step, joint_bst_step, nextlat_step]
+BENCHMARKS += [step_vs_transformers, muon_step, speedrun, loss_memory]

@@ -1,21 +1,23 @@
-"""What every benchmark uses: its setup, its result, and a fair race between two contenders."""
+"""What every benchmark uses: its setup, its result, a fair race, and runs of train.py."""
 
-import signal
+import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
 
-from nanobst import hardware
-from nanobst.hardware import synchronize
+from nanobst.checkpoint.metrics_file import read_rows
 from nanobst.paths import checkout_root
+
+Contender = Callable[[], object]
+UNSAVED = dict(save_last_checkpoint=False, save_best_checkpoint=False)
 
 
 class Skipped(Exception):
@@ -29,6 +31,9 @@ class Setup:
     scratch: Path
     seeds: int = 1  # of the benchmarks that train to a loss
     before: str = ""  # another checkout
+    keys: dict[str, Any] = field(
+        default_factory=dict
+    )  # for every model and run, so that tests can shrink them
 
 
 @dataclass
@@ -38,47 +43,46 @@ class Figure:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-def seconds(function: Callable[[], object]) -> float:
-    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-    synchronize(device)
-    start = time.perf_counter()
+Figures = dict[str, Figure]
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float], **details: Any) -> Figure:
+    """The median over the rounds, in each of which both were measured."""
+    ratios = [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
+    details |= {"medians": [statistics.median(tops), statistics.median(bottoms)]}
+    return Figure(statistics.median(ratios), (min(ratios), max(ratios)) if ratios[1:] else None, details)
+
+
+def seconds(function: Contender, clock: Callable[[], float] | None = None) -> float:
+    clock, wait = (
+        clock or perf_counter,
+        torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None,
+    )
+    wait()
+    start = clock()
     function()
-    synchronize(device)
-    return time.perf_counter() - start
+    wait()
+    return clock() - start
 
 
-def median_of(values: Sequence[float], **details: Any) -> Figure:
-    return Figure(statistics.median(values), (min(values), max(values)), details)
-
-
-def _take_turns(
-    contenders: Sequence[Callable[[], object]], rounds: int, warmup: int
+def take_turns(
+    contenders: Sequence[Contender], rounds: int, warmup: int, **how: Any
 ) -> list[Sequence[float]]:
     """Each contender's seconds in every round. They take turns, so that a busy moment hurts all."""
-    times = [[seconds(run) for run in contenders] for _ in range(warmup + rounds)][warmup:]
+    times = [[seconds(run, **how) for run in contenders] for _ in range(warmup + rounds)][warmup:]
     return list(zip(*times, strict=True))
 
 
-def processes_take_turns(starts: Sequence[Callable[[], subprocess.Popen]], turn: float = 0.5) -> list[float]:
-    """The seconds that each whole command takes. One runs while the others are paused, as a machine's speed wanders."""
-    processes: dict[int, subprocess.Popen] = {}
-    spent, going = [0.0] * len(starts), list(range(len(starts)))
-    try:
-        while going:
-            number, began = going.pop(0), time.perf_counter()
-            process = processes[number] = processes.get(number) or starts[number]()
-            process.send_signal(signal.SIGCONT)
-            try:
-                if status := process.wait(turn):
-                    raise subprocess.CalledProcessError(status, process.args)
-            except subprocess.TimeoutExpired:
-                process.send_signal(signal.SIGSTOP)
-                going.append(number)
-            spent[number] += time.perf_counter() - began
-    finally:
-        for process in processes.values():
-            process.kill()
-    return spent
+def race(top: Contender, bottom: Contender, rounds: int = 5, warmup: int = 1, **details: Any) -> Figure:
+    """The first one's time over the second's."""
+    return ratio(*take_turns([top, bottom], rounds, warmup), **details)
+
+
+def fastest(contenders: dict[Any, Contender]) -> Any:
+    """The key of the quickest, so that a rival runs at its own best settings. The best three run twice."""
+    first = {key: seconds(run) for key, run in contenders.items()}
+    best = sorted(first, key=first.__getitem__)[:3]
+    return min(best, key=lambda key: min(first[key], seconds(contenders[key])))
 
 
 @contextmanager
@@ -91,44 +95,29 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _time_ratio(slow: Sequence[float], fast: Sequence[float]) -> Figure:
-    ratios = [a / b for a, b in zip(slow, fast, strict=True)]
-    return median_of(ratios, slow_seconds=statistics.median(slow), fast_seconds=statistics.median(fast))
-
-
-def race(slow: Callable[[], object], fast: Callable[[], object], rounds: int = 5, warmup: int = 1) -> Figure:
-    """Slow time over fast time."""
-    return _time_ratio(*_take_turns([slow, fast], rounds, warmup))
-
-
-def race_rivals(
-    rivals: dict[str, Callable[[], object]], ours: Callable[[], object], rounds: int, warmup: int
-) -> dict[str, Figure]:
-    """Each rival's time over ours. We run once a round, after the first rival, and so next to each of two."""
-    first, *others = rivals.values()
-    times = _take_turns([first, ours, *others], rounds, warmup)
-    our_times = times.pop(1)
-    return {name: _time_ratio(theirs, our_times) for name, theirs in zip(rivals, times, strict=True)}
-
-
-def fastest(contenders: dict[Any, Callable[[], object]]) -> Any:
-    """The key of the quickest contender: a baseline runs at its own best settings. The best three run twice."""
-    if len(contenders) == 1:
-        return next(iter(contenders))
-    first = {key: seconds(run) for key, run in contenders.items()}
-    best = sorted(first, key=first.__getitem__)[:3]
-    return min(best, key=lambda key: min(first[key], seconds(contenders[key])))
-
-
-def peak_memory() -> int:
-    """This process's peak resident bytes so far."""
-    return hardware.peak_memory(torch.device("cpu"))
-
-
-def run_python(*arguments: object) -> str:
-    """The stdout of a fresh Python, started in the checkout."""
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=checkout_root(), capture_output=True, text=True)
+def run_python(*arguments: object, ranks: int = 0) -> str:
+    """The stdout of a fresh Python, started in the checkout. With `ranks`, torchrun starts that many."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks else []
+    env = os.environ | ({"OMP_NUM_THREADS": "1"} if ranks else {})
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    done = subprocess.run(command, cwd=checkout_root(), env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     return done.stdout
+
+
+def flags(setup: Setup, **keys: Any) -> list[str]:
+    keys = {"out_dir": setup.scratch / "run", "device": setup.device} | keys | setup.keys
+    return [f"--{name}={value}" for name, value in keys.items()]
+
+
+def brief_run(setup: Setup, *configs: str, ranks: int = 0, **keys: Any) -> str:
+    """The stdout of a train.py that logs each step, and validates and saves as little as it can."""
+    brief = dict(max_iters=30, log_interval=1, eval_interval=0, eval_iters=1, print_samples=False)
+    brief |= UNSAVED | {"overwrite": "init_from" not in keys}
+    return run_python("train.py", *configs, *flags(setup, **brief | keys), ranks=ranks)
+
+
+def logged(setup: Setup, column: str) -> list[float]:
+    """Of the latest run, from step 10 on, when compiling is over."""
+    return [float(row[column]) for row in read_rows(setup.scratch / "run/metrics.csv")[10:]]

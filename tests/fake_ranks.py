@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from nanobst.config import Config
-from nanobst.memory.costs import Costs, Spread, share_of_step
-from nanobst.memory.tracing import sample_inputs
+from nanobst.data.feed import passes_and_rows
+from nanobst.memory.costs import Costs, sample_inputs
 from nanobst.training.optimizers import build_optimizers
 from nanobst.training.progress import Progress
 from nanobst.world import World
@@ -60,7 +60,7 @@ class AnyUpdate(Progress):
 def prepared_step(config, world, dtype=torch.float32):
     """The model as train.py builds it, and a function that runs train.py's step on it."""
     model, wrapped = train.build(config, world, dtype)
-    passes, rows = share_of_step(config, world.size)
+    passes, rows = passes_and_rows(config.sequences_per_step, config.batch_size, world.size)
     inputs = [sample_inputs(model, rows, config.block_size) for _ in range(passes)]
     parts = dict(
         model=model, wrapped=wrapped, optimizers=build_optimizers(model, config), progress=AnyUpdate()
@@ -106,7 +106,7 @@ def accumulation_peaks(config):
 if __name__ == "__main__":
     sizes = dict(n_layer=24, n_embd=2048, n_head=16, vocab_size=50304, block_size=8, batch_size=1)
     large = Config(**sizes, eos_id=0, compile=False)
-    state = Costs(large, torch.float32, False).state_bytes(Spread("fsdp", 64))
+    state = 12 * Costs(large, torch.float32, False).parameters / 64  # weights, and AdamW's two moments
     one, resharded, whole = (state + peak for peak in accumulation_peaks(large))
     print(
         f"one pass {one / 1e9:.2f} GB; two {resharded / one:.2f} times that, or {whole / one:.2f} with reshard=False"

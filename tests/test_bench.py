@@ -1,18 +1,71 @@
-"""bench.py's verdicts, and the benchmarks that only a GPU would start. Nothing here is timed."""
+"""bench.py's arithmetic and verdicts, on a clock that the tests move; and that its rivals do our work."""
 
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from runs import ROOT
 
 import bench
-from benchmarks import bars, runs, timing
+from benchmarks import bars, runs, sampling, steps, timing
 from benchmarks.timing import Figure, Setup
 from nanobst.errors import UserError
 from nanobst.models import build_model
 from nanobst.training.startup import with_data
+
+TINY = dict(n_layer=1, n_head=2, n_embd=16, block_size=64, compile=False)
+
+
+@pytest.fixture
+def setup(tmp_path):
+    return Setup(torch.device("cpu"), None, tmp_path, keys=dict(TINY))
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """Time passes only when this is called."""
+    spent = []
+    monkeypatch.setattr(timing, "perf_counter", lambda: sum(spent))
+    monkeypatch.setattr(steps, "time", SimpleNamespace(process_time=lambda: sum(spent)))
+    return spent.append
+
+
+def test_a_race_is_the_median_of_its_rounds_ratios_without_the_warmup(spend):
+    slow, fast = iter([99, 4, 12, 6]), iter([1, 2, 4, 1])
+    figure = timing.race(lambda: spend(next(slow)), lambda: spend(next(fast)), rounds=3, warmup=1)
+    assert (figure.value, figure.spread, figure.details["medians"]) == (3, (2, 6), [6, 2])
+
+
+def test_a_rival_runs_at_its_best_setting_though_its_first_run_was_slow(spend):
+    times = {"a": iter([5, 5]), "b": iter([6, 3]), "c": iter([4, 4]), "d": iter([9])}
+    assert timing.fastest({name: lambda own=own: spend(next(own)) for name, own in times.items()}) == "b"
+
+
+@pytest.mark.parametrize(
+    "name, seconds, expected",
+    [
+        ("step_vs_gpt", {"BST": 6, "GPT": 2}, {"bst_step_vs_gpt": 3, "bst_step_vs_gpt_long": 3}),
+        (
+            "lean_bst_step",
+            {"BST": 4, "GPT": 2},
+            {"lean_bst_step_vs_gpt": 2, "lean_bst_step_vs_gpt_large_vocab": 2},
+        ),
+        ("joint_bst_step", {"JointBST": 3, "GPT": 2}, {"joint_bst_step_vs_gpt": 1.5}),
+        ("nextlat_step", {"NextLat": 5, "GPT": 4}, {"nextlat_step_vs_gpt": 1.25}),
+        ("speedrun", {"speedrun": 3, "llama": 4}, {"speedrun_time_vs_text_cpu": 3 * 160 / (4 * 290)}),
+    ],
+)
+def test_each_figure_has_the_right_model_on_top(setup, spend, monkeypatch, name, seconds, expected):
+    def one_pass(model, *_):
+        spend(seconds.get(type(model).__name__) or seconds[model.config.arch])
+
+    monkeypatch.setattr(steps, "one_pass", one_pass)
+    figures = bench.BENCHMARKS[name](setup)
+    assert {label: figure.value for label, figure in figures.items()} == pytest.approx(expected)
 
 
 def test_a_miss_names_the_figure_and_its_bar():
@@ -24,12 +77,16 @@ def test_a_miss_names_the_figure_and_its_bar():
     assert bars.misses({"gpt2_mfu": Figure(float("nan"))})
 
 
-def test_each_rival_is_set_against_our_time_in_the_same_round(monkeypatch):
-    monkeypatch.setattr(timing, "seconds", lambda run: run())
-    slow, ours, level = (iter(times).__next__ for times in ([99, 4, 12, 6], [99, 2, 4, 1], [99, 2, 4, 1]))
-    figures = timing.race_rivals({"slow": slow, "level": level}, ours, rounds=3, warmup=1)
-    assert (figures["slow"].value, figures["slow"].spread) == (3, (2, 6))
-    assert (figures["level"].value, figures["level"].spread) == (1, (1, 1))
+def test_the_help_and_the_manual_name_the_benchmarks_that_there_are():
+    assert set(bench.__doc__.partition("The names:")[2].split()) == bench.BENCHMARKS.keys()
+    cited = set(
+        re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/performance.md").read_text(encoding="utf-8"), re.M)
+    )
+    assert bench.BENCHMARKS.keys() ^ cited == {
+        "gpu_configs",
+        "cuda_graphs",
+        "speedrun",
+    }  # these are in its text
 
 
 def test_the_gpu_check_does_not_pass_without_a_gpu():
@@ -38,30 +95,50 @@ def test_the_gpu_check_does_not_pass_without_a_gpu():
         bench.main(["gpu_configs", "--device=cpu", "--check"])
 
 
+def test_the_gpu_figures_leave_out_the_steps_that_compile(setup, monkeypatch):
+    def train(*_, **__):
+        rows = [f"{step},{0.5 if step >= 10 else 0},{100 * min(step, 10) + step / 8}\n" for step in range(16)]
+        (setup.scratch / "run").mkdir(exist_ok=True)
+        (setup.scratch / "run/metrics.csv").write_text("".join(["step,mfu,seconds\n", *rows]))
+
+    monkeypatch.setattr(runs, "brief_run", train)
+    assert bars.misses(runs.gpu_speeds(setup)) == ["stargraph_steps_per_sec is 8, and should be at least 10"]
+
+
 def test_the_mfu_bar_needs_no_tokenizer_and_has_a_mask_in_every_pass(tmp_path, capsys):
-    keys = runs._random_documents(tmp_path) | dict(vocab_size=50304, n_layer=1, n_embd=8, n_head=2)
+    keys = runs.random_tokens(tmp_path) | dict(vocab_size=50304, n_layer=1, n_embd=8, n_head=2)
     config, dataset = with_data(keys, None)
     assert dataset.tokenizer.kind == "ids" and "warning" not in capsys.readouterr().err
     model, passes = build_model(config), np.arange(150 * 12).reshape(150, 12)
     assert all(model.plan(dataset.train.training_rows(0, rows), rows).masked[0] for rows in passes)
 
 
-@pytest.mark.slow
-def test_the_gpu_configs_run_at_a_tiny_size(tmp_path):
-    tiny = dict(n_layer=1, n_embd=8, n_head=2, batch_size=1, compile=False, device="cpu", dtype="float32")
-    figures = runs._gpu_configs(Setup(torch.device("cpu"), None, tmp_path), "", **tiny, block_size=4)
-    assert figures.keys() & bars.BARS.keys() == {"gpt2_mfu", "stargraph_steps_per_sec"}
-    assert all(figure.value > 0 for figure in figures.values())
-
-
 def test_processes_that_take_turns_all_get_to_their_end_and_a_failure_is_raised(tmp_path):
-    def writer(name):
-        code = f"import time; time.sleep(0.1); open({str(tmp_path / name)!r}, 'w')"
-        return lambda: subprocess.Popen([sys.executable, "-S", "-c", code])
+    def python(code):
+        return lambda: subprocess.Popen([sys.executable, "-S", "-c", code], cwd=tmp_path)
 
-    assert len(timing.processes_take_turns([writer("a"), writer("b")], turn=0.02)) == 2
+    writers = [python(f"import time; time.sleep(0.1); open({name!r}, 'w')") for name in "ab"]
+    assert len(runs.processes_take_turns(writers, turn=0.02)) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
     with pytest.raises(subprocess.CalledProcessError):
-        timing.processes_take_turns(
-            [lambda: subprocess.Popen([sys.executable, "-S", "-c", "raise SystemExit(3)"])]
-        )
+        runs.processes_take_turns([python("raise SystemExit(3)")])
+
+
+@pytest.mark.parametrize(
+    "name, sizes",
+    [
+        ("cached_generation", dict(length=12)),
+        ("batched_prompts", dict(count=6, length=3)),
+        ("planning", dict(rollouts=9, length=5, rollout_batch_size=1)),
+    ],
+)
+def test_the_rivals_of_the_sampler_write_its_tokens(setup, name, sizes):
+    pytest.importorskip("transformers")
+    setup.keys |= dict(n_layer=2, vocab_size=300, eos_id=0, init_std=0.2)
+    assert {figure.details["same_tokens"] for figure in bench.BENCHMARKS[name](setup, **sizes).values()} == {
+        True
+    }
+
+
+def test_other_tokens_are_noticed():
+    assert not sampling.race_writers(lambda: [1], lambda: [2], rounds=1).details["same_tokens"]

@@ -2,17 +2,14 @@
 
 import codecs
 import csv
-import io
 import itertools
 import os
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nanobst._text import as_resaved
 from nanobst.atomic import atomic_file
 from nanobst.errors import UserError, warn
 
@@ -119,29 +116,3 @@ class MetricsFile:
             writer.writeheader()
             writer.writerows(row for row in _rows(self.path) if int(row["step"]) <= up_to_step)
         self.size = self.path.stat().st_size
-
-
-def read_table(path: Path) -> dict[int, dict[str, str]]:
-    """Line number -> that row's filled cells. A kill may have torn the file, or a spreadsheet saved it again."""
-    text = as_resaved((stand_in(path) if stand_in(path).exists() else path).read_bytes()).replace("\0", "")
-    for delimiter in ",;\t":
-        try:
-            lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-            rows = [[cell.strip() for cell in row] for row in lines]
-        except csv.Error:
-            continue
-        top = next((n for n, row in enumerate(rows) if len(row) > 1 and "step" in map(str.lower, row)), None)
-        if top is None:
-            continue
-        header = rows[top] if "step" in rows[top] else [name.lower().replace(" ", "_") for name in rows[top]]
-        if not text.endswith(("\n", "\r")) and len(rows[-1]) < len(header):
-            rows.pop()  # half written
-        if delimiter != ",":
-            rows = [[re.sub(r"(?<=\d),(?=\d)", ".", cell) for cell in row] for row in rows]
-        return {
-            line: {name: cell for name, cell in zip(header, row, strict=False) if name and cell}
-            for line, row in enumerate(rows[top + 1 :], top + 2)
-        }
-    raise UserError(
-        f"{path} has no `step` column, so it is not a run's metrics.csv; restore it or use another"
-    )

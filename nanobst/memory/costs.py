@@ -1,135 +1,171 @@
-"""What a step will cost one rank, in memory and in collectives, worked out before any weight exists."""
+"""What a step will cost one rank, worked out before any weight exists.
+
+The model runs on fake tensors, which have shapes and no contents, so this follows a user's model too.
+"""
 
 import math
+import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from nanobst import models
+from nanobst import check, hardware, models
+from nanobst.batch import Batch, Inputs, named_losses
 from nanobst.config import Config
-from nanobst.data.feed import passes_and_rows
-from nanobst.memory import tracing
+from nanobst.nn.chunked import LOGITS_PER_CHUNK
 from nanobst.nn.fused_pairs import PAIRS_PER_CHUNK
 from nanobst.training.optimizers import freeze, sort_parameters
 
-TRACED_TOKENS = 2**14  # from twice this on, a pass's memory is taken to grow in a straight line
-TRACED_CHUNKS = 16  # and likewise from twice this many chunks of pairs
-DDP_BUCKET_BYTES = 25 * 2**20
+if TYPE_CHECKING:
+    from nanobst.memory.layouts import Layout
 
-
-class Spread(NamedTuple):
-    """How a model lies on the ranks."""
-
-    parallel: str  # single, ddp, fsdp or hsdp
-    shard_size: int = 1
-    reshard: bool = False
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.parallel in ("fsdp", "hsdp")
-
-
-def share_of_step(config: Config, ranks: int) -> tuple[int, int]:
-    """A rank's forward passes in a step, and the rows of each."""
-    return passes_and_rows(config.sequences_per_step, config.batch_size, ranks)
+# From twice this many tokens, or twice this many chunks of pairs, a pass's memory grows in a straight line.
+TRACED_TOKENS, TRACED_CHUNKS = 2**14, 16
 
 
 class Costs:
-    def __init__(self, config: Config, dtype: torch.dtype, for_gpu: bool) -> None:
-        self.config, self.dtype, self.for_gpu, self.length = config, dtype, for_gpu, config.block_size
-        with torch.device("meta"):
-            self.model: Any = models.blank_model(config)
-        freeze(self.model, config.freeze)
-        self._traced: dict[int, int] = {}
-        # In numbers, not bytes.
-        self.parameters = _count(self.model.parameters())
-        self.blocks = [_count(block.parameters()) for block in self.model.blocks()]
-        self.root = self.parameters - sum(self.blocks)
-        self.muon, *adamw = sort_parameters(self.model, config)
-        self.trained = _count(self.muon) + sum(map(_count, adamw))
-
-    def state_bytes(self, spread: Spread) -> float:
-        """Weights and optimizer state."""
-        return 4 * (self.parameters + 2 * self.trained - _count(self.muon)) / spread.shard_size
-
-    def surely_enough(self, rows: int) -> float:
-        """A crude ceiling on any spread's bytes, which spares small runs the seconds that a trace takes."""
-        config = self.config
-        per_block = 4 * config.n_embd + config.mlp_width + config.n_head * self.length / 4
-        return 40 * self.parameters + 32 * rows * self.length * (
-            len(self.blocks) * per_block + config.vocab_size
+    def __init__(self, config: Config, dtype: torch.dtype, for_gpu: bool, length: int = 0) -> None:
+        self.dtype, self.for_gpu, self.length = dtype, for_gpu, length or config.block_size
+        most = min(PAIRS_PER_CHUNK["other"], LOGITS_PER_CHUNK["other"] // (2 * config.vocab_size))
+        pairs = config.pair_batch_size or (most if for_gpu else 0)  # fake tensors pass for a CPU's
+        config, self.fake = (
+            replace(config, compile=False, pair_batch_size=pairs),
+            FakeTensorMode(allow_non_fake_inputs=True),
         )
+        self.model = fake_model(config, self.fake)
+        freeze(self.model, config.freeze)
+        self.parameters, self.blocks = count(self.model.parameters()), self.model.blocks()
+        self.muon, *adamw = sort_parameters(self.model, config)
+        self.trained = count(self.muon) + sum(map(count, adamw))
+        self.traced = {0: 0}  # rows -> bytes
 
-    def peak_bytes(self, spread: Spread, passes: int, rows: int) -> float:
+    def peak_bytes(self, layout: "Layout", passes: int, rows: int) -> float:
         """The most bytes of tensors that a rank holds at once in a step. With no rows: what any batch needs."""
-        gradients, width = 4.0 * self.trained, self.dtype.itemsize
-        activations, shard = self._pass_bytes(rows) if rows else 0, gradients / spread.shard_size
-        # Muon works on a few copies of each stack of like matrices.
-        stacks = Counter(p.shape for p in self.muon)
-        updating = max((4 * 5 * count * shape.numel() for shape, count in stacks.items()), default=0.0)
-        updating = shard + updating / spread.shard_size
-        if not spread.is_sharded:
-            # In one process's only pass, the gradients grow as the activations go.
-            held = gradients if passes > 1 or spread.parallel == "ddp" else 0
-            return self.state_bytes(spread) + max(held + activations, updating)
+        shards, width, activations = layout.shard_size, self.dtype.itemsize, self.pass_bytes(rows)
+        state = 4 * (self.parameters + 2 * self.trained - count(self.muon)) / shards  # weights and moments
+        gradients = 4 * self.trained
+        stacks = Counter(
+            p.shape for p in self.muon
+        )  # Muon works on five copies of each stack of like matrices
+        updating = (
+            gradients + max((20 * n * shape.numel() for shape, n in stacks.items()), default=0)
+        ) / shards
+        if not layout.is_sharded:
+            grow_late = passes == 1 and layout.parallel == "single"  # gradients come as the activations go
+            return state + max(activations + (0 if grow_late else gradients), updating)
 
-        if rows and width == 2:  # blocks are gathered in 16 bits, so autocast keeps no copies of them
-            activations = max(0, activations - width * sum(self.blocks))
-        blocks = [_count(block.parameters(), spread.shard_size) for block in self.model.blocks()]
-        root = _count(self.model.parameters(), spread.shard_size) - sum(blocks)
-        gathered = width * (2 * max(blocks, default=0) if spread.reshard else sum(blocks))
-        held = 0 if passes == 1 else shard if spread.reshard else gradients
-        # The traced gradients of two blocks stand for one block's own and the last one's on their way.
+        blocks = [count(block.parameters(), shards) for block in self.blocks]
+        root, largest = count(self.model.parameters(), shards) - sum(blocks), max(blocks, default=0)
+        if width == 2:  # blocks are gathered in 16 bits, so autocast keeps no copies of them
+            activations = max(0, activations - width * sum(blocks))
+        gathered = width * (2 * largest if layout.reshard else sum(blocks))
+        held = 0 if passes == 1 else gradients / shards if layout.reshard else gradients
         in_backward = gathered + held + activations
-        # The root holds its whole gradients, and a copy of them to send.
-        at_the_root = shard + 4 * (self.root + root) + (held if spread.reshard else 0)
-        return self.state_bytes(spread) + max(4 * root + max(in_backward, at_the_root), updating)
+        at_the_end = gradients / shards + 8 * root + held * layout.reshard  # the root's, and a copy to send
+        return state + max(4 * root + max(in_backward, at_the_end), updating)
 
-    def collectives(self, spread: Spread, passes: int) -> dict[str, int]:
-        """Those that carry weights or gradients. A step also adds up a handful of scalars."""
-        counts = dict.fromkeys(("all_gather", "reduce_scatter", "all_reduce", "all_to_all"), 0)
-        if spread.parallel == "ddp":
-            counts["all_reduce"] = _buckets(p for p in self.model.parameters() if p.requires_grad)
-        if not spread.is_sharded:
-            return counts
-        blocks = self.model.blocks()
-        trained = 1 + sum(any(p.requires_grad for p in block.parameters()) for block in blocks)
-        counts["all_gather"] = passes * (len(blocks) + trained) if spread.reshard else len(blocks) + 1
-        counts["reduce_scatter"] = passes * trained if spread.reshard else trained
-        counts["all_reduce"] = trained if spread.parallel == "hsdp" else 0
-        counts["all_to_all"] = 2 * len({p.shape for p in self.muon})
-        return counts
+    def pass_bytes(self, rows: int) -> float:
+        """The most that an uncompiled forward and backward pass holds at once, beyond weights and gradients."""
+        if rows not in self.traced:
+            pairs = sample_inputs(self.model, 1, self.length).pairs
+            chunk = self.model.config.pair_batch_size or PAIRS_PER_CHUNK["cpu"]
+            chunks = pairs.weights.numel() / 2 / chunk if pairs else 0  # of a row
+            few = math.ceil(1 / max(self.length / TRACED_TOKENS, chunks / TRACED_CHUNKS))
+            if rows > 2 * few:
+                low, high = self.pass_bytes(few), self.pass_bytes(2 * few)
+                return high + (rows - 2 * few) * (high - low) / few
+            self.traced[rows] = self._at_full_depth(lambda model: self._trace(model, rows))
+        return self.traced[rows]
+
+    def _at_full_depth(self, measure: Callable[[Any], int]) -> int:
+        """Blocks are alike, and each takes time to run. So the second layer's cost stands for all later ones."""
+        one, two = (len(model.blocks()) for model in self._shallow_models)
+        if not one < two < len(self.blocks):
+            return measure(self.model)
+        low, high = map(measure, self._shallow_models)
+        return high + (high - low) * (len(self.blocks) - two) // (two - one)
 
     @cached_property
-    def _traced_rows(self) -> int:
-        pairs = tracing.sample_inputs(self.model, 1, self.length).pairs
-        chunk = self.config.pair_batch_size or PAIRS_PER_CHUNK["other" if self.for_gpu else "cpu"]
-        by_pairs = math.inf if pairs is None else TRACED_CHUNKS * chunk / max(1, pairs.weights.numel() / 2)
-        return math.ceil(min(TRACED_TOKENS / self.length, by_pairs))
+    def _shallow_models(self) -> list[Any]:
+        config, frozen = (
+            self.model.config,
+            {name for name, p in self.model.named_parameters() if not p.requires_grad},
+        )
+        shallow = []
+        for depth in 1, 2:
+            depths = {name: min(getattr(config, name), depth) for name in ("n_layer", "bst_backward_layers")}
+            shallow.append(model := fake_model(replace(config, **depths), self.fake))
+            for name, p in model.named_parameters():
+                p.requires_grad_(name not in frozen)
+        return shallow
 
-    def _pass_bytes(self, rows: int) -> float:
-        if rows > 2 * (known := self._traced_rows):
-            few, many = self._pass_bytes(known), self._pass_bytes(2 * known)
-            return many + (rows - 2 * known) * (many - few) / known
-        if rows not in self._traced:
-            self._traced[rows] = tracing.pass_bytes(self.model, rows, self.length, self.dtype, self.for_gpu)
-        return self._traced[rows]
+    def _trace(self, model: Any, rows: int) -> int:
+        # A CPU's attention holds what a GPU's does, except in bfloat16, for which float16 stands in.
+        dtype = torch.float16 if self.for_gpu and self.dtype.itemsize == 2 else self.dtype
+        inputs = sample_inputs(model, rows, self.length)
+        with self.fake:
+            for p in model.parameters():  # so that new gradients are added to these, and freed
+                p.grad = torch.empty_like(p) if p.requires_grad else None
+            with LiveBytes() as live:
+                with hardware.autocast(torch.device("cpu"), dtype):
+                    loss = named_losses(model(inputs, 1.0))["loss"]
+                loss.backward()
+        # A GPU makes more logits at once. Each is held in float32, and in 16 bits twice over.
+        cpu, gpu = (min(rows * self.length * model.config.vocab_size, n) for n in LOGITS_PER_CHUNK.values())
+        return live.peak + self.for_gpu * (gpu - cpu) * (8 if dtype.itemsize == 2 else 4)
 
 
-def _count(parameters: Iterable[Tensor], shards: int = 1) -> int:
-    """FSDP pads each one's rows to a multiple of the shards."""
-    rows = [(p.shape[0] if p.ndim else 1, p.shape[1:].numel()) for p in parameters]
-    return sum((count + -count % shards) * width for count, width in rows)
+class LiveBytes(TorchDispatchMode):
+    """Adds up the storages that operators make inside it, for as long as each one lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        given, made = (
+            {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor)}
+            for tree in ((args, kwargs), result)
+        )
+        for storage in made - given:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
 
 
-def _buckets(parameters: Iterable[Tensor]) -> int:
-    """About how many buckets DDP fills with their gradients."""
-    buckets, size = 1, 0
-    for parameter in parameters:
-        buckets, size = (buckets + 1, 0) if size >= DDP_BUCKET_BYTES else (buckets, size)
-        size += 4 * parameter.numel()
-    return buckets
+def fake_model(config: Config, fake: FakeTensorMode) -> Any:
+    with torch.device("meta"):
+        model = models.blank_model(config)
+    model.checked = dict.fromkeys(check.declared_losses(model), True)  # the check itself needs numbers
+    with fake:
+        twins = {x: torch.empty(x.shape, dtype=x.dtype) for x in (*model.parameters(), *model.buffers())}
+        twins |= {p: nn.Parameter(twins[p], p.requires_grad) for p in model.parameters()}
+    for layer in model.modules():
+        for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+            setattr(layer, name, twins[tensor])
+    return model
+
+
+def sample_inputs(model: Any, rows: int, length: int) -> Inputs:
+    """The plan for full rows of one long text."""
+    tokens = torch.full((rows, length + 1), int(model.config.eos_id == 0))
+    return model.plan(Batch(tokens, torch.ones(rows, length, dtype=torch.bool)), np.arange(rows))
+
+
+def count(parameters: Iterable[Tensor], shards: int = 1) -> int:
+    """Their numbers. FSDP pads each one's rows to a multiple of the shards."""
+    return sum((len(p) + -len(p) % shards) * p.shape[1:].numel() for p in parameters)

@@ -14,13 +14,15 @@ from nanobst import hardware, models
 from nanobst.batch import Batch
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
-from nanobst.data.spelling import BUILT_IN
+from nanobst.data.dataset_keys import BUILT_IN
+from nanobst.data.feed import passes_and_rows
 from nanobst.errors import UserError, say
 from nanobst.interop.opening import hub_name, open_model
-from nanobst.memory import layouts, tracing
-from nanobst.memory.costs import Costs, share_of_step
-from nanobst.tokenizer.kinds import ids_tokenizer
-from nanobst.training.flops import count, without_tiles
+from nanobst.memory import layouts
+from nanobst.memory.costs import Costs, sample_inputs
+from nanobst.memory.layouts import Layout, gigabytes
+from nanobst.tokenizer.kinds import IdsTokenizer
+from nanobst.training import flops
 from nanobst.training.pretrained import shape_keys
 from nanobst.training.startup import with_data, with_file_keys
 from nanobst.world import World
@@ -28,84 +30,102 @@ from nanobst.world import World
 GPT2_VOCABULARY = 50257
 GPT2_SHAPES = {"gpt2": (12, 768), "gpt2-medium": (24, 1024), "gpt2-large": (36, 1280), "gpt2-xl": (48, 1600)}
 RANKS_PER_NODE = 8  # unless shard_size says otherwise
+DDP_BUCKET_BYTES = 25 * 2**20
 
 
 def dry_run(given: dict[str, Any]) -> dict[str, Any]:
     """Prints a table and then one line of JSON, and returns the same figures."""
-    config, row = _without_data(given)
+    config, row = config_without_data(given)
     ranks = config.dry_run_ranks or int(os.environ.get("WORLD_SIZE", 1))
-    name, dtype, peak, total, for_gpu = _device(config)
-    memory, costs = layouts.usable_memory(config, total), Costs(config, dtype, for_gpu)
-    world = World(torch.device("cpu"), size=ranks)
+    device, dtype, peak_flops, total_memory, is_gpu = describe_device(config)
+    memory, costs = layouts.usable_memory(config, total_memory), Costs(config, dtype, is_gpu)
+
     node_size = math.gcd(ranks, RANKS_PER_NODE) if ranks > RANKS_PER_NODE else ranks
-    spreads = layouts.candidates(config, world, node_size)
-    passes, rows = share_of_step(config, ranks)
-    if weights_fit := costs.peak_bytes(spreads[-1], 1, rows=0) <= memory:
-        spread = layouts.fastest_that_fits(costs, spreads, ranks, memory)
-    else:  # such a model may be too large even to trace
-        spread, rows = spreads[-1], 0
-    needed = costs.peak_bytes(spread, passes, rows)
-    flops = _flops_per_step(costs, row) if weights_fit else _plain_flops(costs)
-    steps = _steps(config, flops)
+    candidates = layouts.candidates(config, World(torch.device("cpu"), size=ranks), node_size)
+    passes, rows = passes_and_rows(config.sequences_per_step, config.batch_size, ranks)
+    layout, needed = layouts.fastest_that_fits(costs, candidates, passes, rows, memory)
+    largest_batch = layouts.largest_batch(costs, candidates[-1], passes, memory)
+
+    inputs = costs.model.plan(row, np.arange(1)) if row else sample_inputs(costs.model, 1, config.block_size)
+    inputs = flops.without_tiles(inputs)  # that reads their contents, so it cannot wait
+    with costs.fake:
+        step_flops = config.sequences_per_step * max(
+            flops.count(costs.model, inputs), costs.model.flops(inputs)
+        )
+    budgets = (
+        config.max_flops / step_flops,
+        config.max_tokens / (config.sequences_per_step * config.block_size),
+    )
+    steps = min([config.max_iters, *(math.ceil(steps) for steps in budgets if steps)])
+    if config.max_epochs:
+        say("max_epochs depends on the data, so the hours are for max_iters steps")
+    hours = steps * step_flops / (config.dry_run_mfu * peak_flops * ranks) / 3600
+
+    counts, verdict = collectives(costs, layout, passes), "it fits" if needed <= memory else "it does not fit"
+    table = {
+        "ranks": f"{ranks} x {device}, {str(dtype).removeprefix('torch.')}",
+        "parameters": f"{costs.parameters:,}",
+        "layout": layout,
+        "memory of a rank": f"{gigabytes(needed)} of {gigabytes(memory)}: {verdict}",
+        "largest batch_size": f"{largest_batch:,}",
+        "FLOPs a step": f"{step_flops:.3g}",
+        "collectives a step": ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        or "none",
+        "time": f"{hours:,.2f} hours for {steps:,} steps, at {config.dry_run_mfu:.0%} MFU",
+    }
     figures = {
         "parameters": costs.parameters,
-        "flops_per_step": flops,
+        "flops_per_step": step_flops,
         "memory_per_rank": int(needed),
         "memory_limit": int(min(memory, 2**62)),
         "fits": needed <= memory,
-        "largest_batch_size": layouts.largest_batch(costs, spreads[-1], passes, memory) if weights_fit else 0,
-        "parallel": spread.parallel,
-        "reshard": spread.reshard,
+        "largest_batch_size": largest_batch,
+        "parallel": layout.parallel,
+        "reshard": layout.reshard,
         "ranks": ranks,
-        "device": name,
-        "collectives_per_step": costs.collectives(spread, passes),
+        "device": device,
+        "collectives_per_step": counts,
         "steps": steps,
         "mfu": config.dry_run_mfu,
-        "hours": steps * flops / (config.dry_run_mfu * peak * ranks) / 3600,
+        "hours": hours,
     }
     if os.environ.get("RANK", "0") == "0":
-        print(_table(figures, layouts.describe(spread), dtype))
-        print(json.dumps(figures))
+        print(*(f"{name:20}{value}" for name, value in table.items()), json.dumps(figures), sep="\n")
     return figures
 
 
-def _without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
-    """The config, with what data and weights would decide assumed; and a row, if one can be made."""
-    keys, start = shape_keys(given, source) if (source := _source(given)) else (given, None)
+def config_without_data(given: dict[str, Any]) -> tuple[Config, Batch | None]:
+    """With what data and weights would decide assumed. A task that is made on the fly also gives a row."""
+    keys, start = shape_keys(given, base) if (base := base_model(given)) else (given, None)
     config = models.with_default_keys(with_file_keys(keys))
-    if config.dataset in BUILT_IN:  # it is made on the fly
+    if config.dataset in BUILT_IN:
         config, dataset = with_data(keys, start)
         return config, dataset.val.rows(np.arange(1))
     if not config.vocab_size:
-        config = replace(config, vocab_size=(guess := _likely_vocabulary(config.tokenizer)))
-        say(f"assuming a vocabulary of {guess:,}, since the data is not read; set vocab_size to correct that")
+        kind, _, size = config.tokenizer.partition(":")
+        likely = 257 if kind in ("char", "byte") else GPT2_VOCABULARY
+        config = replace(config, vocab_size=int(size) if kind == "bpe" and size.isdecimal() else likely)
+        say(
+            f"assuming a vocabulary of {config.vocab_size:,}, since no data is read; vocab_size corrects that"
+        )
     return replace(config, eos_id=max(config.eos_id, 0)), None
 
 
-def _likely_vocabulary(tokenizer: str) -> int:
-    kind, _, size = tokenizer.partition(":")
-    if kind == "bpe" and size.isdecimal():
-        return int(size)
-    return 257 if kind in ("char", "byte") else GPT2_VOCABULARY
-
-
-def _source(given: dict[str, Any]) -> Checkpoint | None:
-    """The model that init_from names. GPT-2's shapes are known, so it needs no download."""
+def base_model(given: dict[str, Any]) -> Checkpoint | None:
+    """The one that init_from names. GPT-2's shapes are known, so it needs no download."""
     source = given.get("init_from", "scratch")
-    if source in GPT2_SHAPES:
-        (layers, width), eos = GPT2_SHAPES[source], GPT2_VOCABULARY - 1
-        config = Config(
-            arch="gpt2", bias=True, gelu="tanh", document_mask=False, vocab_size=GPT2_VOCABULARY, eos_id=eos
-        )
-        config = replace(config, n_layer=layers, n_embd=width, n_head=width // 64)
-        weights = {
-            name: torch.empty(shape, device="meta") for name, shape in models.tensor_shapes(config).items()
-        }
-        return Checkpoint(config, ids_tokenizer(GPT2_VOCABULARY, eos), weights)
     if source == "resume":
         say("a dry run goes by the keys given, and not by those of the run to resume")
     if source in ("scratch", "resume"):
         return None
+    if source in GPT2_SHAPES:
+        (layers, width), size = GPT2_SHAPES[source], GPT2_VOCABULARY
+        config = Config(
+            arch="gpt2", bias=True, gelu="tanh", document_mask=False, vocab_size=size, eos_id=size - 1
+        )
+        config = replace(config, n_layer=layers, n_embd=width, n_head=width // 64)
+        with torch.device("meta"):
+            return Checkpoint(config, IdsTokenizer(size, size - 1), models.blank_model(config).state_dict())
     if (name := hub_name(source)) and not Path(name).expanduser().is_dir():
         raise UserError(
             f"a dry run downloads nothing; give a local folder of {name} as --init_from=hf:FOLDER"
@@ -113,16 +133,16 @@ def _source(given: dict[str, Any]) -> Checkpoint | None:
     return open_model(source, given.get("n_head", 0))
 
 
-def _device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:
+def describe_device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:
     """Its name, the dtype, its peak FLOP/s, its memory, and whether it is a GPU."""
     if not config.dry_run_gpu:
         device = hardware.pick_device(config.device)
-        dtype, total = hardware.pick_dtype(config.dtype, device), hardware.total_memory(device)
+        name, dtype = hardware.device_name(device), hardware.pick_dtype(config.dtype, device)
         return (
-            hardware.device_name(device),
+            name,
             dtype,
             hardware.peak_flops(device, dtype),
-            total,
+            hardware.total_memory(device),
             device.type != "cpu",
         )
     if not (name := hardware.data_sheet_name(config.dry_run_gpu)):
@@ -135,39 +155,20 @@ def _device(config: Config) -> tuple[str, torch.dtype, float, float, bool]:
     return name, dtype, peak, hardware.DATA_SHEET_MEMORY[name], True
 
 
-def _flops_per_step(costs: Costs, row: Batch | None) -> int:
-    """If every row is like this one or, by default, a full window of running text."""
-    model, config = costs.model, costs.config
-    inputs = model.plan(row, np.arange(1)) if row else tracing.sample_inputs(model, 1, config.block_size)
-    inputs = without_tiles(inputs)
-    with tracing.fake_twin(model) as twin:
-        return config.sequences_per_step * max(count(twin, inputs), model.flops(inputs))
-
-
-def _plain_flops(costs: Costs) -> int:
-    return 6 * costs.parameters * costs.config.sequences_per_step * costs.config.block_size
-
-
-def _steps(config: Config, flops: int) -> int:
-    tokens = config.sequences_per_step * config.block_size
-    budgets = [config.max_flops / flops, config.max_tokens / tokens]
-    if config.max_epochs:
-        say("max_epochs depends on the data, so the hours are for max_iters steps")
-    return min([config.max_iters, *(math.ceil(steps) for steps in budgets if steps)])
-
-
-def _table(figures: dict[str, Any], layout: str, dtype: torch.dtype) -> str:
-    sizes = [layouts.gigabytes(figures[name]) for name in ("memory_per_rank", "memory_limit")]
-    collectives = [f"{count} {name}" for name, count in figures["collectives_per_step"].items() if count]
-    rows = {
-        "ranks": f"{figures['ranks']} x {figures['device']}, {str(dtype).removeprefix('torch.')}",
-        "parameters": f"{figures['parameters']:,}",
-        "layout": layout,
-        "memory of a rank": f"{sizes[0]} of {sizes[1]}: "
-        + ("it fits" if figures["fits"] else "it does not fit"),
-        "largest batch_size": f"{figures['largest_batch_size']:,}",
-        "FLOPs a step": f"{figures['flops_per_step']:.3g}",
-        "collectives a step": ", ".join(collectives) or "none",
-        "time": f"{figures['hours']:,.2f} hours for {figures['steps']:,} steps, at {figures['mfu']:.0%} MFU",
-    }
-    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
+def collectives(costs: Costs, layout: Layout, passes: int) -> dict[str, int]:
+    """Those of a step that carry weights or gradients. It also adds up a handful of scalars."""
+    counts = dict.fromkeys(("all_gather", "reduce_scatter", "all_reduce", "all_to_all"), 0)
+    if layout.parallel == "ddp":  # one for each bucket that the gradients fill
+        filled = math.inf
+        for p in filter(lambda p: p.requires_grad, costs.model.parameters()):
+            counts["all_reduce"] += filled >= DDP_BUCKET_BYTES
+            filled = 4 * p.numel() + (filled if filled < DDP_BUCKET_BYTES else 0)
+    if layout.is_sharded:  # the root is one more group beside the blocks
+        trained = 1 + sum(any(p.requires_grad for p in block.parameters()) for block in costs.blocks)
+        counts["all_gather"] = (
+            passes * (len(costs.blocks) + trained) if layout.reshard else len(costs.blocks) + 1
+        )
+        counts["reduce_scatter"] = passes * trained if layout.reshard else trained
+        counts["all_reduce"] = trained if layout.parallel == "hsdp" else 0
+        counts["all_to_all"] = 2 * len({p.shape for p in costs.muon})
+    return counts

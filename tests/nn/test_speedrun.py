@@ -11,7 +11,6 @@ from small_models import make, random_batch
 
 import nanobst
 from arch_speedrun import find_earlier
-from benchmarks import bars, speedrun
 from nanobst.user_files import shipped_models
 
 OURS = dict(arch="speedrun", file_keys={"bigram_rows": 37})
@@ -134,10 +133,3 @@ def test_it_follows_one_curve_on_two_fsdp_ranks_and_resumes_there(tmp_path, stor
         assert column(tmp_path / "two", metric) == pytest.approx(column(tmp_path / "one", metric), abs=1e-4)
     first, rounded = (column(tmp_path / name, "train_loss")[1] for name in ("one", "halves"))
     assert rounded == pytest.approx(first, abs=0.02)
-
-
-def test_the_benchmark_weighs_each_configs_step_by_its_number_of_steps(monkeypatch):
-    clock = iter([0, 4, 4, 7] * 3)  # text_cpu.py's step takes 4 s, and ours 3 s
-    monkeypatch.setattr(speedrun, "process_time", clock.__next__)
-    [(name, figure)] = speedrun.speedrun(None, rounds=1, n_layer=1, n_embd=8, batch_size=1).items()
-    assert name in bars.BARS and figure.value == pytest.approx(3 * 160 / (4 * 290))

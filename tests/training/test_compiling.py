@@ -11,7 +11,7 @@ from runs import column, fit
 from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 
 import train
-from nanobst.memory.tracing import sample_inputs
+from nanobst.memory.costs import sample_inputs
 from nanobst.nn import chunked as token_loss
 from nanobst.nn.layers import gelu
 

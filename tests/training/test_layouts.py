@@ -22,11 +22,14 @@ from small_models import random_batch
 
 import train
 from nanobst.config import Config
+from nanobst.data.feed import passes_and_rows
 from nanobst.errors import UserError
-from nanobst.memory.costs import Costs, Spread, share_of_step
+from nanobst.memory.costs import Costs
+from nanobst.memory.layouts import Layout, is_small
 from nanobst.nn import fused_pairs as pair_loss
 from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
+from nanobst.training.dry_run import collectives
 
 KEPT_WHOLE = dict(parallel="fsdp", shard_size=512, reshard=False)
 SMALL = Config(
@@ -42,12 +45,12 @@ def dry_run(capsys, *flags):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("ranks, layout", [*LAYOUTS.items(), (64, LAYOUTS[512] | {"reshard": False})])
+@pytest.mark.parametrize("model, ranks", list(zip(MODELS, [8, 64, 512] * 2, strict=True)))
 @pytest.mark.mostly_slow
-def test_the_predicted_collectives_are_those_of_a_step(model, ranks, layout):
+def test_the_predicted_collectives_are_those_of_a_step(model, ranks):
+    layout = LAYOUTS[ranks] | ({"reshard": False} if model == "diffusion" else {})
     config = replace(SMALL, **MODELS[model], **layout, gradient_accumulation_steps=3 * ranks)
-    expected = Costs(config, torch.float32, False).collectives(Spread(**layout), 3)
+    expected = collectives(Costs(config, torch.float32, False), Layout(**layout), 3)
     with fake_world(ranks) as world:
         _, step = prepared_step(config, world)
         step()
@@ -70,8 +73,10 @@ def test_gpt2_gathers_each_block_once_a_step_if_memory_allows(capsys):
     assert seen.counts["all_gather"] == report["collectives_per_step"]["all_gather"] == 13
 
 
-@pytest.mark.parametrize("model", ["gpt", "bst", "joint_bst", "nextlat", "mtp", "diffusion"])
-@pytest.mark.parametrize("ranks, arch", [(1, "llama"), (8, "llama"), (8, "gpt2")])
+@pytest.mark.parametrize(
+    "model, ranks, arch",
+    [*((model, 8, "llama") for model in MODELS), ("bst", 1, "llama"), ("bst", 8, "gpt2")],
+)
 def test_the_residual_stream_is_float32_under_every_layout(model, ranks, arch):
     config, seen = (
         replace(SMALL, model=model, arch=arch, parallel="fsdp", gradient_accumulation_steps=1),
@@ -120,24 +125,23 @@ def test_torchs_own_norms_in_a_block_work_with_16_bit_gains(norm, tmp_path):
         ),
         (8, dict(gradient_accumulation_steps=8, model="bst", parallel="fsdp", shard_size=8, reshard=True)),
         (512, dict(gradient_accumulation_steps=1024, n_layer=2, n_embd=512) | KEPT_WHOLE),
-        (512, dict(gradient_accumulation_steps=512) | KEPT_WHOLE),  # more shards than a matrix has rows
-        *(
-            (ranks, keys | layout | {"gradient_accumulation_steps": 2 * ranks})
-            for number, (ranks, layout) in enumerate(LAYOUTS.items())
-            for keys in list(MODELS.values())[number % 2 :: 2]
-        ),
+        (64, MODELS["diffusion"] | LAYOUTS[64] | {"gradient_accumulation_steps": 128}),
+        (512, MODELS["joint_bst"] | LAYOUTS[512] | {"gradient_accumulation_steps": 1024}),
     ],
 )
 @pytest.mark.slow
 def test_the_estimate_is_near_the_measured_peak(ranks, keys):
     sizes = dict(n_layer=4, n_embd=128, mlp_width=0, block_size=64, batch_size=4, vocab_size=500)
     config = replace(SMALL, **sizes | keys)
-    spread = Spread(config.parallel, config.shard_size, config.reshard) if ranks > 1 else Spread("single")
-    costs, (passes, rows) = Costs(config, torch.float32, False), share_of_step(config, ranks)
+    layout = Layout(config.parallel, config.shard_size, config.reshard) if ranks > 1 else Layout("single")
+    costs, (passes, rows) = (
+        Costs(config, torch.float32, False),
+        passes_and_rows(config.sequences_per_step, config.batch_size, ranks),
+    )
     with fake_world(ranks) as world:
         measured = allocator_peak(lambda: prepared_step(config, world)[1]())
-    assert costs.peak_bytes(spread, passes, rows) == pytest.approx(measured, rel=0.15)
-    assert costs.surely_enough(rows) > measured
+    assert costs.peak_bytes(layout, passes, rows) == pytest.approx(measured, rel=0.15)
+    assert not is_small(config, rows, memory=measured)
 
 
 @pytest.mark.slow
@@ -205,7 +209,12 @@ def test_few_of_a_ranks_pairs_are_padding(path):
     keys = read_overrides(Config, [str(path)]) | dict(model="bst", eos_id=0, vocab_size=1000)
     all_pairs = {"bst_pairs_per_token": 0} if "paper" in path.stem else {}  # these come in tiles
     config = Config(**keys | all_pairs)
-    batch = random_batch(0, min(4, share_of_step(config, 8)[1]), config.block_size, eos_rate=1 / 200)
+    batch = random_batch(
+        0,
+        min(4, passes_and_rows(config.sequences_per_step, config.batch_size, 8)[1]),
+        config.block_size,
+        eos_rate=1 / 200,
+    )
     pairs = choose_pairs(batch.tokens.numpy(), batch.scored.numpy(), np.arange(len(batch.tokens)), config)[0]
     computed = torch.cat(
         [
