@@ -56,21 +56,13 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
         tokenizer = tasks["train"].tokenizer(tokenizer)
     tokenizer = copy.copy(choose_tokenizer(everything, config, tokenizer))
 
-    # 2. Open the files. The training data gives the splits that have no key of their own.
+    # 2. Open the files, preparing raw ones.
     fractions, required = Fractions(config.val_fraction, config.test_fraction), dict[str, Any]()
     if config.split_like:
         from nanobst.upgrade.splits import like_earlier_run
 
         fractions, required["split_like"] = like_earlier_run(config, tokenizer, corpora.get("train", []))
-    parts: dict[str, list[Part]] = {}
-    for role, own in corpora.items():
-        for corpus in own:
-            found = corpus.open(tokenizer, fractions.unless_in(values) if role == "train" else Fractions())
-            if role != "train":
-                found = {role: found.get(role, found.get("val", found["train"]))}
-            for split, part in found.items():
-                if split == role or split not in values:
-                    parts.setdefault(split, []).append(_labelled(part, corpus, config.block_size))
+    parts = _open_files(corpora, tokenizer, fractions, list(values), config.block_size)
     if "val" not in parts and "val" not in tasks:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it, or give a val_dataset")
 
@@ -94,7 +86,8 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     hashes = {split: task.keys(generated[split], tokenizer) for split, task in others.items()}
     held_out = {split: prepared.as_items([0] * len(own or []), own or []) for split, own in hashes.items()}
     held_out |= {split: _items(own) for split, own in parts.items() if split != "train"}
-    compares_ids, overlaps = None in hashes.values(), Counter[str]()
+    overlaps: Counter[str] = Counter()
+    compares_ids = None in hashes.values()  # a task that makes ids has no texts to hash
     if "train" in parts:
         left = [holdout.drop_held_out(part, held_out, overlaps) for part in parts["train"]]
         if overlaps.total() and not config.eval_only:
@@ -116,9 +109,8 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     dataset.items, dataset.overlaps = held_out | {"train": _items(parts.get("train", []))}, overlaps
     dataset.description = _description(dataset, parts, config)
     if compares_ids and dataset.train.has_answers:
-        dataset.train = holdout.Redrawn(
-            dataset.train, [splits[s] for s in held_out], eos_of(config, tokenizer)
-        )
+        to_avoid = [splits[split] for split in held_out]
+        dataset.train = holdout.Redrawn(dataset.train, to_avoid, eos_of(config, tokenizer))
     return dataset
 
 
@@ -164,6 +156,26 @@ def _open_tasks(config: Config) -> dict[str, "Task"]:
             is_known = "train" in tasks and value == config.dataset and own == config
             tasks[split] = tasks["train"] if is_known else _open_task(value, own, key)
     return tasks
+
+
+def _open_files(
+    corpora: dict[str, list[Corpus]],
+    tokenizer: Tokenizer,
+    fractions: Fractions,
+    named: list[str],
+    block_size: int,
+) -> dict[str, list[Part]]:
+    """The training data also gives the splits that no key has `named`."""
+    parts: dict[str, list[Part]] = {}
+    for role, own in corpora.items():
+        for corpus in own:
+            found = corpus.open(tokenizer, fractions.unless_in(named) if role == "train" else Fractions())
+            if role != "train":
+                found = {role: found.get(role, found.get("val", found["train"]))}
+            for split, part in found.items():
+                if split == role or split not in named:
+                    parts.setdefault(split, []).append(_labelled(part, corpus, block_size))
+    return parts
 
 
 def _labelled(part: Part, corpus: Corpus, block_size: int) -> Part:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 from nanobst.errors import UserError
 from nanobst.ingest import fields, tables
 from nanobst.ingest.chats import Numeral, is_chat
@@ -75,9 +77,16 @@ def inspect(path: Path, text_field: str, encoding: str, template: str, sample_ro
         sample.append(record)
         if (size := size + len(str(record))) > SAMPLE_CHARS:
             break
-    if sample and kind == "table":
-        tables.require_header(path, sample, [*asked, text_field])
-    return replace(file, choice=fields.choose(sample, text_field, template, str(path))) if sample else file
+    if not sample:
+        return file
+    if kind == "table":
+        tables.require_known_column(path, sample[0], [*asked, text_field])
+    choice = fields.choose(sample, text_field, template, str(path))
+    name = choice.main[0]
+    if kind == "table" and not text_field and (choice.kind == "text" or not tables.is_a_name(name)):
+        below = [record.get(name, "") for record in sample]
+        tables.check_header(path, name, "add a row that names the columns, or pass --text_field", below)
+    return replace(file, choice=choice)
 
 
 def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> str | None:
@@ -117,11 +126,11 @@ def records_in(file: RawFile, _progress: Any = None) -> Iterator[tuple[str, Reco
         records = tables.table_rows(file.path, file.encoding, file.dialect)
     elif file.format == "jsonl":
         records = ((f"line {number}", _parse(line, file, number)) for number, line in _filled_lines(file))
+    elif file.format == "array":
+        records = ((f"row {number}", row) for number, row in enumerate(_array(file), 1))
     else:
         columns = file.choice.used if file.choice else ()
-        rows = (
-            _array(file) if file.format == "array" else tables.arrow_rows(file.path, columns, _DECODER.decode)
-        )
+        rows = tables.arrow_rows(file.path, columns, _DECODER.decode)
         records = ((f"row {number}", row) for number, row in enumerate(rows, 1))
     for where, record in records:
         if isinstance(record, list) and is_chat(record):
@@ -191,7 +200,7 @@ class Documents:
     def __iter__(self) -> Iterator[str]:
         chunk: list[str] = []
         length = 0
-        for file in self.files:
+        for file in tqdm(self.files, unit="file", leave=False, delay=1, disable=len(self.files) < 2 or None):
             for piece in self._plain(file) if file.format == "plain" else self._from_records(file):
                 if length >= PIECE_CHARS:
                     yield "".join(chunk)

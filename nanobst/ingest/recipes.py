@@ -146,6 +146,8 @@ def _download(recipe: Recipe, folder: Path, shards: int) -> list[str]:
             say(f"downloading {SHAKESPEARE_URL}")
             torch.hub.download_url_to_file(SHAKESPEARE_URL, str(path), SHAKESPEARE_SHA256, progress=False)
         return [str(path)]
+    except UserError:
+        raise
     except Exception as error:  # the hub's HTTP client differs between its versions, and so do the errors
         first = error.__cause__ or error  # the hub's library words most failures alike
         status = getattr(getattr(first, "response", None), "status_code", None)
@@ -208,8 +210,10 @@ def find_named(name: str) -> Path | None:
             if not is_ready(folders[-1]):
                 run_recipe(name, ["--out", str(folders[-1])])
         return folders[-1]
-    scripts = [folder / "prepare.py" for folder in folders[name in RECIPES : 2]]
-    for script in (script for script in scripts if name in RECIPES or script.is_file()):
+    script = folders[0] / "prepare.py"
+    if name in RECIPES or not script.is_file():
+        script = folders[1] / "prepare.py"
+    if name in RECIPES or script.is_file():
         shown = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
         raise UserError(f"the dataset {name} is not prepared yet; run python {shown}")
     return None

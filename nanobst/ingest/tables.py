@@ -46,9 +46,18 @@ def find_dialect(path: Path, encoding: str, asked: Sequence[str]) -> Dialect:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_MIB << 20))
     lines = [line[: 1 << 16] for line in itertools.islice(all_lines(path, encoding, MAX_MIB), SAMPLE_LINES)]
     known = {*fields.USUAL_FIELDS, *map(plain, asked)}
+    delimiters = ",\t;|" if suffix(path) == ".csv" else "\t,;|"
+    if stated := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[:1])):  # Excel's way to name it
+        delimiters, lines = stated[1], lines[1:]
 
     def judged(delimiter: str) -> tuple[tuple[float, ...], Dialect]:
-        rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()] or [[]]
+        rows, is_valid = [], True
+        try:
+            for cells in csv.reader(lines, delimiter=delimiter, strict=True):
+                rows += [cells] if "".join(cells).strip() else []
+        except csv.Error as error:
+            is_valid = "end of data" in str(error)  # the sample may end inside a cell
+        rows = rows or [[]]
         filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
         names = [sum(plain(cell).strip('"') in known for cell in cells) for cells in rows[:MAX_TITLE_ROWS]]
         # A title fills fewer cells than the rows below it do.
@@ -57,9 +66,10 @@ def find_dialect(path: Path, encoding: str, asked: Sequence[str]) -> Dialect:
         at = next((n for n in top if names[n] and (n == top[0] or names[n] > is_wide)), top[0])
         header, fitting = rows[at], [len(cells) == len(rows[at]) for cells in rows[at:]]
         padded = len(header) > 1 and all(name[:1] == " " != name[1:2] for name in header[1:])
-        return (names[at], is_wide, sum(fitting) / len(fitting)), Dialect(delimiter, at, padded)
+        merit = names[at], is_wide, is_valid, sum(fitting) / len(fitting)
+        return merit, Dialect(delimiter, at + bool(stated), padded)
 
-    _, dialect = max(map(judged, ",\t;|" if suffix(path) == ".csv" else "\t,;|"), key=lambda pair: pair[0])
+    _, dialect = max(map(judged, delimiters), key=lambda pair: pair[0])
     if dialect.header:
         say(f"{path}: rows above the header are passed over ({dialect.header})")
     if dialect.delimiter == "\t" and (fault := _quoting_fault(path, encoding, dialect)):
@@ -162,16 +172,12 @@ def _without_stray_quotes(rows: Iterator[Row], header: str, delimiter: str, path
         )
 
 
-def require_header(path: Path, sample: Sequence[Record], asked: Sequence[str]) -> None:
-    """A first row with no known name is taken for data. `asked` are the names that the user gave."""
-    names = [name for name in sample[0] if not re.fullmatch(r"column \d+", name)]
+def require_known_column(path: Path, record: Record, asked: Sequence[str]) -> None:
+    """`record` is the first row under the header, and `asked` are the names that the user gave."""
+    names = [name for name in record if not re.fullmatch(r"column \d+", name)]
     known = {*itertools.chain(*fields.PUZZLE_FIELDS), *map(plain, asked)}
-    if any(plain(name) in known or _is_usual(name) or is_chat(sample[0][name]) for name in names):
-        return
-    # One unknown word may head a single column, if the cells below it are no words.
-    words = [_is_a_name(cell) for record in sample for cell in record.values()]
-    if not (
-        len(names) == 1 and _is_a_name(names[0]) and " " not in names[0] and 10 * sum(words) < len(words)
+    if names[1:] and not any(
+        plain(name) in known or _is_usual(name) or is_chat(record[name]) for name in names
     ):
         raise UserError(
             f"{path} starts with {listed(names)}, so its header seems to be missing; add a first line such as "
@@ -179,12 +185,14 @@ def require_header(path: Path, sample: Sequence[Record], asked: Sequence[str]) -
         )
 
 
-def check_header(path: Path, name: str, fix: str) -> None:
-    if not _is_usual(name):
+def check_header(path: Path, name: str, fix: str, below: Sequence[str] = ()) -> None:
+    """For a column that was not asked for by name. An unknown word heads it only if the cells `below` are no words."""
+    stands_out = is_a_name(name) and " " not in name and 10 * sum(map(is_a_name, below)) < len(below)
+    if not (_is_usual(name) or stands_out):
         raise UserError(f"{path} starts with {name!r:.40}, so its header seems to be missing; {fix}")
 
 
-def _is_a_name(cell: str) -> bool:
+def is_a_name(cell: str) -> bool:
     return bool(re.fullmatch(r"[^\W\d]\w*([ .-]\w+)?", cell))
 
 
@@ -192,7 +200,7 @@ def _is_usual(name: str) -> bool:
     is_known = set(plain(name).split()) & set(fields.USUAL_FIELDS) or fields.ABOUT_THE_ROW.fullmatch(
         plain(name)
     )
-    return _is_a_name(name) and bool(is_known)
+    return is_a_name(name) and bool(is_known)
 
 
 def arrow_rows(path: Path, columns: Sequence[str], decode: Callable[[str], Any]) -> Iterator[Record]:

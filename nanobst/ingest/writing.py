@@ -1,5 +1,6 @@
 """Raw files to a prepared folder: tokenize each split on all cores, then move what is held out to files of its own."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -8,7 +9,7 @@ import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -16,9 +17,9 @@ import numpy as np
 
 from nanobst._text import escaped
 from nanobst.atomic import PARTIAL, publish, write_text
-from nanobst.data import holdout, prepared
+from nanobst.data import prepared
 from nanobst.data.answers import document_opening, encode_row, opening
-from nanobst.data.holdout import Fractions, document_hash, text_hash
+from nanobst.data.holdout import HASHED_BYTES, Fractions, document_hash, text_hash
 from nanobst.data.prepared import ROW, SPLITS, as_items
 from nanobst.errors import UserError, say
 from nanobst.ingest.examples import Example, Omissions
@@ -35,8 +36,10 @@ Out = TypeVar("Out")
 RawSplits = dict[str, list[RawFile]]
 SUFFIXES = (".bin", ".rows", ".scored", ".texts", ".keys")
 FILE_NAMES = (*(split + suffix for split in SPLITS for suffix in SUFFIXES), "meta.json")
+WRITTEN_ROW = np.dtype([("answer", "i4"), ("length", "i4"), ("text_bytes", "i4"), ("hash", "u8")])
 BPE_TRAINING_CHARS = 100_000_000
-ROWS_AT_ONCE, COPIED_BYTES, MAX_READINGS = 256, 1 << 20, 4
+ROWS_AT_ONCE, COPIED_BYTES = 256, 1 << 20
+MAX_READINGS = 4  # sets of fields that are described to the user
 
 
 def cores() -> int:
@@ -48,9 +51,10 @@ def learn_tokenizer(name: str, files: Sequence[RawFile]) -> Tokenizer:
 
     def texts() -> Iterator[str]:
         for file in files:
-            for chunk in Documents([file]) if file.layout == "text" else ():
-                yield from chunk.split(EOS)
-            for row in examples_in(file) if file.layout != "text" else ():
+            if file.layout == "text":
+                yield from (text for chunk in Documents([file]) for text in chunk.split(EOS))
+                continue
+            for row in examples_in(file):
                 yield default_chat_text(row.messages, row.tools) if row.messages else row.prompt
                 yield from row.answers
 
@@ -84,10 +88,11 @@ def prepare(
             say(f"tokenizing {_name_of(own)}")
             path, own_fractions = staging / f"{split}.bin", fractions if split == "train" else Fractions()
             if layout == "text":
-                _write_text(own, path, tokenizer, own_fractions, tally)
+                _split_text(path, _write_text(own, path, tokenizer, tally), tokenizer, own_fractions)
             else:
-                lines = _write_rows(own, path, tokenizer, own_fractions, tally)
-                omitted += [f"{Path(_name_of(own)).name}: {line}" for line in lines]
+                omissions = Omissions(tokenizer.conventions.chat_template)
+                _split_rows(path, _write_rows(own, path, tokenizer, tally, omissions), dtype, own_fractions)
+                omitted += [f"{Path(_name_of(own)).name}: {line}" for line in omissions.lines()]
         paths = [path for split in SPLITS if (path := staging / f"{split}.bin").exists()]
         meta = {
             "format": prepared.FORMAT,
@@ -123,63 +128,35 @@ def prepare(
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_text(
-    files: list[RawFile], path: Path, tokenizer: Tokenizer, fractions: Fractions, tally: Counter[str]
-) -> None:
-    """Write an EOS and then the document, for each. A single text loses that EOS again."""
-    dtype, documents, eos = id_type(tokenizer.plain_size), Documents(files), tokenizer.eos_id
+def _write_text(files: list[RawFile], path: Path, tokenizer: Tokenizer, tally: Counter[str]) -> np.ndarray:
+    """Write an EOS and then the document, for each, and return their items. A single text starts after its EOS."""
+    dtype, documents, found = id_type(tokenizer.plain_size), Documents(files), []
     # In plain text the model's own EOS, such as </s>, parts documents. In a record it is part of one.
-    by_record, found = all(file.choice for file in files), [np.empty(0, prepared.ITEM)]
+    encode = functools.partial(_encode_chunk, tokenizer, all(file.choice for file in files))
     with open(path, "wb") as out:
-        encoded = _on_all_cores(
-            lambda each: _encode_chunk(*each, tokenizer, by_record), enumerate(documents), files
-        )
-        for ids, items in encoded:
-            found.append(as_items(items["start"] + out.tell() // dtype.itemsize, items["hash"]))
-            tally.update(documents=len(items), inner_eos=int(np.count_nonzero(ids == eos)) - len(items))
+        for ids, own in _on_all_cores(encode, enumerate(documents), files):
+            found.append(as_items(own["start"] + out.tell() // dtype.itemsize, own["hash"]))
+            tally.update(
+                documents=len(own), inner_eos=int(np.count_nonzero(ids == tokenizer.eos_id)) - len(own)
+            )
             out.write(ids.data)
         count = out.tell() // dtype.itemsize
     if count <= 1:
         raise UserError(f"there is no text in {_name_of(files)}; check the path")
-    is_single = documents.single_text or eos < 0
-    items = as_items([1], [0]) if is_single else np.concatenate(found)
-    lengths = np.diff(items["start"], append=count)
-    for n in np.flatnonzero(items["hash"] == 0).tolist():  # the last one of each chunk
-        size, offset = min(lengths[n], 2 * holdout.HASHED_BYTES), items["start"][n] * dtype.itemsize
-        items["hash"][n] = document_hash(np.fromfile(path, dtype, size, offset=offset), tokenizer)
-
-    used = [n for n, fraction in enumerate((1, fractions.val, fractions.test)) if fraction]
-    if not is_single and (splits := fractions.assign(items["hash"], lengths)) is not None:
-        own_lengths, ended = {n: lengths[splits == n] for n in used}, used
-        own = {
-            n: as_items(each.cumsum() - each, items["hash"][splits == n]) for n, each in own_lengths.items()
-        }
-    else:
-        if not is_single:
-            say("the documents are too few or too uneven to split by document, so the tail is held out")
-        edges = is_single + np.array([0, *fractions.tail(count - is_single), count - is_single])
-        lengths, splits, ended = np.diff(edges), np.arange(3), [] if is_single else used[-1:]
-        own = {n: prepared.items_between(items, *edges[n : n + 2]) for n in used}
-    eos_bytes = np.array([max(eos, 0)], dtype).tobytes()
-    never_first = eos_bytes if document_opening(tokenizer) else b""  # a BOS opens the split instead
-    _deal_out(path, lengths * dtype.itemsize, splits, is_single * dtype.itemsize, never_first)
-    for n in used:
-        with open(_path_for(path, n), "ab") as file:
-            lost = lengths[splits == n].sum() - file.tell() // dtype.itemsize
-            file.write(eos_bytes * (n in ended))
-        own[n]["start"][own[n]["start"] > 0] -= lost
-        _path_for(path, n).with_suffix(".keys").write_bytes(own[n].tobytes())
+    items = as_items([1], [0]) if documents.single_text or tokenizer.eos_id < 0 else np.concatenate(found)
+    lengths = np.minimum(np.diff(items["start"], append=count), 2 * HASHED_BYTES)
+    for n in np.flatnonzero(items["hash"] == 0):  # the last one of each chunk
+        ids = np.fromfile(path, dtype, lengths[n], offset=items["start"][n] * dtype.itemsize)
+        items["hash"][n] = document_hash(ids, tokenizer)
+    return items
 
 
 def _encode_chunk(
-    number: int, chunk: str, tokenizer: Tokenizer, by_record: bool
+    tokenizer: Tokenizer, by_record: bool, numbered: tuple[int, str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Its ids, and the documents that start in it. The last may go on, so its hash is left at 0."""
-    eos, bos, text = (
-        tokenizer.eos_id,
-        document_opening(tokenizer),
-        chunk if number else chunk.removeprefix(EOS),
-    )
+    (number, chunk), eos, bos = numbered, tokenizer.eos_id, document_opening(tokenizer)
+    text = chunk if number else chunk.removeprefix(EOS)
     ids = tokenizer.encode_array(text if eos >= 0 else text.replace(EOS, "\n"), continued=number > 0)
     starts = np.flatnonzero(ids == eos)
     if by_record and len(starts) > text.count(EOS):  # some documents spell the model's own EOS
@@ -201,56 +178,68 @@ def _encode_chunk(
     return ids.astype(id_type(tokenizer.plain_size)), as_items(starts, hashes[: len(starts)])
 
 
+def _split_text(path: Path, documents: np.ndarray, tokenizer: Tokenizer, fractions: Fractions) -> None:
+    """By document if there are enough of them, and else by position. Each split of documents ends in an EOS."""
+    dtype, first = id_type(tokenizer.plain_size), int(documents["start"][0])
+    count, is_single = path.stat().st_size // dtype.itemsize, first > 0
+    lengths = np.diff(documents["start"], append=count)
+    used = [n for n, fraction in enumerate((1, fractions.val, fractions.test)) if fraction]
+    if not is_single and (splits := fractions.assign(documents["hash"], lengths)) is not None:
+        ended, masks = used, {n: splits == n for n in used}
+        items = {n: as_items(_starts(lengths[own]), documents["hash"][own]) for n, own in masks.items()}
+    else:
+        if not is_single:
+            say("the documents are too few or too uneven to split by document, so the tail is held out")
+        edges = first + np.array([0, *fractions.tail(count - first), count - first])
+        lengths, splits, ended = np.diff(edges), np.arange(3), [] if is_single else used[-1:]
+        items = {n: prepared.items_between(documents, *edges[n : n + 2]) for n in used}
+
+    eos = np.array([max(tokenizer.eos_id, 0)], dtype).tobytes()
+    never_first = eos if document_opening(tokenizer) else b""  # a BOS opens the split instead
+    _deal_out(path, lengths * dtype.itemsize, splits, first * dtype.itemsize, never_first)
+    for n in used:
+        with open(_path_for(path, n), "ab") as file:
+            lost = lengths[splits == n].sum() - file.tell() // dtype.itemsize
+            file.write(eos if n in ended else b"")
+        items[n]["start"][items[n]["start"] > 0] -= lost
+        _path_for(path, n).with_suffix(".keys").write_bytes(items[n].tobytes())
+
+
 def _write_rows(
-    files: list[RawFile], path: Path, tokenizer: Tokenizer, fractions: Fractions, tally: Counter[str]
-) -> list[str]:
-    """Write each row's ids, and beside them its texts and a chat's scored flags. Returns what was left out."""
+    files: list[RawFile], path: Path, tokenizer: Tokenizer, tally: Counter[str], omissions: Omissions
+) -> np.ndarray:
+    """Write each row's ids, and beside them its texts and a chat's scored flags. Returns a WRITTEN_ROW for each."""
     dtype, are_graphs = id_type(tokenizer.plain_size), files[0].format == "graphs"
-    suffixes = [".bin"] + [".texts"] * (not are_graphs) + [".scored"] * any(file.has_chats for file in files)
-    examples, omissions = (
-        itertools.chain(*map(examples_in, files)),
-        Omissions(tokenizer.conventions.chat_template),
-    )
+    examples = itertools.chain.from_iterable(map(examples_in, files))
     batches = iter(lambda: list(itertools.islice(examples, ROWS_AT_ONCE)), [])
 
     def encode(batch: list[Example]) -> list[tuple[Example, ChatRow]]:
         return [(example, _encode_example(example, tokenizer, are_graphs)) for example in batch]
 
-    def written() -> Iterator[tuple[int, int, int, int]]:
-        for example, (ids, scored, lost) in itertools.chain.from_iterable(
-            _on_all_cores(encode, batches, files)
-        ):
-            if omissions.admit(example, lost):
-                out[".bin"].write(np.array(ids, dtype).data)
-                line = b"" if are_graphs else json.dumps([example.prompt, *example.answers]).encode() + b"\n"
-                if line:
-                    out[".texts"].write(line)
-                    tally["several_answers"] += len(example.answers) > 1
-                    tally["inner_eos"] += tokenizer.eos_id in ids[1:-1]
-                if ".scored" in out:
-                    out[".scored"].write(bytes(scored))
-                yield scored.index(True), len(ids), len(line), text_hash(example.key)
+    def write(example: Example, ids: list[int], scored: list[bool]) -> tuple[int, int, int, int]:
+        out.write(np.array(ids, dtype).data)
+        if flags:
+            flags.write(bytes(scored))
+        text_bytes = 0
+        if texts:
+            text_bytes = texts.write(json.dumps([example.prompt, *example.answers]).encode() + b"\n")
+            tally["several_answers"] += len(example.answers) > 1
+            tally["inner_eos"] += tokenizer.eos_id in ids[1:-1]
+        return scored.index(True), len(ids), text_bytes, text_hash(example.key)
 
-    with ExitStack() as stack:
-        out = {suffix: stack.enter_context(open(path.with_suffix(suffix), "wb")) for suffix in suffixes}
-        rows = np.fromiter(written(), [("answer", "i4"), ("length", "i4"), ("line", "i4"), ("hash", "u8")])
+    with (
+        open(path, "wb") as out,
+        open(path.with_suffix(".scored"), "wb")
+        if any(f.has_chats for f in files)
+        else nullcontext() as flags,
+        nullcontext() if are_graphs else open(path.with_suffix(".texts"), "wb") as texts,
+    ):
+        encoded = itertools.chain.from_iterable(_on_all_cores(encode, batches, files))
+        kept = (write(one, row.ids, row.scored) for one, row in encoded if omissions.admit(one, row.lost))
+        rows = np.fromiter(kept, WRITTEN_ROW)
     if not len(rows):
         raise UserError(f"{_name_of(files)} has nothing left to learn: {'; '.join(omissions.lines()[:1])}")
-    if (splits := fractions.assign(rows["hash"])) is None:
-        raise UserError(
-            f"{len(np.unique(rows['hash']))} different prompts are too few to split; add rows with other prompts, "
-            "or move the turns that all chats open with into a system prompt"
-        )
-    sizes = {".bin": rows["length"] * dtype.itemsize, ".scored": rows["length"], ".texts": rows["line"]}
-    for suffix in suffixes:
-        _deal_out(path.with_suffix(suffix), sizes[suffix], splits)
-    for n in np.unique(splits):
-        own, index = rows[splits == n], np.empty(np.count_nonzero(splits == n), ROW)
-        index["answer"], index["length"] = own["answer"], own["length"]
-        index["start"] = own["length"].cumsum() - own["length"]
-        _path_for(path, n).with_suffix(".rows").write_bytes(index.tobytes())
-        _path_for(path, n).with_suffix(".keys").write_bytes(as_items(index["start"], own["hash"]).tobytes())
-    return omissions.lines()
+    return rows
 
 
 def _encode_example(example: Example, tokenizer: Tokenizer, is_graph: bool) -> ChatRow:
@@ -268,6 +257,31 @@ def _encode_example(example: Example, tokenizer: Tokenizer, is_graph: bool) -> C
     else:
         ids, start = encode_row(tokenizer, example.prompt, example.answers[0])
     return ChatRow(ids, [False] * start + [True] * (len(ids) - start), set())
+
+
+def _split_rows(path: Path, rows: np.ndarray, dtype: np.dtype, fractions: Fractions) -> None:
+    """Rows with the same prompt have the same hash, and so stay together."""
+    if (splits := fractions.assign(rows["hash"])) is None:
+        raise UserError(
+            f"{len(np.unique(rows['hash']))} different prompts are too few to split; add rows with other prompts, "
+            "or move the turns that all chats open with into a system prompt"
+        )
+    sizes = {".bin": rows["length"] * dtype.itemsize, ".scored": rows["length"], ".texts": rows["text_bytes"]}
+    for each in filter(Path.exists, map(path.with_suffix, sizes)):
+        _deal_out(each, sizes[each.suffix], splits)
+    for n in np.unique(splits):
+        own, index = rows[splits == n], np.empty(np.count_nonzero(splits == n), ROW)
+        index["start"], index["answer"], index["length"] = (
+            _starts(own["length"]),
+            own["answer"],
+            own["length"],
+        )
+        _path_for(path, n).with_suffix(".rows").write_bytes(index.tobytes())
+        _path_for(path, n).with_suffix(".keys").write_bytes(as_items(index["start"], own["hash"]).tobytes())
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return lengths.cumsum(dtype=np.int64) - lengths
 
 
 def _on_all_cores(work: Callable[[In], Out], items: Iterable[In], files: list[RawFile]) -> Iterator[Out]:

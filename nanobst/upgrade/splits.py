@@ -32,10 +32,8 @@ class ListedFractions(Fractions):
     lists: Lists = field(default_factory=dict)
 
     def assign(self, hashes: np.ndarray, lengths: np.ndarray | None = None) -> np.ndarray | None:
-        exact, wanted = (
-            self.lists.get(_source_name(hashes)),
-            np.array([1 - self.val - self.test, self.val, self.test]),
-        )
+        exact = self.lists.get(_source_name(hashes))
+        wanted = np.array([1 - self.val - self.test, self.val, self.test])
         if exact and exact.get("tail") and wanted[1:].any():
             return None
         listed, copies = np.zeros(len(hashes), int), _numbered(hashes)

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import runpy
 import sys
 import threading
 import time
@@ -12,8 +13,10 @@ import numpy as np
 import pytest
 from data_helpers import documents, documents_of, ids_of, load, marked, own_cache, refusal, text_of, write  # noqa: F401
 
+from nanobst import errors
 from nanobst.errors import UserError
 from nanobst.ingest import recipes
+from nanobst.paths import checkout_root
 
 TEXT = b"To be, or not to be: that is the question.\n" * 99
 COMMIT = "1" * 40
@@ -80,7 +83,7 @@ def host(server, repository, files):
 
 
 def script(name):
-    return importlib.import_module(f"data.{name}.prepare").main
+    return lambda argv: recipes.run_recipe(name, argv)
 
 
 def test_a_download_that_is_cut_off_gets_no_name_and_succeeds_later(server, tmp_path):
@@ -110,17 +113,15 @@ def test_a_small_dataset_prepares_itself_once_and_a_large_one_gives_its_command(
 
 
 @pytest.mark.parametrize("name", recipes.RECIPES)
-def test_a_local_copy_needs_no_download(name, server, tmp_path):
+def test_a_local_copy_needs_no_download(name, server, tmp_path, monkeypatch):
     (tmp_path / "checkout/data" / name).mkdir(parents=True)
-    script(name)(
-        [
-            "--input",
-            write(tmp_path / "a.txt", TEXT),
-            "--tokenizer=byte",
-            "--val_fraction=0.1",
-            "--test_fraction=0",
-        ]
-    )
+    flags = ["--tokenizer=byte", "--val_fraction=0.1", "--test_fraction=0"]
+    monkeypatch.setattr(sys, "argv", ["prepare.py", "--input", write(tmp_path / "a.txt", TEXT), *flags])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(
+        errors, "run_script", lambda main: main()
+    )  # which would freeze this process's objects
+    runpy.run_path(str(checkout_root() / "data" / name / "prepare.py"), run_name="__main__")
     assert (tmp_path / "checkout/data" / name / "train.bin").exists() and not server.requests
     assert bytes(ids_of(load(name).train) + ids_of(load(name).val)) == TEXT
 

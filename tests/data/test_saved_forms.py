@@ -254,10 +254,11 @@ def test_a_large_table_is_judged_again_when_it_changes(tmp_path, monkeypatch):
         assert rows_in(path) == rows_in(path) == expected
 
 
-def test_one_column_of_text_may_hold_bare_commas(tmp_path):
+@pytest.mark.parametrize("top, row", [("text", "{}"), ("sep=;\nreview", "{}"), ('"Mine";\n"text";', '"{}";')])
+def test_one_column_of_text_may_hold_commas(top, row, tmp_path):
     texts = [f"one, two, {n}" for n in range(40)]
     expected = load(write(tmp_path / "a.jsonl", json_lines(texts))).fingerprint
-    assert load(write(tmp_path / "a.csv", "text\n" + "\n".join(texts))).fingerprint == expected
+    assert load(write(tmp_path / "a.csv", "\n".join([top, *map(row.format, texts)]))).fingerprint == expected
 
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1234567\n"
@@ -273,6 +274,11 @@ PAGE = "<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\
         ("a.csv", "1+1=,2\n2+2=,4\n", "starts with '1+1=', '2', so its header seems to be missing"),
         ("a.csv", "cat,gato\ndog,perro\n", "header seems to be missing"),
         ("a.csv", "7,7\n8,8\n", "add a header if it is missing"),
+        (
+            "a.csv",
+            "\"[{'from': 'human', 'value': 'Q'}]\"\n\"[{'from': 'gpt', 'value': 'A'}]\"\n",
+            "header seems",
+        ),
         ("a.csv", "emma\nolivia\nava\n", "header seems to be missing"),
         ("a.arrow", as_arrow([{"text": "a"}] * 4)[:-8], "not a whole Arrow file"),
         ("a.csv", "It was a dark night.\nIt rained.\n", "header seems to be missing"),
