@@ -67,7 +67,8 @@ def plan_batch(
         batch = batch.cut(1 << (max(config.context_length + 1, SHORTEST_BATCH, longest) - 1).bit_length())
     batch = model.with_longer_prompts(batch)
     B, lengths = len(batch.tokens), unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
-    inputs = model.plan(batch, np.resize(seeds, B))
+    # The model gets a copy, since the referee scores this batch whatever a plan does to it.
+    inputs = model.plan(batch.cut(batch.scored.size(1)), np.resize(seeds, B))
     lengths = lengths if inputs.unpadded_lengths is None else inputs.unpadded_lengths
     inputs.unpadded_lengths = lengths * torch.from_numpy(np.resize(is_real, B))
     return batch, inputs
