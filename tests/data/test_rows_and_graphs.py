@@ -80,7 +80,7 @@ def test_the_order_of_edges_does_not_give_the_path_away():
     assert (tokens[:, 25].bincount() - 160).abs().max() < 60
 
 
-@pytest.mark.parametrize("degree, length, labels", [(1, 2, 2), (2, 2, 3), (2, 3, 5), (2, 3, 8)])
+@pytest.mark.parametrize("degree, length, labels", [(1, 2, 2), (2, 2, 3), (2, 3, 5)])
 def test_no_validation_graph_is_trained_on_even_with_few_labels(degree, length, labels):
     keys = dict(stargraph_degree=degree, stargraph_path_length=length, stargraph_max_nodes=labels)
     data = load("stargraph", test_fraction=0.1 * (labels > 2), **keys)

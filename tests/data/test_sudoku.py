@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from data_helpers import all_rows, load, own_cache, refusal  # noqa: F401
+from data_helpers import all_rows, load, refusal
 from runs import column, fit
 
 import evaluate
@@ -115,7 +115,8 @@ def test_public_sets_are_read_digit_for_digit_and_checked(tmp_path, form):
 
 
 @pytest.mark.slow
-def test_a_public_set_trains_and_is_scored(tmp_path):
+def test_a_public_set_trains_and_is_scored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     path, solutions = public_set(tmp_path, "0", "quizzes,solutions", "{1},{2}")
     keys = dict(model="diffusion", block_size=164, eval_interval=0, file_keys={"diffusion_passes": 9})
     final = fit(tmp_path / "run", path, checker="tasks/sudoku.py", **keys)

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from data_helpers import all_rows, load, own_cache, refusal, write  # noqa: F401
+from data_helpers import all_rows, load, refusal, write
 from runs import ROOT, assert_same_run, column, fit
 
 import train
@@ -30,7 +30,8 @@ def example(rng, keys):
 
 
 @pytest.fixture(autouse=True)
-def short_survey(monkeypatch):
+def short_survey(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
     monkeypatch.setattr(task_rows, "PATIENCE", 400)
     monkeypatch.setattr(task_file, "HELD_OUT_ROWS", 150)
@@ -186,8 +187,9 @@ def test_an_error_in_the_file_keeps_its_frames(task, capsys):
 
 
 @pytest.mark.slow
-def test_a_task_trains_by_its_check_and_resumes_on_its_curve(task, tmp_path):
+def test_a_task_trains_by_its_check_and_resumes_on_its_curve(task, tmp_path, monkeypatch):
     path = task(returning('f"{n}=", "ab"[n % 2] * 2', "def check(p, a):\n    return a in ('aa', 'bb')"))
+    monkeypatch.setattr(task_file, "HELD_OUT_ROWS", 24)
     keys = dict(max_iters=30, lr_decay_iters=30, eval_interval=15, eval_iters=0)
     fit(tmp_path / "whole", path, **keys)
     accuracy = column(tmp_path / "whole", "val_accuracy")
@@ -202,8 +204,16 @@ def test_a_task_trains_by_its_check_and_resumes_on_its_curve(task, tmp_path):
 
 @pytest.mark.parametrize("name", ["reverse", "maze", "countdown"])
 @pytest.mark.slow
-def test_the_shipped_configs_train(name, tmp_path):
-    flags = ["--max_iters=1", "--n_layer=1", "--n_embd=16", "--batch_size=4", "--eval_iters=1", "--model=bst"]
+def test_the_shipped_configs_train(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(task_file, "HELD_OUT_ROWS", 2)
+    flags = [
+        "--max_iters=1",
+        "--n_layer=1",
+        "--n_embd=16",
+        "--batch_size=4",
+        "--eval_iters=1",
+        "--print_samples=False",
+    ]
     metrics = train.main([f"config/{name}_cpu.py", f"--out_dir={tmp_path}/run", *flags])
     assert metrics["step"] == 1 and metrics["val_accuracy"] == 0
 

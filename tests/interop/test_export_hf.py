@@ -79,11 +79,6 @@ def test_a_trained_run_writes_the_same_greedy_text(tmp_path, capsys):
     assert tokenizer.decode(written, skip_special_tokens=True) == "The c" + expected
 
 
-def gpt2_tokenizer():
-    needs_hub("openai-community/gpt2")
-    return ours.load_tokenizer("gpt2")
-
-
 @pytest.mark.parametrize(
     "make, text",
     [
@@ -91,15 +86,13 @@ def gpt2_tokenizer():
         (lambda: ours.CharTokenizer(sorted(set(ODD_TEXT)), eos=False), ODD_TEXT),
         (lambda: ours.load_tokenizer("byte"), ODD_TEXT),
         (lambda: ours.JsonTokenizer(train_bpe([TEXT], 300)).with_fim(), TEXT[:200] + ODD_TEXT),
-        (gpt2_tokenizer, TEXT[:200] + ODD_TEXT + " antidisestablishmentarianism ----------- ............"),
         (lambda: ours.WordTokenizer(["1", "12", "+", " ", "\n", "a.b"]), "121+ 1\na.b<|endoftext|>"),
         (lambda: ours.WordTokenizer(["up", "upper", "(", "*"], spaced=True), "upper ( up *"),
         (lambda: ours.IdsTokenizer(20, 3), "19 0 7"),
         (lambda: ours.StarGraphTokenizer(50), "25,19|32,31/24,16=24,48<|endoftext|>"),
     ],
-    ids=["char", "char without EOS", "byte", "bpe", "gpt2", "words", "spaced words", "ids", "stargraph"],
+    ids=["char", "char without EOS", "byte", "bpe", "words", "spaced words", "ids", "stargraph"],
 )
-@pytest.mark.mostly_slow
 def test_every_tokenizer_keeps_its_ids(tmp_path, make, text):
     tokenizer = make()
     folder = exported(random_checkpoint(tokenizer, n_embd=8), tmp_path)
@@ -115,16 +108,22 @@ def test_every_tokenizer_keeps_its_ids(tmp_path, make, text):
 
 
 @pytest.mark.slow
-def test_tiktokens_later_patterns_split_alike():
+def test_tiktokens_patterns_split_alike():
     from tiktoken_ext import openai_public
 
-    gpt2 = gpt2_tokenizer().definition
+    needs_hub("openai-community/gpt2")
+    gpt2 = ours.load_tokenizer("gpt2").definition
+    gpt2 = gpt2 | {"tokens": " ".join(gpt2["tokens"].split()[:5000]), "specials": {ours.EOS: 5000}}
     with pytest.MonkeyPatch.context() as patch:  # only the patterns are wanted, not the downloads
         patch.setattr(openai_public, "load_tiktoken_bpe", lambda *args, **keys: {})
-        patterns = [openai_public.cl100k_base()["pat_str"], openai_public.o200k_base()["pat_str"]]
+        patterns = [
+            gpt2["pattern"],
+            openai_public.cl100k_base()["pat_str"],
+            openai_public.o200k_base()["pat_str"],
+        ]
     for pattern in patterns:
         tokenizer = ours.TiktokenTokenizer(**(gpt2 | {"pattern": pattern}))
-        text = ODD_TEXT + "20000000 \n\n x!!\n\n"
+        text = ODD_TEXT + "20000000 \n\n x!!\n\n antidisestablishmentarianism ----------- ............"
         assert to_tokenizers(tokenizer).encode(text).ids == tokenizer.encode(text)
 
 

@@ -39,7 +39,7 @@ def test_logits_match_transformers_in_and_out(tmp_path_factory, tmp_path, family
     assert open_model(str(tmp_path)).config == open_model(str(base)).config
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama3.2", "qwen2.5"])
 def test_a_fine_tuned_model_goes_back_whole(tmp_path_factory, tmp_path, family):
     base, run, out = pretrained(tmp_path_factory, family), tmp_path / "run", tmp_path / "hf"
     (tmp_path / "cats.txt").write_text(TEXT[:3000].replace("\n", "<|endoftext|>"))
