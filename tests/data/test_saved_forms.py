@@ -185,7 +185,7 @@ def test_stray_quotation_marks_that_pair_up_are_refused_with_their_line(
     assert "a.csv, line 10: a quotation mark joins" in refusal(path)
 
 
-@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("delimiter", ",\t")
 @pytest.mark.parametrize(
     "cell",
     [

@@ -98,15 +98,6 @@ def test_other_encodings_are_named_with_their_offset(tmp_path, monkeypatch):
     assert text_of(load(path, encoding="utf-16-le"), "val").endswith("“ok”\n")
 
 
-@pytest.mark.slow
-def test_any_locale(tmp_path):
-    path = write(tmp_path / "é.jsonl", FILES["docs.jsonl"])
-    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    script = checkout_root() / "data/prepare.py"
-    subprocess.run([sys.executable, script, path, "--out=prepared"], env=ascii_only, check=True)
-    assert load("prepared").fingerprint == load(path).fingerprint
-
-
 GOOD = '{"text": "some words to train on"}\n'
 
 
@@ -215,20 +206,16 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(fails_at, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_killed_run_keeps_the_old_data_and_frees_the_lock(tmp_path):
-    prepare([write(tmp_path / "old.txt", "old " * 99), "--out=out"])
-    argv = [write(tmp_path / "new.txt", "new " * 99), "--out=out"]
+def test_a_killed_run_keeps_the_old_data_and_frees_the_lock_in_any_locale(tmp_path):
+    old, new = write(tmp_path / "é.jsonl", FILES["docs.jsonl"]), write(tmp_path / "new.txt", "new " * 99)
     code = (
-        "import os, sys, nanobst.ingest.writing as p, data.prepare as d; p._seal = lambda *_: os._exit(9); "
+        "import os, sys, nanobst.ingest.writing as w, data.prepare as d; d.main([sys.argv[1], '--out=out']); "
     )
-    environment = os.environ | {"PYTHONPATH": str(checkout_root())}
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", code + "d.main(sys.argv[1:])", *argv], env=environment
-        ).returncode
-        == 9
-    )
-    assert text_of(load("out"), "train").startswith("old")
+    code += "w._seal = lambda *_: os._exit(9); d.main(sys.argv[2:])"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    environment, argv = os.environ | ascii_only | {"PYTHONPATH": str(checkout_root())}, [new, "--out=out"]
+    assert subprocess.run([sys.executable, "-c", code, old, *argv], env=environment).returncode == 9
+    assert load("out").fingerprint == load(old).fingerprint
     prepare(argv)
     assert text_of(load("out"), "train").startswith("new")
 

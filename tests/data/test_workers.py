@@ -135,9 +135,10 @@ def test_what_a_task_keeps_open_gives_the_rows_of_no_workers(state, tmp_path, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_workers_outlive_a_signal_to_the_whole_job_but_not_the_run(tmp_path, number):
-    keys = dict(max_iters=10**6, eval_interval=0, data_workers=2, block_size=64, save_recovery_checkpoint=1)
-    process = start("train.py", *flags(tmp_path, "tasks/maze.py", **keys), start_new_session=True)
-    while len(column(tmp_path, "train_loss")) < 5:
+    keys = dict(max_iters=10**6, eval_interval=0, data_workers=2, eval_iters=1, save_recovery_checkpoint=1)
+    (task := tmp_path / "task.py").write_text(TASK.format(action=""))
+    process = start("train.py", *flags(tmp_path / "run", task, **keys), start_new_session=True)
+    while len(column(tmp_path / "run", "train_loss")) < 5:
         assert process.poll() is None, process.communicate()
         time.sleep(0.02)
     (os.killpg if number == signal.SIGTERM else os.kill)(process.pid, number)

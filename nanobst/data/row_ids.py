@@ -1,3 +1,0 @@
-"""Moved. This file goes once nothing imports it."""
-
-from nanobst.data.answers import *  # noqa: F403
