@@ -19,16 +19,14 @@ from nanobst.evaluation.data_keys import DataKeys
 from nanobst.keys import key
 from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
-from nanobst.sampling.model_keys import ModelKeys
+from nanobst.sampling.decoding import ModelKeys
 
 
 @dataclass(frozen=True)
 class Settings(DataKeys, ModelKeys):
     checkpoint: str = key("out", "a run folder, or any other model that sample.py takes", heading="Scoring")
     max_rows: int = key(0, "score only this many rows, spread evenly; 0 = all", least=0)
-    predictions: str = key(
-        "", "write each row's prompt, expected, generated and right to this JSON Lines file"
-    )
+    predictions: str = key("", "a JSON Lines file for each row's prompt, expected, generated and right")
     json: bool = key(False, "print one JSON object")
 
 
@@ -39,10 +37,10 @@ import torch.distributed as dist
 
 from nanobst import atomic, check
 from nanobst.api import open_source, pick_precision
-from nanobst.data import split_keys
+from nanobst.data import dataset_keys
 from nanobst.evaluation.answers import FilledGap, Prediction
+from nanobst.evaluation.loading import load_with_data
 from nanobst.evaluation.referee import answer_costs, score_rows, spread_rows
-from nanobst.evaluation.subject import open_subject
 from nanobst.hardware import claim_device
 from nanobst.training.log import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
@@ -53,15 +51,13 @@ def check_writable(path: Path, dataset: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         return
-    is_ours = False
+    is_predictions = False
     if path.is_file() and not (isinstance(dataset, str) and Path(dataset).resolve() == path):
         with open(path, "rb") as file, suppress(ValueError, TypeError):
             line = file.readline(1 << 24)
-            is_ours = not line or tuple(json.loads(line)) in (Prediction._fields, FilledGap._fields)
-    if not is_ours:
-        raise UserError(
-            f"--predictions would replace {path}, which is not ours to replace; choose another name"
-        )
+            is_predictions = not line or tuple(json.loads(line)) in (Prediction._fields, FilledGap._fields)
+    if not is_predictions:
+        raise UserError(f"--predictions would replace {path}, which is not ours to replace; name another")
 
 
 def write_predictions(path: Path, predictions: list[Prediction]) -> None:
@@ -76,7 +72,9 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     if out:
         world.from_rank_0(lambda: check_writable(out, settings.dataset))
     checkpoint = open_source(settings.checkpoint, settings.n_head, settings.tokenizer)
-    model, tokenizer, split, name = open_subject(checkpoint, settings.model, settings, world.device)
+    model, tokenizer, split, name = load_with_data(
+        checkpoint, settings.model, settings.arch, settings, world.device
+    )
     indices = spread_rows(split, settings.max_rows)
     has_answers = split.has_answers
     if out and not has_answers:
@@ -102,10 +100,21 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
         metrics.pop("loss_prev_token", None)
     if has_answers:
         metrics |= answer_costs(model, split, tokenizer)
-    used = split_keys.task_keys(model.config, "train" if name == "all" else name)
+    used = dataset_keys.task_keys(model.config, "train" if name == "all" else name)
     report = {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
     bounds = [metric for metric in model.bounded_metrics() if metric in metrics]
     return report | ({"bounds": bounds} if bounds else {})
+
+
+def print_report(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        unknown = [name for name, x in report.items() if isinstance(x, float) and not math.isfinite(x)]
+        return print(json.dumps(report | dict.fromkeys(unknown)))  # JSON has no NaN
+    for name, value in report.items():
+        if isinstance(value, float):
+            value = "<= " * (name in report.get("bounds", ())) + figure(name, value)
+        if name != "bounds":
+            print(f"{name:18} {dataset_keys.spelt(value) if isinstance(value, dict) else value}")
 
 
 def main(argv: list[str]) -> dict[str, Any]:
@@ -116,22 +125,8 @@ def main(argv: list[str]) -> dict[str, Any]:
         world = World.of_process_group(world.device)
     report = score(settings, world)
     world.leave()
-    if world.rank == 0 and settings.json:  # JSON has no NaN
-        print(
-            json.dumps(
-                {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in report.items()}
-            )
-        )
-    elif world.rank == 0:
-        for name, value in report.items():
-            value = split_keys.spelt(value) if isinstance(value, dict) else value
-            mark = "<= " * (name in report.get("bounds", ()))
-            if name != "bounds":
-                print(
-                    f"{name:18} {mark}{figure(name, value)}"
-                    if isinstance(value, float)
-                    else f"{name:18} {value}"
-                )
+    if world.rank == 0:
+        print_report(report, settings.json)
     return report
 
 

@@ -6,35 +6,31 @@ docs/evaluating.md explains each figure.
 """
 
 import json
+import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice, pairwise
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from nanobst.errors import UserError, run_script, warn
 from nanobst.keys import key
 from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
-from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.model_keys import ModelKeys
+from nanobst.sampling.decoding import Decoding, ModelKeys
 
 
 @dataclass(frozen=True)
 class Settings(ModelKeys, Decoding):
-    max_new_tokens: int = key(
-        96, "a fill-in that reaches this many tokens has not stopped by itself", least=1
-    )
+    max_new_tokens: int = key(96, "a fill-in of this many tokens has not stopped by itself", least=1)
     rollout_count: int = key(16, "texts that a search tries", least=1)
     join_tries: int = key(
-        1,
-        "with a length, keep the best of this many draws, which flatters the judge's figure",
-        least=1,
-        below=1025,
+        1, "keep the best of this many draws, which flatters the score", least=1, below=1025
     )
     checkpoint: str = key("out", "the model: a run folder or any other source that sample.py takes")
     judge: str = key("", "a separately trained GPT, to score the ending after each generated middle")
-    dataset: str = key(
-        "", "take documents from this data's validation split; left out, the model's own", heading="Fill-ins"
-    )
+    dataset: str = key("", "its validation split is used; left out, the model's own", heading="Fill-ins")
     documents: int = key(100, "held-out documents to score", least=1)
     start_tokens: int = key(32, "length of the start", least=1)
     middle_tokens: int = key(32, "length of the true middle", least=1)
@@ -48,20 +44,155 @@ class Settings(ModelKeys, Decoding):
 if __name__ == "__main__":
     before_imports(Settings, __doc__)
 
-from nanobst.api import load, open_source
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from nanobst.api import Model, load, open_source
+from nanobst.check import is_decodable
+from nanobst.data.contamination import require_held_out
+from nanobst.data.dataset_keys import is_same_data
 from nanobst.data.datasets import load_dataset
-from nanobst.data.split_keys import is_same_data
-from nanobst.data.unseen import require_held_out
-from nanobst.evaluation.fill_in import gaps_between_sentences, held_out_gaps, score_fill_ins
+from nanobst.data.splits import Split
+from nanobst.evaluation.answers import gets_goal
+from nanobst.randomness import derive_seed
+from nanobst.sampling.generation import generate_many
 from nanobst.sampling.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
-from nanobst.sampling.writing_task import check_request
+from nanobst.sampling.windows import long_stride
+from nanobst.sampling.writing_task import WritingTask, check_request, likelihoods, takes_goal, takes_length
+from nanobst.tokenizer.base import Tokenizer
+
+ROWS_PER_READ = 64
+SENTENCE_END = re.compile(rb"[.!?][\"']?\Z")
+
+
+class Gap(NamedTuple):
+    """Three neighbouring pieces of one document, as ids."""
+
+    start: list[int]
+    middle: list[int]
+    ending: list[int]
+
+
+def held_out_gaps(
+    split: Split, tokenizer: Tokenizer, sizes: tuple[int, int, int], count: int, inside: bool = False
+) -> list[Gap]:
+    """The last tokens of the first `count` documents that are long enough; of one long text, piece by piece.
+
+    With `inside`, the tokens at each document's centre instead. The choice does not depend on block_size,
+    so models with the same data and tokenizer get the same gaps.
+    """
+    start, middle, total = sizes[0], sizes[1], sum(sizes)
+    gaps = []
+    for document in islice((d for d in _documents(split, tokenizer, total) if len(d) >= total), count):
+        part = document[(len(document) - total) // (2 if inside else 1) :][:total]
+        gaps.append(Gap(part[:start], part[start : start + middle], part[start + middle :]))
+    return gaps
+
+
+def gaps_between_sentences(
+    split: Split, tokenizer: Tokenizer, piece: int, count: int, inside: bool
+) -> list[Gap]:
+    """As `held_out_gaps`, but each of the three parts is one whole sentence."""
+    gaps = []
+    for document in _documents(split, tokenizer, piece):
+        spelled = [tokenizer.token_bytes(token) for token in document]
+        cuts = [
+            n
+            for n in range(1, len(document))
+            if SENTENCE_END.search(b"".join(spelled[max(0, n - 2) : n])) and spelled[n][:1].isspace()
+        ]
+        if tokenizer.has_documents:
+            cuts = [0, *(n for n in cuts if b"".join(spelled[n:]).strip()), len(document)]
+        if len(cuts) >= 4:
+            chosen = cuts[(len(cuts) - 4) // (2 if inside else 1) :][:4]
+            gaps.append(Gap(*(document[a:b] for a, b in pairwise(chosen))))
+        if len(gaps) == count:
+            break
+    return gaps
+
+
+def _documents(split: Split, tokenizer: Tokenizer, piece: int) -> Iterator[list[int]]:
+    """Without their EOS. One long text is cut into pieces of this many tokens."""
+    document: list[int] = []
+    for token in _tokens(split):
+        if token != tokenizer.eos_id:
+            document.append(token)
+        if token == tokenizer.eos_id or (len(document) == piece and not tokenizer.has_documents):
+            yield document
+            document = []
+
+
+def _tokens(split: Split) -> Iterator[int]:
+    """The split's text in order. Each row begins with the token that ended the one before."""
+    for first in range(0, split.size, ROWS_PER_READ):
+        batch = split.rows(np.arange(first, min(first + ROWS_PER_READ, split.size)))
+        yield from batch.tokens[:, 1:][batch.scored].tolist()
+
+
+@torch.inference_mode()
+def score_fill_ins(
+    model: Model, judge: Model | None, gaps: list[Gap], settings: Settings
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Means over the gaps, with losses in nats per token; and what was written for each."""
+    network, tokenizer, measures, samples = model.network, model.tokenizer, [], []
+    for number, gap in enumerate(tqdm(gaps, unit=" documents", disable=None, leave=False)):
+        measured = _middle_losses(model, gap, gaps[number - 1], settings) if is_decodable(network) else {}
+        own = replace(settings, seed=derive_seed(settings.seed, "gap", number))
+        task = WritingTask(network, tokenizer, gap.start, gap.ending if gets_goal(network) else [], own)
+        [sample] = generate_many([task], numbers=[0])  # the same draws with a goal and without
+        # Diffusion's text ends where its slots do, which is no choice to stop.
+        stopped = task.ending(task.in_reading_order(sample.tokens)) == "eos"
+        written = [token for token in sample.tokens if token != tokenizer.eos_id]
+        measured |= {"stop_rate": stopped, "generated_tokens": len(written)}
+        measured["empty_rate"] = not sample.generated.strip()
+        if judge is not None:
+            for name, middle in ("generated", written), ("true", gap.middle):
+                loss = _ending_loss(judge, tokenizer, gap._replace(middle=middle))
+                measured[f"ending_loss_after_{name}"] = loss
+        measures.append(measured)
+        texts = {name: tokenizer.decode(tokens) for name, tokens in gap._asdict().items()}
+        samples.append(texts | {"generated": sample.generated, "stopped": stopped})
+    return {name: fmean(measured[name] for measured in measures) for name in measures[0]}, samples
+
+
+def _middle_losses(model: Model, gap: Gap, other: Gap, settings: Settings) -> dict[str, float]:
+    """The true middle's loss, given the text that it is written toward, nothing, or another document's.
+
+    In a reverse mode the start is that text, and the middle's last tokens are those written last.
+    """
+    true, wrong = (gap.start, other.start) if settings.reverse else (gap.ending, other.ending)
+    untold = replace(settings, length=())
+    cases = {"with_goal": (true, untold), "without_goal": ([], untold), "wrong_goal": (wrong, untold)}
+    if takes_length(model.network):
+        told = replace(settings, length=(len(gap.middle),), min_new_tokens=0)
+        cases |= {"with_length": (true, told), "wrong_goal_with_length": (wrong, told)}
+    losses = {}
+    for name, (far, reading) in cases.items():
+        if takes_goal(model.network) or not far:
+            prompt, goal = (far, gap.ending) if settings.reverse else (gap.start, far)
+            task = WritingTask(model.network, model.tokenizer, prompt, goal, reading)
+            each = -likelihoods([task], [task.in_reading_order(gap.middle)])[0].log_probs
+            losses[f"middle_loss_{name}"] = each.mean().item()
+            losses[f"last_tokens_loss_{name}"] = each[-settings.last_tokens :].mean().item()
+    return losses
+
+
+def _ending_loss(judge: Model, tokenizer: Tokenizer, gap: Gap) -> float:
+    """The judge's loss on the ending, after the start and this middle."""
+    own, before, ending = judge.tokenizer, gap.start + gap.middle, gap.ending
+    if own.definition != tokenizer.definition:
+        before = own.encode(tokenizer.decode(before))
+        ending = own.encode_continued(tokenizer.decode_between(gap.middle, ending))
+    task = WritingTask(judge.network, own, before, [], Decoding(window_stride=long_stride(judge.config)))
+    return -likelihoods([task], [ending])[0].log_probs.mean().item()
 
 
 def main(argv: list[str]) -> dict[str, Any]:
     settings = Settings(**read_overrides(Settings, argv, __doc__))
     checkpoint = open_source(settings.checkpoint, settings.n_head, settings.tokenizer)
     model = load(checkpoint, **settings.loading())
-    check_request(model.network, settings.sampling_mode, has_goal=False)
+    check_request(model.network, settings, has_goal=False)
     judge = load(settings.judge, settings.device, settings.dtype) if settings.judge else None
     if judge is not None and judge.config.gpt_mode == "fim":
         raise UserError("a gpt_mode=fim model never learned to write endings; use a plain GPT as the judge")
@@ -87,13 +218,7 @@ def main(argv: list[str]) -> dict[str, Any]:
     if (longest := max(sum(map(len, gap)) for gap in gaps)) > config.block_size:
         warn(f"these {longest} tokens are more than the model's context of {config.block_size}")
 
-    means, samples = score_fill_ins(
-        (model.network, model.tokenizer),
-        None if judge is None else (judge.network, judge.tokenizer),
-        gaps,
-        settings.last_tokens,
-        settings,
-    )
+    means, samples = score_fill_ins(model, judge, gaps, settings)
     figures = {"sampling_mode": settings.sampling_mode, "documents": len(gaps), **means}
     report = figures | {"samples": samples[: settings.samples]}
     if settings.json:

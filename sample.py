@@ -19,22 +19,17 @@ from nanobst.errors import UserError, run_script, say
 from nanobst.keys import key
 from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
-from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.model_keys import ModelKeys
+from nanobst.sampling.decoding import Decoding, ModelKeys
 
 
 @dataclass(frozen=True)
 class Request(Decoding):
     """The keys that may change from one prompt to the next."""
 
-    start: str = key(
-        "", "the prompt, or FILE:path; left out, one that suits the model", heading="What to write"
-    )
+    start: str = key("", "the prompt, or FILE:path; left out, one to suit the model", heading="What to write")
     goal: str = key("", "the ending to write toward, or FILE:path")
     encoding: str = key("", "encoding of a file that is neither UTF-8 nor marked by a BOM")
-    num_samples: int | None = key(
-        None, "for each prompt; None = 1, or 10 draws for one plain prompt", least=1
-    )
+    num_samples: int | None = key(None, "for each prompt; None = 1, or 10 draws for one plain prompt", 1)
     json: bool = key(False, "print one JSON object per sample")
     chat: bool = key(False, "a prompt is a question, put to the model through its chat template")
     system: str = key("", "the chat's system prompt, or FILE:path")
@@ -44,9 +39,7 @@ class Request(Decoding):
 @dataclass(frozen=True)
 class _Prompts(Request):
     prompts: str = key("", "a file of prompts, one a line or as JSON Lines; they are answered in batches")
-    prompt_template: str = key(
-        "", "makes each of those prompts from its row's fields, as in 'Q: {question} A:'"
-    )
+    prompt_template: str = key("", "makes each of those from its row's fields, as in 'Q: {question} A:'")
     interactive: bool = key(False, "keep the model loaded and read a prompt from each line of stdin")
     template: str = key("", "a text whose gaps, each marked ___, are to be filled; or FILE:path")
 
@@ -65,8 +58,7 @@ if __name__ == "__main__":
 from nanobst.api import Model, Sample, load
 from nanobst.checkpoint import run_folder
 from nanobst.sampling.printing import print_filled, print_stream
-from nanobst.sampling.prompt_files import read_prompts
-from nanobst.sampling.prompts import default_texts, read_text_argument
+from nanobst.sampling.prompts import default_texts, read_prompts, read_text_argument
 from nanobst.sampling.writing_task import check_request
 
 
@@ -115,11 +107,6 @@ def _answer_file(model: Model, settings: Settings, goal: str) -> None:
             print_stream([sample.generated, sample], shown, settings.json)
 
 
-def _fill_template(model: Model, settings: Settings, template: str) -> None:
-    for filled in model.fill(template, settings.num_samples or 1, **_decoding_keys(settings)):
-        print_filled(filled, settings.json)
-
-
 def converse(model: Model, request: Request, goal: str, first: str = "") -> None:
     """Answer `first`, then each line of stdin. A mistake, or Ctrl-C during an answer, costs only that line."""
     history: list[dict[str, str]] = []  # of a chat
@@ -134,11 +121,7 @@ def converse(model: Model, request: Request, goal: str, first: str = "") -> None
 
     if first:
         respond(first)
-    example = (
-        "--system='Be brief.', which starts a new chat"
-        if request.chat
-        else "--goal='The end.' --temperature=0"
-    )
+    example = "--system='Be brief.', which starts a new chat" if request.chat else "--goal='The end.'"
     say(f"Type a prompt, or keys such as {example}. Ctrl-D ends.")
     while True:
         if sys.stdin.isatty():
@@ -151,7 +134,7 @@ def converse(model: Model, request: Request, goal: str, first: str = "") -> None
                 given = read_overrides(Request, _split(line), "Keys for the prompts that follow:")
                 changed = replace(request, **given)
                 new_goal = read_text_argument(changed.goal, changed.encoding) if "goal" in given else goal
-                check_request(model.network, changed.sampling_mode, bool(new_goal))
+                check_request(model.network, changed, bool(new_goal))
                 request, goal = changed, new_goal
                 if "system" in given or "chat" in given:
                     history.clear()
@@ -186,10 +169,8 @@ def _check_together(settings: Settings) -> None:
         raise UserError(f"a template holds the whole text; drop {' and '.join(others)}, or drop template")
     if settings.prompt_template and not settings.prompts:
         raise UserError("prompt_template is for the rows of a file; name one with --prompts")
-    if settings.system and not settings.chat:
-        raise UserError("a system prompt belongs to a chat; add --chat")
-    if settings.tools and not settings.chat:
-        raise UserError("tools belong to a chat; add --chat")
+    if (settings.system or settings.tools) and not settings.chat:
+        raise UserError("a system prompt or tools belong to a chat; add --chat")
 
 
 def main(argv: list[str]) -> None:
@@ -199,11 +180,15 @@ def main(argv: list[str]) -> None:
     texts = settings.start, settings.goal, settings.template
     start, goal, template = (read_text_argument(text, settings.encoding) for text in texts)
     model = load(find_source(settings), compile=settings.compile, **settings.loading())
-    check_request(model.network, settings.sampling_mode, bool(goal))
+    check_request(model.network, settings, bool(goal))
     if settings.template:
-        # An editor ends its last line, which is no part of the goal.
-        is_file = settings.template.startswith("FILE:")
-        return _fill_template(model, settings, template.rstrip("\n") if is_file else template)
+        if settings.template.startswith(
+            "FILE:"
+        ):  # an editor ends its last line, which is no part of the goal
+            template = template.rstrip("\n")
+        for filled in model.fill(template, settings.num_samples or 1, **_decoding_keys(settings)):
+            print_filled(filled, settings.json)
+        return
     if model.tokenizer.conventions.chat_template and "chat" not in given:
         say("this model has a chat template, which --chat would use; --chat=False hides this line")
     if settings.prompts:

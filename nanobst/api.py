@@ -2,9 +2,11 @@
 
 import functools
 import os
+import reprlib
 import typing
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -17,37 +19,22 @@ from nanobst.errors import UserError, warn
 from nanobst.hardware import can_compile, pick_device, pick_dtype
 from nanobst.interop.opening import open_model
 from nanobst.keys import keys_of
+from nanobst.language_model import LanguageModel
 from nanobst.models import is_shipped, model_for_decoding, own_keys, with_model
 from nanobst.nn.layers import OutputLayer
-from nanobst.sampling import generation, templates
-from nanobst.sampling.arguments import (
-    Texts,
-    as_decoding,
-    as_messages,
-    as_text,
-    check_count,
-    for_each,
-    is_list,
-)
+from nanobst.overrides import nearest
+from nanobst.sampling import generation
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.generation import Sample
+from nanobst.sampling.generation import Filled, Sample
 from nanobst.sampling.kv_cache import fits_cache
-from nanobst.sampling.likelihood import likelihoods
-from nanobst.sampling.templates import Filled
-from nanobst.sampling.windows import Network, Passage, checked_layer, long_stride, read_passages
-from nanobst.sampling.writing_task import (
-    WritingTask,
-    check_request,
-    decodes_itself,
-    reads_both_ways,
-    takes_length,
-)
-from nanobst.tokenizer.base import shared_start
-from nanobst.tokenizer.chat import chat_prompt, for_chats, lost_from_prompt
-from nanobst.tokenizer.kinds import Tokenizer, load_tokenizer
-from nanobst.tokenizer.tool_calls import as_tools
+from nanobst.sampling.windows import Passage, long_stride, read_passages
+from nanobst.sampling.writing_task import WritingTask, decodes_itself, likelihoods, takes_length
+from nanobst.tokenizer.base import Tokenizer, shared_start
+from nanobst.tokenizer.chat import as_calls, as_tools, chat_prompt, for_chats, lost_from_prompt
+from nanobst.tokenizer.kinds import load_tokenizer
 from nanobst.user_files import name_of
 
+Texts = str | Iterable[str]
 Source = str | os.PathLike[str] | Checkpoint
 Code = str | os.PathLike[str] | type  # a model or an architecture: its name, its file or its class
 
@@ -61,142 +48,153 @@ class BeliefStates(NamedTuple):
 class Model:
     """A model with its tokenizer. `network` is the torch module. Lists of texts are read as padded batches."""
 
-    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
+    def __init__(self, network: LanguageModel, tokenizer: Tokenizer) -> None:
+        if hasattr(network, "reshard"):
+            raise UserError("a sharded model cannot sample, as each rank would write alone; set parallel=ddp")
         self.network, self.tokenizer, self.config = network, tokenizer, network.config
+        self._is_trainable = any(p.requires_grad for p in network.parameters())
         self._said: set[str] = set()
 
-    def generate(self, start: Any = "", goal: Texts = "", num_samples: int = 1, **keys: Any) -> list[Sample]:
+    def generate(
+        self, start: Any = "", goal: Texts = "", num_samples: int = 1, progress: bool = False, **keys: Any
+    ) -> list[Sample]:
         """Write between `start` and `goal`: `num_samples` samples for each prompt in turn.
 
         `keys` are sample.py's: temperature, sampling_mode, chat and so on. With chat=True, a prompt is a
         question, a list of messages, or a dict of `messages` and its own `tools`.
         """
-        return [event for event in self.stream(start, goal, num_samples, **keys) if isinstance(event, Sample)]
+        events = self._events(self._tasks(start, goal, num_samples, **keys), num_samples, False, progress)
+        with self._apart_from_training(), torch.inference_mode(not self._is_trainable):
+            return [event for event in events if isinstance(event, Sample)]
 
     def stream(
-        self,
-        start: Any = "",
-        goal: Texts = "",
-        num_samples: int = 1,
-        progress: bool = False,
-        *,
-        chat: bool = False,
-        system: str = "",
-        tools: Any = None,
-        **keys: Any,
+        self, start: Any = "", goal: Texts = "", num_samples: int = 1, progress: bool = False, **keys: Any
     ) -> Iterator[str | Sample]:
         """As `generate`, but each Sample comes after the pieces of its text, as they are written."""
-        if (own := self._with_own_keys(keys)) is not self:
-            yield from own.stream(
-                start, goal, num_samples, progress, chat=chat, system=system, tools=tools, **keys
-            )
-            return
-        check_count(num_samples)
-        if (system or tools) and not chat:
-            raise UserError(
-                f"{'a system prompt' if system else 'a list of tools'} belongs to a chat; set chat too"
-            )
-        first = start[0] if isinstance(start, list | tuple) and start else None
-        if chat and isinstance(first, Mapping) and "messages" not in first:
-            start = [start]  # one conversation, not many prompts
-        decoding = as_decoding(keys)
-        ask = functools.partial(self._chat_task, system=system, tools=tools) if chat else self._text_task
-        asked = for_each(functools.partial(ask, decoding=decoding), start=start, goal=goal)
-        if any(task.too_long for task, _, _ in asked):
-            self._warn_of_window(asked[0][0])
-        for task, event in _events(asked, num_samples, progress):
-            yield event
-            if isinstance(event, Sample) and task.overflows(len(event.tokens)):
-                self._warn_of_window(task)
+        tasks = self._tasks(start, goal, num_samples, **keys)
+        if not self._is_trainable:
+            return torch.inference_mode()(self._events)(tasks, num_samples, True, progress)
+        with self._apart_from_training():  # which cannot last while the caller runs
+            return iter(list(self._events(tasks, num_samples, True, progress)))
 
     def fill(self, template: str, num_samples: int = 1, **keys: Any) -> list[Filled]:
         """Write the gaps of a text such as "Tom ___ the ball. ___ The end.". `keys` hold for each gap."""
-        if (own := self._with_own_keys(keys)) is not self:
-            return own.fill(template, num_samples, **keys)
-        check_count(num_samples)
-        pieces, decoding = templates.split_template(as_text("template", template)), as_decoding(keys)
+        model, decoding = self._with_keys(keys, num_samples)
         if decoding.searches and num_samples > 1:
-            self._warn_once("template", "a search fills a template in one way only, so there is one sample")
-            num_samples = 1
-
-        def task(start: str, goal: str, decoding: Decoding) -> WritingTask:
-            if (made := self._text_task(start, goal, decoding)[0]).too_long:
-                self._warn_of_window(made)
-            return made
-
-        return [templates.fill(pieces, self.tokenizer, task, decoding, n) for n in range(num_samples)]
+            self._warn_once("a search fills a template in one way only, so there is one sample")
+        with self._apart_from_training(), torch.inference_mode(not self._is_trainable):
+            return [
+                generation.fill(_as_text("template", template), self.tokenizer, model._text_task, decoding, n)
+                for n in range(1 if decoding.searches else num_samples)
+            ]
 
     @overload
     def score(self, text: str, start: str = "", goal: str = "", reverse: bool = False) -> Tensor: ...
     @overload
     def score(self, text: Texts, start: Texts = "", goal: Texts = "", reverse: bool = False) -> Any: ...
-    @torch.no_grad()
     def score(self, text: Texts, start: Texts = "", goal: Texts = "", reverse: bool = False) -> Any:
         """The log-probability of each token of `text`, in reading order, were it written between the two.
 
         A token that spans the end of `start` counts as the text's. Any list gives a list of tensors.
         """
-        decoding = self._reading("reverse_AR" if reverse else "AR")
+        decoding = Decoding("reverse_AR" if reverse else "AR", window_stride=long_stride(self.config))
 
         def encoded(text: Any, start: Any, goal: Any) -> tuple[WritingTask, list[int]]:
-            prompt, tokens = self._joined(as_text("start", start), as_text("text", text))
+            prompt, tokens = self._joined(_as_text("start", start), _as_text("text", text))
             task = self._task(self.tokenizer, self.tokenizer.with_prefix(prompt), goal, decoding)
-            if task.too_long or task.overflows(len(tokens)):
-                self._warn_of_window(task)
+            self._warn_if_cut(task, len(tokens))
             return task, task.in_reading_order(tokens)
 
-        pairs = for_each(encoded, text=text, start=start, goal=goal)
-        found = likelihoods([task for task, _ in pairs], [tokens for _, tokens in pairs])
+        pairs = _for_each(encoded, text=text, start=start, goal=goal)
+        with self._apart_from_training(), torch.no_grad():
+            found = likelihoods([task for task, _ in pairs], [tokens for _, tokens in pairs])
         scores = [each.log_probs.flip(0) if reverse else each.log_probs for each in found]
-        return scores if any(map(is_list, (text, start, goal))) else scores[0]
+        return scores if any(map(_is_list, (text, start, goal))) else scores[0]
 
     @overload
     def belief_states(self, text: str, layer: int | None = None) -> BeliefStates: ...
     @overload
     def belief_states(self, text: Texts, layer: int | None = None) -> Any: ...
-    @torch.no_grad()
     def belief_states(self, text: Texts, layer: int | None = None) -> Any:
         """Each encoder's state at each token of `text`, taken as a whole document. A list gives a list.
 
         `layer` 0 is the embeddings and n the output of block n. The default is the last, which the head reads.
         """
         check.require_decodable(self.network)
-        checked_layer(self.network, -1 if layer is None else layer)
-        texts = for_each(lambda text: self.tokenizer.encode(as_text("text", text)), text=text)
-        task = WritingTask(
-            self.network, self.tokenizer, self.tokenizer.prompt_prefix, [], self._reading("AR")
-        )
-        if any(task.overflows(len(tokens)) for tokens in texts):
-            self._warn_of_window(task)
+        texts = _for_each(lambda text: self.tokenizer.encode(_as_text("text", text)), text=text)
+        reading = Decoding(window_stride=long_stride(self.config))
+        task = WritingTask(self.network, self.tokenizer, self.tokenizer.prompt_prefix, [], reading)
+        self._warn_if_cut(task, max(map(len, texts), default=0))
 
         def opened(tokens: list[int]) -> list[int]:
             return tokens if tokens[: len(task.opening)] == task.opening else task.opening + tokens
 
-        passages = [Passage(task.window, opened(tokens), len(tokens)) for tokens in texts]
-        forward = [x.float().cpu() for x in read_passages(self.network, False, passages, layer)]
-        backward: list[Tensor | None] = [None] * len(texts)
-        if reads_both_ways(self.network):
-            passages = [Passage(task.far_window, task.closing + each[::-1], len(each)) for each in texts]
-            backward = [x.float().cpu().flip(0) for x in read_passages(self.network, True, passages, layer)]
+        with self._apart_from_training(), torch.no_grad():
+            passages = [Passage(task.window, opened(tokens), len(tokens)) for tokens in texts]
+            forward = [x.float().cpu() for x in read_passages(self.network, False, passages, layer)]
+            backward: list[Tensor | None] = [None] * len(texts)
+            if task.far:
+                passages = [Passage(task.far_window, task.closing + each[::-1], len(each)) for each in texts]
+                leftward = read_passages(self.network, True, passages, layer)
+                backward = [x.float().cpu().flip(0) for x in leftward]
         states = list(map(BeliefStates, texts, forward, backward))
-        return states if is_list(text) else states[0]
+        return states if _is_list(text) else states[0]
 
-    def _with_own_keys(self, keys: dict[str, Any]) -> "Model":
-        """Take the keys that the model's files declare out of `keys`. The same weights then run with those values."""
-        unknown = keys.keys() - keys_of(Decoding).keys()
-        if not (own := {name: keys.pop(name) for name in unknown and unknown & own_keys(self.config)}):
-            return self
-        network: Any = self.network
+    @contextmanager
+    def _apart_from_training(self) -> Iterator[None]:
+        """A network that trains may be sampled in the middle of a step. It then runs in eval mode, with no trace."""
+        if not self._is_trainable:
+            yield
+            return
+        with check.no_side_effects(self.network):
+            self.network.eval()
+            yield
+        torch.clear_autocast_cache()  # its copies of the weights were made without gradients
+
+    def _events(self, tasks: list[WritingTask], count: int, live: bool, progress: bool) -> Iterator[Any]:
+        for task, event in generation.stream(tasks, count, live, progress):
+            yield event
+            if isinstance(event, Sample):
+                self._warn_if_cut(task, len(event.tokens))
+
+    def _tasks(
+        self,
+        start: Any,
+        goal: Any,
+        count: int,
+        /,
+        chat: bool = False,
+        system: str = "",
+        tools: Any = None,
+        **keys: Any,
+    ) -> list[WritingTask]:
+        model, decoding = self._with_keys(keys, count)
+        if (system or tools) and not chat:
+            raise UserError("a system prompt or tools belong to a chat; add --chat, or chat=True in Python")
+        first = start[0] if isinstance(start, list | tuple) and start else None
+        if chat and isinstance(first, Mapping) and "messages" not in first:
+            start = [start]  # one conversation, not many prompts
+        ask = functools.partial(model._chat_task, system=system, tools=tools) if chat else model._text_task
+        return _for_each(functools.partial(ask, decoding=decoding), start=start, goal=goal)
+
+    def _with_keys(self, keys: dict[str, Any], num_samples: Any) -> tuple["Model", Decoding]:
+        """A key that the model's own files declare gives a twin, which runs the same weights with that value."""
+        if not isinstance(num_samples, Integral) or num_samples < 1:
+            raise UserError(f"num_samples={num_samples!r} is too small or no whole number; use 1 or more")
+        known = keys_of(Decoding)
+        decoding = Decoding(**{name: value for name, value in keys.items() if name in known})
+        if not (own := {name: value for name, value in keys.items() if name not in known}):
+            return self, decoding
+        for name in own.keys() - own_keys(self.config):
+            near = nearest(name, known, cutoff=0.6)
+            fix = f"did you mean {near}?" if near else f"use {', '.join(known)}"
+            raise UserError(f"{name} is not a key; {fix}")
         config = with_model(self.config, "", "", own)
-        weight = min(network.parameters(), key=Tensor.element_size)
-        twin = Model(
-            model_for_decoding(config, network.state_dict(), weight.device, weight.dtype), self.tokenizer
-        )
+        weight = min(self.network.parameters(), key=Tensor.element_size)
+        network = model_for_decoding(config, self.network.state_dict(), weight.device, weight.dtype)
+        twin = Model(network, self.tokenizer)
         twin._said = self._said
-        return twin
-
-    def _reading(self, mode: Any) -> Decoding:
-        return Decoding(sampling_mode=mode, window_stride=long_stride(self.config))
+        return twin, decoding
 
     def _joined(self, start: str, text: str) -> tuple[list[int], list[int]]:
         """The ids of the two texts encoded as one, cut in two."""
@@ -207,92 +205,65 @@ class Model:
         cut = shared_start(whole, encode(start) if start else bos)
         return whole[:cut], whole[cut:]
 
-    def _text_task(self, start: Any, goal: Any, decoding: Decoding) -> "_Asked":
-        kept = as_text("start", start)
+    def _text_task(self, start: Any, goal: Any, decoding: Decoding) -> WritingTask:
+        kept = _as_text("start", start)
         if self.tokenizer.conventions.writes_own_space:  # training gave it to the answer
             kept = kept.rstrip(" ")
         task = self._task(self.tokenizer, self.tokenizer.encode_prompt(kept), goal, decoding)
-        task.spaces_given = len(start) - len(kept)
-        return task, start, goal
+        task.prompt_text, task.spaces_given = start, len(start) - len(kept)
+        return task
 
-    def _chat_task(self, start: Any, goal: Any, decoding: Decoding, system: str, tools: Any) -> "_Asked":
+    def _chat_task(self, start: Any, goal: Any, decoding: Decoding, system: str, tools: Any) -> WritingTask:
         if isinstance(start, Mapping) and "messages" in start:
             start, tools = start["messages"], start.get("tools") or tools
-        messages, tokenizer = as_messages(start), self._chat_tokenizer
-        if as_text("system", system) and messages[0]["role"] != "system":
+        messages, tools, tokenizer = _as_messages(start), as_tools(tools or []) or None, self._chat_tokenizer
+        if _as_text("system", system) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        tools = as_tools(tools or []) or None
-        if tools or any(message["role"] == "tool" for message in messages):
-            for lost in sorted(lost_from_prompt(tokenizer, messages, tools)):
-                raise UserError(
-                    f"this model's chat template has no place for {lost}; put that in a message's text instead"
-                )
+        has_tools = tools or any(message["role"] == "tool" for message in messages)
+        if has_tools and (lost := lost_from_prompt(tokenizer, messages, tools)):
+            raise UserError(f"this model's chat template has no place for {min(lost)}; put that in a message")
         task = self._task(tokenizer, chat_prompt(tokenizer, messages, tools), goal, decoding)
-        return task, messages[-1]["content"], goal
+        task.prompt_text = messages[-1]["content"]
+        return task
 
     @functools.cached_property
     def _chat_tokenizer(self) -> Tokenizer:
         if not self.tokenizer.conventions.chat_template:
-            warn(
-                "this model has no chat template, so it was probably never trained on chats; using a plain one"
-            )
+            warn("this model has no chat template, and may never have learned chats; using a plain one")
         return for_chats(self.tokenizer)
 
     def _task(self, tokenizer: Tokenizer, prompt: list[int], goal: Any, decoding: Decoding) -> WritingTask:
-        check_request(self.network, decoding.sampling_mode, bool(as_text("goal", goal)))
+        goal_ids = tokenizer.encode_continued(goal) if _as_text("goal", goal) else []
+        task = WritingTask(self.network, tokenizer, prompt, goal_ids, decoding)
+        task.goal_text = goal
+        self._warn_if_cut(task, 0)
         if len(prompt) <= self.config.context_length > 0:
             self._warn_once(
-                "prompt",
                 f"this model learned to write only after {self.config.context_length + 1} tokens "
-                "of prompt, and this prompt is shorter",
+                "of prompt, and this prompt is shorter"
             )
-        goal_ids = tokenizer.encode_continued(goal) if goal else []
-        task = WritingTask(self.network, tokenizer, prompt, goal_ids, decoding)
-        if (
-            decoding.length
-            and task.fills_in
-            and not (takes_length(self.network) or decodes_itself(self.network))
-        ):
+        knows_length = takes_length(self.network) or decodes_itself(self.network)
+        if decoding.length and task.fills_in and not knows_length:
             self._warn_once(
-                "length",
                 "this model cannot be told a length, so its text is cut there and may not join the goal; "
-                "train a BST with bst_told_gaps, as config/fill_in_cpu.py does",
+                "train a BST with bst_told_gaps, as config/fill_in_cpu.py does"
             )
         return task
 
-    def _warn_of_window(self, task: WritingTask) -> None:
-        is_slow = task.window.stride == 1 and not decodes_itself(self.network)
-        hint = "; a larger window_stride is faster" if is_slow else ""
-        rightward, leftward = self.network.encoder_context(), self.network.encoder_context(reverse=True)
-        span = f" ({leftward} for a goal or for writing leftward)" if leftward < rightward else ""
-        self._warn_once(
-            "window",
-            f"the text is longer than the context of {rightward} tokens{span}, "
-            f"so the model sees only the nearest window{hint}",
-        )
+    def _warn_if_cut(self, task: WritingTask, written: int) -> None:
+        if task.too_long or task.overflows(written):
+            rightward, leftward = self.network.encoder_context(), self.network.encoder_context(reverse=True)
+            span = f" ({leftward} for a goal or for writing leftward)" if leftward < rightward else ""
+            hint = "" if decodes_itself(self.network) else "; a larger window_stride writes faster"
+            self._warn_once(
+                f"the text is longer than the context of {rightward} tokens{span}, "
+                f"so the model sees only the nearest window{hint}"
+            )
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
             warn(message)
-
-
-_Asked = tuple[WritingTask, str, str]  # with the texts of its prompt and its goal
-
-
-def _events(asked: list[_Asked], count: int, progress: bool) -> Iterator[tuple[WritingTask, str | Sample]]:
-    """One prompt's text comes as it is written. Several prompts are written together, and come whole."""
-    if len(asked) == 1:
-        [(task, start, goal)] = asked
-        yield from ((task, event) for event in generation.stream(task, count, start, goal, progress))
-        return
-    with generation.progress_bar(len(asked) * count, " samples", progress) as bar:
-        written = generation.generate_many([task for task, _, _ in asked], count, bar.update)
-        for (task, start, goal), samples in zip(asked, written, strict=True):
-            bar.clear()  # or the caller's output would run into it
-            for sample in samples:
-                yield task, sample.generated
-                yield task, replace(sample, prompt=start, goal=goal)
 
 
 def load(
@@ -342,3 +313,60 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
     if name not in typing.get_args(Precision):
         raise UserError(f"dtype={name} is not valid; it takes one of {', '.join(typing.get_args(Precision))}")
     return torch.float32 if name == "auto" and device.type == "cpu" else pick_dtype(name, device)
+
+
+# ---- Arguments, where one text and a list of texts are both welcome
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    fix = "decode it first" if isinstance(value, bytes) else "give a text, or a list of texts"
+    if isinstance(value, int) or hasattr(value, "ndim"):
+        fix += " (model.tokenizer.decode turns ids into text)"
+    raise UserError(f"{name} must be text, not the {type(value).__name__} {reprlib.repr(value)}; {fix}")
+
+
+def _as_messages(value: Any) -> list[dict[str, Any]]:
+    """A question, or a conversation that waits for the assistant."""
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    for message in value if isinstance(value, list | tuple) and value else [None]:
+        if not (
+            isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}
+        ):
+            raise UserError(
+                f"a chat is a question or a list of dicts with a role and a content, not {reprlib.repr(value)}"
+            )
+        _as_text("a message's content", message.get("content") or "")
+    if value[-1]["role"] == "assistant":
+        raise UserError("this chat ends with the assistant's turn, so there is nothing to answer; drop it")
+    return [
+        {**turn, "content": turn.get("content") or "", "tool_calls": as_calls(turn["tool_calls"])}
+        if turn.get("tool_calls")
+        else dict(turn)
+        for turn in value
+    ]
+
+
+def _is_list(value: Any) -> bool:
+    """Whatever can be gone through in order: a tuple, a generator or a table's column will do."""
+    unordered = isinstance(value, str | bytes | Mapping | set | frozenset)
+    return isinstance(value, Iterable) and not unordered and getattr(value, "ndim", 1) > 0
+
+
+def _for_each(function: Callable[..., Any], **arguments: Any) -> list[Any]:
+    """Call it for each place in the lists, which must be equally long. Other arguments serve every place."""
+    lists = {name: list(value) for name, value in arguments.items() if _is_list(value)}
+    if not lists:
+        return [function(**arguments)]
+    if len({len(items) for items in lists.values()}) > 1:
+        sizes = " and ".join(f"{name} has {len(items)}" for name, items in lists.items())
+        raise UserError(f"the lists differ in length: {sizes}; give as many of each, or one text for all")
+    results = []
+    for items in zip(*lists.values(), strict=True):
+        try:
+            results.append(function(**arguments | dict(zip(lists, items, strict=True))))
+        except UserError as error:
+            raise UserError(f"text number {len(results) + 1}: {error}") from None
+    return results

@@ -14,14 +14,14 @@ from nanobst.checkpoint.format import Checkpoint, write_weights
 from nanobst.config import Config
 from nanobst.models import build_model
 from nanobst.sampling.writing_task import STEERED_TOKENS
-from nanobst.tokenizer.kinds import char_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer
 
 MODES = ["AR", "beam", "goal_cond_plan", "reverse_AR", "reverse_beam", "reverse_goal_cond_plan"]
 
 
 def toy(chars="abcdefghij", documents=True, eos=True, **keys):
     """A random model whose weights are large enough for context to matter, and its tokenizer."""
-    tokenizer = char_tokenizer(chars, eos)
+    tokenizer = CharTokenizer(chars, eos)
     tokenizer.prompt_prefix = [tokenizer.eos_id] if documents and eos else []
     if keys.get("gpt_mode") == "fim":
         tokenizer = tokenizer.with_fim()
@@ -29,6 +29,13 @@ def toy(chars="abcdefghij", documents=True, eos=True, **keys):
         n_layer=2, n_head=4, n_embd=32, block_size=32, init_std=0.25, vocab_size=tokenizer.vocab_size
     )
     return build_model(Config(**shape | {"eos_id": tokenizer.eos_id} | keys)).eval(), tokenizer
+
+
+def around(tokenizer, **keys):
+    """A random Model for this tokenizer."""
+    shape = dict(n_layer=1, n_head=2, n_embd=16, block_size=64, init_std=0.3)
+    config = Config(**shape | keys, vocab_size=tokenizer.vocab_size, eos_id=tokenizer.eos_id)
+    return Model(build_model(config).eval(), tokenizer)
 
 
 def saved(path, network, tokenizer):

@@ -15,10 +15,9 @@ from nanobst.nn.flop_counter import counting
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many
 from nanobst.sampling.kv_cache import fits_cache
-from nanobst.sampling.likelihood import likelihoods
 from nanobst.sampling.requests import request_for
-from nanobst.sampling.writing_task import WritingTask, decodes_itself, takes_goal
-from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.sampling.writing_task import WritingTask, decodes_itself, likelihoods, takes_goal
+from nanobst.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from nanobst.tasks.gap_rows import Gaps
@@ -52,7 +51,7 @@ def predict(model: Any, tokenizer: Tokenizer, split: Any, indices: np.ndarray) -
         return _fill_gaps(model, split, indices)
     questions, predictions = _questions(model, tokenizer, split, indices), []
     samples = generate_many([question.task for question in questions])
-    for (task, index, expected, answer), [sample] in zip(questions, samples, strict=True):
+    for (task, index, expected, answer), sample in zip(questions, samples, strict=True):
         # A model that decodes itself need not write the EOS.
         is_exact = sample.tokens == expected or (sample.ending == "eos" and sample.tokens == answer)
         right = is_exact if split.check is None else bool(split.check(index, sample.generated))
@@ -98,7 +97,7 @@ class _GapTask(WritingTask):
     def log_probs(self, *args: Any, **keys: Any) -> Tensor:
         """As it is drawn from: the length is given, so a model loses nothing by wishing to stop."""
         log_probs = super().log_probs(*args, **keys)
-        return self.allowed(log_probs, [0] * len(log_probs)).log_softmax(dim=-1)
+        return self.allowed(log_probs, [False] * len(log_probs)).log_softmax(dim=-1)
 
 
 def gets_goal(model: Any) -> bool:
@@ -126,7 +125,7 @@ def _fill_gaps(model: Any, split: "Gaps", indices: np.ndarray) -> list[FilledGap
     elif not decodes_itself(model):
         log_probs = [each.log_probs.sum().item() for each in likelihoods(tasks, middles)]
     samples = generate_many(tasks, numbers=indices.tolist())
-    for index, gap, [sample], log_prob in zip(indices.tolist(), gaps, samples, log_probs, strict=True):
+    for index, gap, sample, log_prob in zip(indices.tolist(), gaps, samples, log_probs, strict=True):
         generated, chance = split.middle_text(gap, sample.tokens), split.file.probability(gap.text)
         is_whole = len(sample.tokens) == len(gap.middle) and sample.ending != "eos"
         right, best = is_whole and split.check(index, generated), chance and math.log(chance)
@@ -156,7 +155,7 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
             for encoder in set(model.encoders()):
                 hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: passes.append(None)))
             while answers < len(tasks) and len(passes) < ENOUGH_PASSES:
-                list(generate_many([tasks[answers]]))
+                generate_many([tasks[answers]])
                 answers += 1
     except UserError as error:  # a diverged model must not end its run here
         warn(f"the cost of an answer is not reported: {error}")

@@ -17,7 +17,7 @@ from nanobst.errors import UserError, first_line, require, run_script
 from nanobst.keys import key
 from nanobst.overrides import nearest, read_overrides
 from nanobst.prelude import before_imports
-from nanobst.sampling.model_keys import ModelKeys
+from nanobst.sampling.decoding import ModelKeys
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from nanobst.api import Model
 from nanobst.errors import UserError, require, warn
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate_many
-from nanobst.sampling.likelihood import likelihoods
 from nanobst.sampling.windows import long_stride
-from nanobst.sampling.writing_task import WritingTask
+from nanobst.sampling.writing_task import WritingTask, likelihoods
 from nanobst.tokenizer.base import Tokenizer, shared_start, well_formed
 from nanobst.tokenizer.chat import for_chats, prompt_text
-from nanobst.tokenizer.json_kind import JsonTokenizer
+from nanobst.tokenizer.kinds import JsonTokenizer
 
 MAX_NEW_TOKENS, TOP_K = 256, 50  # the defaults of the harness's own model
 FOLLOWED = {"until", "max_gen_toks", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p"}
@@ -39,7 +38,6 @@ class _Adapter:
         self.network, self.chat, self.batch_size = model.network, chat, batch_size
         self.own_tokenizer = for_chats(model.tokenizer) if chat else model.tokenizer
         self.max_length = model.config.context_size
-        self.stride = long_stride(model.config)
         self.special_ids = _special_ids(self.own_tokenizer)
         self.warn_once = functools.cache(warn)
 
@@ -120,7 +118,7 @@ class _Adapter:
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        reading = Decoding(window_stride=self.stride)
+        reading = Decoding(window_stride=long_stride(self.network.config))
         tasks = [
             self._task(context, self.max_length + 1 - len(text), reading) for _, context, text in requests
         ]
@@ -162,17 +160,16 @@ class _Adapter:
                 top_k=max(keys.get("top_k", TOP_K), 0),
                 top_p=keys.get("top_p", 1.0),
                 rollout_batch_size=self.batch_size,
-                window_stride=self.stride,
+                window_stride=long_stride(self.network.config),
             )
             task = self._task(self.tok_encode(context), self.max_length - decoding.max_new_tokens, decoding)
             task.stops = list(filter(None, keys["until"]))
             alike[decoding][number] = task
-        with tqdm(total=len(requests), desc="generating", disable=disable_tqdm or None, leave=False) as bar:
-            for tasks in alike.values():
-                written = generate_many([*tasks.values()], 1, bar.update, numbers=[*tasks])
-                for (number, task), [sample] in zip(tasks.items(), written, strict=True):
-                    words = [t for t in sample.tokens if t not in self.special_ids and t not in task.end_ids]
-                    texts[number] = utils.postprocess_generated_text(task.text_of(words), task.stops, None)
+        for tasks in alike.values():
+            samples = generate_many([*tasks.values()], numbers=[*tasks], progress=not disable_tqdm)
+            for (number, task), sample in zip(tasks.items(), samples, strict=True):
+                words = [t for t in sample.tokens if t not in self.special_ids and t not in task.end_ids]
+                texts[number] = utils.postprocess_generated_text(task.text_of(words), task.stops, None)
         return texts
 
     def _task(self, context: list[int], room: int, decoding: Decoding) -> WritingTask:

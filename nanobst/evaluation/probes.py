@@ -5,24 +5,19 @@
 A RUN is a run folder, or any other model that sample.py takes. docs/evaluating.md explains the method.
 """
 
+# ruff: noqa: E402
 import json
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from tqdm import tqdm
-
-from nanobst.errors import UserError, require, run_script, say, warn
+from nanobst.errors import UserError, run_script, say, warn
 from nanobst.evaluation.data_keys import DataKeys
-from nanobst.experiments import pictures
-from nanobst.experiments.results import aligned
 from nanobst.keys import key
-from nanobst.overrides import read_command
-from nanobst.sampling.model_keys import ModelKeys
-from nanobst.user_files import SAVED
-
-Row = dict[str, Any]  # run, layer, ahead, accuracy, majority, tested
+from nanobst.overrides import asks_for_help, read_command
+from nanobst.sampling.decoding import ModelKeys
 
 
 @dataclass(frozen=True)
@@ -39,37 +34,132 @@ class Options(DataKeys, ModelKeys):
     json: bool = key(False, "print a JSON object for each line of the table")
 
 
+if __name__ == "__main__" and any(map(asks_for_help, sys.argv[1:])):  # before torch, which takes seconds
+    read_command(Options, ["--help"], __doc__)
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from nanobst import check
+from nanobst.api import open_source, pick_precision
+from nanobst.data.splits import Split, epoch_order
+from nanobst.evaluation.loading import load_with_data
+from nanobst.experiments import pictures
+from nanobst.experiments.results import aligned
+from nanobst.hardware import autocast, pick_device
+from nanobst.sampling.windows import checked_layer, encode_to_layer
+from nanobst.user_files import SAVED
+
+Row = dict[str, Any]  # run, layer, ahead, accuracy, majority, tested
+FITTING, TUNING, TESTING = range(3)
+# The part of each row, in turn.
+PARTS = (FITTING, TESTING, FITTING, TUNING, FITTING, FITTING, TESTING, FITTING, FITTING, FITTING)
+LEAST_ROWS = 100  # long rows give only some of their states, so that the examples come from this many
+BATCH, STEPS_PER_ROUND, MOST_ROUNDS, PATIENCE = 256, 50, 60, 4
+
+
+class Examples(NamedTuple):
+    states: Tensor  # (N, C)
+    targets: Tensor  # (N, K): the token each number of steps ahead, or -1 past the answer or document
+    parts: Tensor  # (N,) FITTING, TUNING or TESTING; a row's examples stay together
+
+
+class ProbeScore(NamedTuple):
+    accuracy: float
+    majority: float  # the accuracy of always guessing the commonest fitting token
+    tested: int
+
+
+@torch.no_grad()
+def collect(
+    model: Any, split: Split, layer: int, ahead: Sequence[int], at_prompt_end: bool, most: int
+) -> Examples:
+    """States of the forward encoder alone, since a backward one has read the tokens that are asked for."""
+    order = epoch_order(0, np.arange(min(split.size, most)), split.size)
+    per_row, device = most // min(split.size, LEAST_ROWS), next(model.parameters()).device
+    found, count, size = [], 0, model.config.batch_size
+    for first in range(0, len(order), size):
+        batch = model.with_longer_prompts(split.rows(order[first : first + size]))
+        scored = model.scored(batch) if batch.graded is None else batch.graded
+        targets = torch.stack([_tokens_ahead(batch.tokens, scored, k, model.config.eos_id) for k in ahead], 2)
+        place = scored.cumsum(dim=1) - 1  # among its row's scored positions
+        stride = (-(-scored.sum(dim=1, keepdim=True) // per_row)).clamp(min=1)
+        chosen = scored & (place == 0 if at_prompt_end else place % stride == 0)
+        states = encode_to_layer(model, batch.tokens[:, :-1].to(device), False, layer)
+        parts = torch.tensor(PARTS)[(first + chosen.nonzero()[:, 0]) % len(PARTS)]
+        found.append((states[chosen].float(), targets[chosen].to(device), parts.to(device)))
+        if (count := count + len(parts)) >= most:
+            break
+    return Examples(*(torch.cat(column)[:most] for column in zip(*found, strict=True)))
+
+
+def _tokens_ahead(tokens: Tensor, scored: Tensor, k: int, eos: int) -> Tensor:
+    """(B, T): token i + k, if all up to it are scored and no EOS lies between; else -1."""
+    T = scored.size(1)
+    later, scored = F.pad(tokens[:, 1:], (0, k), value=-1), F.pad(scored, (0, k))
+    reached = scored[:, :T].clone()
+    for step in range(1, k):
+        reached &= scored[:, step : step + T] & (later[:, step - 1 : step - 1 + T] != eos)
+    return torch.where(reached, later[:, k - 1 : k - 1 + T], -1)
+
+
+@torch.enable_grad()
+def fit_and_test(states: Tensor, targets: Tensor, parts: Tensor, seed: int) -> ProbeScore | None:
+    """Logistic regression, stopped where it does best on the tuning rows. None if a part has no example."""
+    fitting, tuning, testing = ((parts == part) & (targets >= 0) for part in (FITTING, TUNING, TESTING))
+    if not (fitting.any() and tuning.any() and testing.any()):
+        return None
+    x = (states - states[fitting].mean(dim=0)) / states[fitting].std(dim=0, correction=0).clamp(min=1e-6)
+    tokens, labels, counts = targets[fitting].unique(return_inverse=True, return_counts=True)
+    weight = x.new_zeros(len(tokens), x.size(1), requires_grad=True)
+    bias = counts.float().log().requires_grad_()  # so it starts as the majority guess
+    optimizer = torch.optim.AdamW([weight, bias], lr=0.1 / x.size(1) ** 0.5, weight_decay=0)
+    inputs, generator = x[fitting], torch.Generator().manual_seed(seed)
+
+    @torch.no_grad()
+    def accuracy(chosen: Tensor) -> float:
+        guesses = torch.cat([F.linear(piece, weight, bias).argmax(dim=1) for piece in x[chosen].split(1024)])
+        return int((tokens[guesses] == targets[chosen]).sum()) / len(guesses)
+
+    majority = tested = accuracy(testing)
+    best, best_round = accuracy(tuning), 0
+    for done in range(1, MOST_ROUNDS + 1):
+        for picks in torch.randint(len(inputs), (STEPS_PER_ROUND, BATCH), generator=generator).to(x.device):
+            optimizer.zero_grad()
+            F.cross_entropy(F.linear(inputs[picks], weight, bias), labels[picks]).backward()
+            optimizer.step()
+        if (tuned := accuracy(tuning)) > best:
+            best, best_round, tested = tuned, done, accuracy(testing)
+        if best == 1 or done - best_round >= PATIENCE:
+            break
+    return ProbeScore(tested, majority, int(testing.sum()))
+
+
 def probe_run(source: str, label: str, options: Options) -> list[Row]:
     say(f"opening {source}")
-    # These import torch, which --help should not wait for.
-    from nanobst import check
-    from nanobst.api import open_source, pick_precision
-    from nanobst.evaluation.linear_probe import collect, fit_and_test
-    from nanobst.evaluation.referee import spread_rows
-    from nanobst.evaluation.subject import open_subject
-    from nanobst.hardware import autocast, pick_device
-    from nanobst.sampling.windows import checked_layer
-
     device, checkpoint = pick_device(options.device), open_source(source, options.n_head, options.tokenizer)
-    own = replace(options, arch=_model_file(checkpoint.config.arch, options.arch))
-    subject = open_subject(checkpoint, _model_file(checkpoint.config.model, options.model), own, device)
-    check.require_decodable(subject.model)  # or its states may have read the tokens that are asked for
-    has_prompts = subject.split.rows(spread_rows(subject.split, 1)).graded is not None
+    trained = checkpoint.config
+    files = _model_file(trained.model, options.model), _model_file(trained.arch, options.arch)
+    model, _, split, name = load_with_data(checkpoint, *files, options, device)
+    check.require_decodable(model)  # or its states may have read the tokens that are asked for
+    has_prompts = split.rows(np.arange(1)).graded is not None
     if options.positions == "prompt_end" and not has_prompts:
         raise UserError(f"the data of {label} is running text, with no prompts; use --positions=all")
     at_prompt_end = has_prompts and options.positions != "all"
     say(f"probing {label} at {'the last token of each prompt' if at_prompt_end else 'every scored position'}")
     rows = []
-    for layer in [checked_layer(subject.model, layer) for layer in options.layers]:
+    for layer in [checked_layer(model, layer) for layer in options.layers]:
         with autocast(device, pick_precision(options.dtype, device)):
-            examples = collect(subject, layer, options.ahead, at_prompt_end, options.examples)
+            examples = collect(model, split, layer, options.ahead, at_prompt_end, options.examples)
         for column, k in enumerate(tqdm(options.ahead, unit=" probes", leave=False, disable=None)):
-            if score := fit_and_test(
-                examples.states, examples.targets[:, column], examples.parts, options.seed
-            ):
+            score = fit_and_test(examples.states, examples.targets[:, column], examples.parts, options.seed)
+            if score:
                 rows.append({"run": label, "layer": layer, "ahead": k, **score._asdict()})
             else:
-                warn(f"{label} is not probed {k} ahead: too few of its {subject.name} rows go on for so long")
+                warn(f"{label} is not probed {k} ahead: too few of its {name} rows go on for so long")
     return rows
 
 
@@ -81,27 +171,19 @@ def _model_file(trained_as: str, named: str) -> str:
 
 def table(rows: list[Row]) -> str:
     """Markdown, with its columns lined up for a terminal."""
-    lines = [list(rows[0])]
-    for row in rows:
-        lines.append(
-            [f"{x:.3f}" if isinstance(x, float) else str(x).replace("|", "\\|") for x in row.values()]
-        )
-    return "\n".join(aligned(lines))
+    cells = [[f"{x:.3f}" if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
+    return "\n".join(aligned([list(rows[0]), *([x.replace("|", "\\|") for x in line] for line in cells)]))
 
 
 def plot(rows: list[Row]) -> Any:
-    """A matplotlib Figure. It is made without pyplot, so it needs no display."""
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(6, 4), dpi=130, layout="constrained")
+    figure = pictures.new_figure(6, 4)
     axes = figure.add_subplot(xlabel="tokens ahead", ylabel="held-out accuracy of a linear probe")
     lines, names = [], []
     probes = list(dict.fromkeys((row["run"], row["layer"]) for row in rows))
     for (run, layer), colour in zip(probes, pictures.colours(len(probes)), strict=True):
-        own = sorted(
-            (row["ahead"], row["accuracy"], row["majority"])
-            for row in rows
-            if (row["run"], row["layer"]) == (run, layer)
-        )
-        ahead, accuracy, majority = zip(*own, strict=True)
+        own = [row for row in rows if (row["run"], row["layer"]) == (run, layer)]
+        own.sort(key=lambda row: row["ahead"])
+        ahead, accuracy, majority = ([row[name] for row in own] for name in ("ahead", "accuracy", "majority"))
         baseline = axes.plot(ahead, majority, ":", color="gray")
         lines += axes.plot(ahead, accuracy, "o-", color=colour)
         names.append(f"{run}, layer {layer}")
@@ -116,18 +198,16 @@ def main(argv: list[str]) -> list[Row]:
     labels = options.labels or sources
     if len(labels) != len(sources) or len(set(labels)) < len(labels):
         raise UserError(
-            f"there are {len(sources)} runs and {len(set(labels))} different labels; give one each"
+            f"there are {len(sources)} runs and {len(set(labels))} distinct labels; give one each"
         )
     if not options.ahead or not options.layers:
         raise UserError("ahead and layers each need a number, as in --ahead=1,2 --layers=-1")
     if options.out:
         pictures.check_name(out)
 
-    rows = [
-        row
-        for source, label in zip(sources, labels, strict=True)
-        for row in probe_run(source, label, options)
-    ]
+    rows: list[Row] = []
+    for source, label in zip(sources, labels, strict=True):
+        rows += probe_run(source, label, options)
     if not rows:
         raise UserError("there are too few rows to probe; name more with --dataset, or lower --ahead")
     print("\n".join(map(json.dumps, rows)) if options.json else table(rows), flush=True)

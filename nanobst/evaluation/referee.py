@@ -31,7 +31,7 @@ from nanobst.language_model import LanguageModel
 from nanobst.models import model_from_weights
 from nanobst.nn.chunked import score_predictions
 from nanobst.randomness import reseed
-from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.tokenizer.base import Tokenizer
 from nanobst.world import World, whole
 
 TESTED_BOUNDS = ("diffusion",)  # the models whose bound on the loss our tests compare with the exact loss

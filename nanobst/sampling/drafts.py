@@ -11,58 +11,54 @@ from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds, uniform
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
-from nanobst.sampling.likelihood import far_states
-from nanobst.sampling.writing_task import Ending, WritingTask
+from nanobst.sampling.writing_task import Ending, WritingTask, far_states, likelihoods, takes_length
+
+JOINING_TOKENS = 32  # of the goal; later ones hardly depend on the join
+TRY_STRIDE = 2**32  # try k of sample n is drawn as sample n + k * this, so the first is the plain sample
 
 
 @dataclass(eq=False)
 class Draft:
     """One text on its way."""
 
-    number: int
+    task: WritingTask
+    number: int  # with the seed, it decides the random draws
     tokens: list[int] = field(default_factory=list)  # in the order written
     log_prob: float = 0.0  # of all of them, at temperature 1
-    ending: Ending = ""
     score: float = 0.0  # what ranks it: `log_prob`, unless a plan says otherwise
-    task: WritingTask | None = None  # its own, in a batch of different prompts
+    ending: Ending = ""
     passes: int = 0  # of the model, if it wrote several tokens in each
 
     @property
     def without_eos(self) -> list[int]:
-        return self.tokens[:-1] if self.ending == "eos" else self.tokens
+        return self.tokens[:-1] if self.task.ending(self.tokens) == "eos" else self.tokens
 
     def add(self, token: int, log_prob: float) -> None:
         self.tokens.append(token)
         self.score = self.log_prob = self.log_prob + log_prob
 
 
-def steps(
-    task: WritingTask, reader: CachedReader, drafts: list[Draft]
-) -> Iterator[tuple[list[Draft], Tensor]]:
+def steps(reader: CachedReader, drafts: list[Draft]) -> Iterator[tuple[list[Draft], Tensor]]:
     """Yield the unfinished drafts and their (B, V) log-probabilities; the caller adds a token to each.
 
     A draft that ends moves to the back of `drafts`, along with its row of the cache, and costs no more.
     """
-    active, tasks = len(drafts), [draft.task or task for draft in drafts]
-    far = far_states(tasks)
+    active, task, far = len(drafts), drafts[0].task, far_states([draft.task for draft in drafts])
     while True:
         for row in reversed(range(active)):
-            drafts[row].ending = tasks[row].ending(drafts[row].tokens)
+            drafts[row].ending = drafts[row].task.ending(drafts[row].tokens)
             if drafts[row].ending:
                 active -= 1
                 drafts[row], drafts[active] = drafts[active], drafts[row]
-                tasks[row] = tasks[active]
                 reader.swap(row, active)
                 if far is not None:
                     far[row] = far[active]
-        if not active:
+        if not (unfinished := drafts[:active]):
             return
-        unfinished = drafts[:active]
-        near = reader.read([tasks[row].near + drafts[row].tokens for row in range(active)])[:, 0]
-        gaps = [own.gap(draft.tokens) for own, draft in zip(tasks, unfinished, strict=False)]
+        near = reader.read([draft.task.near + draft.tokens for draft in unfinished])[:, 0]
+        gaps = [draft.task.gap(draft.tokens) for draft in unfinished]
         log_probs = check_finite(task.log_probs(near, None if far is None else far[:active], gaps=gaps))
-        lengths = [own.counted(draft.tokens) for own, draft in zip(tasks, unfinished, strict=False)]
-        yield unfinished, task.allowed(log_probs, lengths, tasks)
+        yield unfinished, task.allowed(log_probs, [draft.task.may_end(draft.tokens) for draft in unfinished])
 
 
 def check_finite(log_probs: Tensor) -> Tensor:
@@ -92,15 +88,13 @@ def choose(log_probs: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:
     return tokens.gather(1, rank)[:, 0]
 
 
-def draw(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
+def draw(drafts: list[Draft]) -> Iterator[None]:
     """Write these empty drafts as one batch, pausing after each token.
 
     A draw depends on the seed, the draft's number and the step alone, so batching changes no sample.
     """
-    tasks = [draft.task or task for draft in drafts]
-    longest = max(tasks, key=lambda each: len(each.near) + each.limit)
-    reader = longest.reader(len(drafts), longest.limit)
-    for step, (unfinished, log_probs) in enumerate(steps(task, reader, list(drafts))):
+    task = max((draft.task for draft in drafts), key=lambda each: len(each.near) + each.limit)
+    for step, (unfinished, log_probs) in enumerate(steps(task.reader(len(drafts), task.limit), list(drafts))):
         numbers = np.array([draft.number for draft in unfinished])
         draws = uniform(row_seeds(derive_seed(task.decoding.seed, "sample", step), numbers), 1)[:, 0]
         tokens = choose(log_probs, torch.from_numpy(draws).float().to(task.device), task.decoding)
@@ -108,3 +102,27 @@ def draw(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
         for draft, token, log_prob in zip(unfinished, tokens.tolist(), chosen.tolist(), strict=True):
             draft.add(token, log_prob)
         yield
+
+
+def tries(task: WritingTask) -> int:
+    """A fill-in that has wandered cannot always reach its goal in the tokens that are left, so several are drawn."""
+    is_sampled_to_length = task.decoding.length and task.decoding.temperature > 0 and task.fills_in
+    return task.decoding.join_tries if is_sampled_to_length and takes_length(task.model) else 1
+
+
+def draw_best(drafts: list[Draft]) -> Iterator[None]:
+    """Fill each draft with the try after which its goal is likeliest, as text that has nothing on its far side."""
+    groups = [[Draft(d.task, d.number + k * TRY_STRIDE) for k in range(tries(d.task))] for d in drafts]
+    every, size = [each for group in groups for each in group], drafts[0].task.decoding.rollout_batch_size
+    for first in range(0, len(every), size):
+        yield from draw(every[first : first + size])
+    rivals = [each for group in groups if len(group) > 1 for each in group]
+    goals = likelihoods(
+        [each.task.continuing(each.without_eos) for each in rivals],
+        [each.task.target[:JOINING_TOKENS] for each in rivals],
+    )
+    joins = {each: goal.log_probs.sum().item() for each, goal in zip(rivals, goals, strict=True)}
+    for draft, group in zip(drafts, groups, strict=True):
+        best = max(group, key=lambda each: joins.get(each, 0.0))
+        draft.tokens, draft.score, draft.ending = best.tokens, best.score, best.ending
+    yield

@@ -1,22 +1,27 @@
-"""Carry out a WritingTask in any mode, and turn its tokens into text as they come."""
+"""Carry out WritingTasks in any mode, in padded batches, and turn their tokens into text as they come."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import torch
 from tqdm import tqdm
 
-from nanobst.sampling import joining, requests
-from nanobst.sampling.drafts import Draft, draw
+from nanobst.errors import UserError
+from nanobst.randomness import derive_seed
+from nanobst.sampling import requests
+from nanobst.sampling.decoding import Decoding
+from nanobst.sampling.drafts import Draft, draw, draw_best, tries
 from nanobst.sampling.search import search
 from nanobst.sampling.speculation import speculate
-from nanobst.sampling.windows import Window
 from nanobst.sampling.writing_task import Ending, WritingTask, decodes_itself
+from nanobst.tokenizer.base import Tokenizer
 
 PROGRESS_AFTER_SECONDS = 2
 BATCHES_PER_ROUND = 8  # this many are sorted by length together, and then come out in order
+MOST_GAPS = 1000
 
 
 @dataclass(frozen=True)
@@ -34,124 +39,134 @@ class Sample:
         return self.prompt + self.generated + self.goal
 
 
-@torch.inference_mode()
-def stream(
-    task: WritingTask, count: int, prompt: str = "", goal: str = "", progress: bool = False
-) -> Iterator[str | Sample]:
-    """For each sample in turn: pieces that add up to its generated text, then the Sample itself.
-
-    Only text that grows rightward, with no search and no tries to choose from, comes in more than one piece.
-    """
-    said = 0
-    for event in _events(task, count, progress):
-        if isinstance(event, str):
-            if len(event) > said:
-                yield event[said:]
-                said = len(event)
-        else:
-            sample = _sample(task, event, prompt, goal)
-            yield sample.generated[said:]
-            yield sample
-            said = 0
-
-
 def generate(task: WritingTask, count: int = 1) -> list[Sample]:
-    return [event for event in stream(task, count) if isinstance(event, Sample)]
+    return [event for _, event in stream([task], count) if isinstance(event, Sample)]
 
 
 def generate_many(
-    tasks: Sequence[WritingTask],
-    count: int = 1,
-    advance: Callable[[int], object] = int,
-    numbers: Sequence[int] = (),
-) -> Iterator[list[Sample]]:
-    """`count` samples for each task in turn, written as padded batches. All share one model and `Decoding`.
+    tasks: Sequence[WritingTask], numbers: Sequence[int] = (), progress: bool = False
+) -> list[Sample]:
+    """A sample for each task. With `numbers`, those decide the tasks' random draws, and not their prompts."""
+    return [event for _, event in stream(tasks, 1, False, progress, numbers) if isinstance(event, Sample)]
 
-    A task gets the samples that it would get alone. `advance` hears how many more samples are done.
-    With `numbers`, those decide the tasks' random draws, and not their prompts.
+
+@torch.no_grad()
+def stream(
+    tasks: Sequence[WritingTask],
+    count: int,
+    live: bool = False,
+    progress: bool = False,
+    numbers: Sequence[int] = (),
+) -> Iterator[tuple[WritingTask, str | Sample]]:
+    """For each of `count` samples of each task: pieces that add up to its text, then the Sample itself.
+
+    The tasks share a model and a mode, and each gets the samples that it would get alone.
+    If `live`, a lone task's text that grows rightward comes as it is written. Any other is one piece.
     """
-    if tasks and tasks[0].decoding.searches:  # a search fills its batches with its own rollouts
-        for task in tasks:
-            yield generate(task, count)
-            advance(count)
+    if not tasks:
         return
-    drafts = []
+    decoding = tasks[0].decoding
+    live = live and len(tasks) == 1 and decoding.sampling_mode == "AR"
+    each, unit = (decoding.rollout_count, " rollouts") if decoding.searches else (count, " samples")
+    hidden, delay = live or not progress, PROGRESS_AFTER_SECONDS
+    with tqdm(total=len(tasks) * each, unit=unit, disable=hidden, delay=delay, leave=False) as bar:
+        drafts, at_once = _numbered(tasks, count, numbers), BATCHES_PER_ROUND * decoding.rollout_batch_size
+        if decoding.searches:  # a search fills its batches with its own rollouts, and gives finished drafts
+            drafts, at_once = (draft for task in tasks for draft in search(task, count, bar.update)), 1
+        while group := list(islice(drafts, at_once)):
+            steps = iter(()) if decoding.searches else _write(group, bar.update)
+            for draft in group:  # the others are written alongside, so their turn is soon over
+                task, said = draft.task, 0
+                while not (draft.ending or task.ending(draft.tokens)):
+                    # A character that the next token will complete decodes as U+FFFD for now.
+                    if live and len(text := task.text_of(draft.tokens).rstrip("\ufffd")) > said:
+                        yield task, text[said:]
+                        said = len(text)
+                    next(steps)
+                bar.clear()  # or the caller's output would run into it
+                sample = _sample(draft)
+                yield task, sample.generated[said:]
+                yield task, sample
+            list(steps)  # which counts the last batch
+
+
+def _numbered(tasks: Sequence[WritingTask], count: int, numbers: Sequence[int]) -> Iterator[Draft]:
     seen: Counter[int] = Counter()  # a repeated prompt goes on to new samples
     for index, task in enumerate(tasks):
         first = numbers[index] if numbers else task.first_number + seen[task.first_number]
-        drafts.append([Draft(first + number, task=task) for number in range(count)])
         seen[task.first_number] += count
-    size = tasks[0].decoding.rollout_batch_size if tasks else 1
-    per_round = max(1, BATCHES_PER_ROUND * size // count)
-    for first in range(0, len(tasks), per_round):
-        for task, batch in _batches(
-            [draft for own in drafts[first : first + per_round] for draft in own], size
-        ):
-            with torch.no_grad():
-                for _ in _write(task, batch):
-                    pass
+        yield from (Draft(task, first + n) for n in range(count))
+
+
+def _write(drafts: list[Draft], advance: Callable[[int], object]) -> Iterator[None]:
+    """Fill the drafts, pausing after each step. A batch shares a cache, and has prompts of like length."""
+    by_window = defaultdict(list)
+    for draft in sorted(drafts, key=lambda draft: len(draft.task.near)):
+        by_window[draft.task.window].append(draft)
+    model, decoding = drafts[0].task.model, drafts[0].task.decoding
+    for alike in by_window.values():
+        for first in range(0, len(alike), decoding.rollout_batch_size):
+            batch = alike[first : first + decoding.rollout_batch_size]
+            if decodes_itself(model):
+                requests.write(batch)
+                yield
+            elif decoding.draft_tokens:  # each text accepts its own number of drafted tokens
+                for draft in batch:
+                    yield from speculate(draft)
+            else:
+                yield from draw_best(batch) if any(tries(draft.task) > 1 for draft in batch) else draw(batch)
             advance(len(batch))
-        for index in range(first, min(first + per_round, len(tasks))):
-            yield [_sample(tasks[index], draft, "", "") for draft in drafts[index]]
 
 
-def _write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
-    """As one batch or, since each text accepts its own number of drafted tokens, one after another."""
-    if decodes_itself(task.model):
-        return requests.write(task, drafts)
-    if task.decoding.draft_tokens:
-        return chain.from_iterable(speculate(draft.task or task, draft) for draft in drafts)
-    has_choice = any(joining.tries(draft.task or task) > 1 for draft in drafts)
-    return joining.draw_best(task, drafts) if has_choice else draw(task, drafts)
-
-
-def _batches(drafts: list[Draft], size: int) -> Iterator[tuple[WritingTask, list[Draft]]]:
-    """Drafts that can share a cache, with prompts of like length together; and one of their tasks."""
-    by_window: dict[Window, list[tuple[WritingTask, Draft]]] = defaultdict(list)
-    for draft in drafts:
-        assert draft.task is not None
-        by_window[draft.task.window].append((draft.task, draft))
-    for group in by_window.values():
-        group.sort(key=lambda pair: len(pair[0].near))
-        for first in range(0, len(group), size):
-            yield group[first][0], [draft for _, draft in group[first : first + size]]
-
-
-def progress_bar(total: int, unit: str, shown: bool) -> tqdm:
-    delay = PROGRESS_AFTER_SECONDS
-    return tqdm(
-        total=total, unit=unit, disable=not shown, delay=delay, leave=False, miniters=0, mininterval=0.5
-    )
-
-
-def _events(task: WritingTask, count: int, progress: bool) -> Iterator[str | Draft]:
-    """Finished drafts in order, each after its text so far at every step, where that is known."""
-    if task.decoding.searches:
-        with progress_bar(task.decoding.rollout_count, " rollouts", progress) as rollouts:
-            best = search(task, count, rollouts.update)
-        yield from best
-        return
-    size = task.decoding.rollout_batch_size
-    for first in range(0, count, size):
-        drafts = [Draft(task.first_number + number) for number in range(first, min(first + size, count))]
-        ticks = _write(task, drafts)
-        if task.reverse:
-            with progress_bar(task.limit, " tokens", progress) as tokens:
-                for _ in ticks:
-                    tokens.update()
-        for draft in drafts:  # the others are written alongside, so their turn is soon over
-            while not (draft.ending or task.ending(draft.tokens)):
-                # A character that the next token will complete decodes as U+FFFD for now.
-                yield task.text_of(draft.tokens).rstrip("\ufffd")
-                next(ticks)
-            yield draft
-
-
-def _sample(task: WritingTask, draft: Draft, prompt: str, goal: str) -> Sample:
-    own_ending = task.ending(draft.tokens)  # none if generate_batch stopped without writing an EOS
-    ending, written = own_ending or draft.ending, draft.tokens[:-1] if own_ending == "eos" else draft.tokens
-    text = task.text_of(task.in_reading_order(written), task.goal)
+def _sample(draft: Draft) -> Sample:
+    task, ending = draft.task, draft.ending or draft.task.ending(draft.tokens)
+    text = task.text_of(task.in_reading_order(draft.without_eos), task.goal)
     for stop in task.stops:
         if ending == "stop" and stop in text:  # the last token may reach past it
             text = text[text.rindex(stop) :] if task.reverse else text[: text.index(stop) + len(stop)]
-    return Sample(prompt, goal, task.in_reading_order(draft.tokens), text, draft.score, ending, draft.passes)
+    tokens = task.in_reading_order(draft.tokens)
+    return Sample(task.prompt_text, task.goal_text, tokens, text, draft.score, ending, draft.passes)
+
+
+# ---- Templates, such as "Tom ___ the ball. ___ The end."
+
+
+@dataclass(frozen=True)
+class Filled:
+    pieces: list[str]  # the template's own text: before, between and after the gaps
+    gaps: list[str]  # what the model wrote in each
+
+    @property
+    def text(self) -> str:
+        return "".join(piece + gap for piece, gap in zip(self.pieces, [*self.gaps, ""], strict=True))
+
+
+def fill(
+    template: str,
+    tokenizer: Tokenizer,
+    make_task: Callable[[str, str, Decoding], WritingTask],
+    decoding: Decoding,
+    number: int,
+) -> Filled:
+    """Each gap is written after all the text so far, and toward the next piece alone."""
+    pieces = re.split("_{3,}", template)
+    if len(pieces) == 1:
+        raise UserError("this template has no gap; mark each with underscores, as in 'Tom ___ the ball.'")
+    if len(pieces) > MOST_GAPS + 1:
+        raise UserError(f"this template's gaps are over the limit of {MOST_GAPS:,}; split it")
+    if not all(piece.strip() for piece in pieces[1:-1]):
+        raise UserError("two gaps of this template have no words between them; make them one")
+    try:  # where a token brings its own space, as " ball" does, the space before a gap is left to the model
+        spaces = " " if len(tokenizer.encode_continued(" a")) == 1 else ""
+    except UserError:  # a vocabulary without these characters
+        spaces = ""
+    text, gaps = pieces[0], list[str]()
+    for place, piece in enumerate(pieces[1:], start=1):
+        is_last, start = place == len(pieces) - 1, text.rstrip(spaces)
+        seed = derive_seed(decoding.seed, "template", number, place)
+        own = replace(decoding, seed=seed, open_goal=decoding.open_goal or not is_last)
+        task = make_task(start, piece if is_last else piece.rstrip(spaces), own)
+        task.spaces_given += len(text) - len(start)
+        gaps.append(generate(task)[0].generated)
+        text += gaps[-1] + piece
+    return Filled(pieces, gaps)

@@ -5,6 +5,8 @@ rule covers the prompt, a branch of a search, a new document and a window that h
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanobst import check
+from nanobst.config import Config
 from nanobst.errors import warn
+from nanobst.language_model import LanguageModel
 from nanobst.nn import attention
-from nanobst.sampling.threads import threads_for
-from nanobst.sampling.windows import Network, Passage, Window, padded, passes, read_passages
+from nanobst.sampling.windows import Passage, Window, padded, passes, read_passages
 
 FIRST_SLOTS = 32
+SMALL_PRODUCT = 2**22  # multiply-adds, which take about as long as waking the threads
+LEAST_ROWS = 8  # reading a matrix from memory takes about as long as multiplying this many rows by it
 
 
 class Snapshot(NamedTuple):
@@ -45,11 +50,9 @@ class _Layer(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = self._store("keys", k), self._store("values", v)
-        return (
-            attention.attend_to_any(q, keys, values, self.mask)
-            if self.used
-            else attention.attend(q, k, v, None, 0.0)
-        )
+        if self.used:
+            return attention.attend_to_any(q, keys, values, self.mask)
+        return attention.attend(q, k, v, None, 0.0)
 
     def keep(self, name: str, x: Tensor) -> None:
         self._store(name, x[:, None])
@@ -58,16 +61,14 @@ class _Layer(NamedTuple):
         if not self.used or (kept := self.reader.kept.get((name, self.layer))) is None:
             return None
         before = self.slots[:, :1] + torch.arange(-count, 0, device=self.slots.device)
-        return (
-            self.reader.memory[kept][self.layer, self.rows, 0, before.clamp(min=0)]
-            * (before >= 0)[:, :, None]
-        )
+        recalled = self.reader.memory[kept][self.layer, self.rows, 0, before.clamp(min=0)]
+        return recalled * (before >= 0)[:, :, None]
 
 
 class CachedReader:
     """One encoder and its cache, for `rows` texts of up to `length` tokens."""
 
-    def __init__(self, model: Network, reverse: bool, window: Window, rows: int, length: int) -> None:
+    def __init__(self, model: LanguageModel, reverse: bool, window: Window, rows: int, length: int) -> None:
         self.model, self.reverse, self.window = model, reverse, window
         self.device, self.layers = next(model.parameters()).device, _cache_size(model.encoders()[reverse])
         self.slots, self.most_slots = 0, min(length, window.size)
@@ -120,10 +121,8 @@ class CachedReader:
         """Grow by doubling: most texts end long before their limit, and need not pay for it."""
         if slots > self.slots:
             more = max(slots, min(max(2 * slots, FIRST_SLOTS), self.most_slots)) - self.slots
-            self.slots, self.memory = (
-                self.slots + more,
-                {key: F.pad(x, (0, 0, 0, more)) for key, x in self.memory.items()},
-            )
+            self.memory = {key: F.pad(x, (0, 0, 0, more)) for key, x in self.memory.items()}
+            self.slots += more
 
     def _next_run(self, texts: list[list[int]], count: int) -> tuple[int, list[list[int]]]:
         """How many of the last `count` tokens can be read before some row's window moves, and the windows."""
@@ -163,10 +162,8 @@ class CachedReader:
         owners, device = dict(zip(texts, rows, strict=True)), self.device
         states: dict[tuple[int, ...], Tensor] = {}
         for group in passes(list(owners)):
-            tokens, index = (
-                padded(group, device),
-                torch.tensor([owners[text] for text in group], device=device),
-            )
+            tokens = padded(group, device)
+            index = torch.tensor([owners[text] for text in group], device=device)
             positions = torch.arange(tokens.size(1), device=device)[None]
             cache = [_Layer(self, layer, index[:, None], positions) for layer in range(self.layers)]
             encoded = self.model.encode(tokens, self.reverse, positions, cache)
@@ -199,7 +196,7 @@ def fits_cache(model: Any) -> bool:
     return answers["cache"]
 
 
-def _reads_alike(model: Network, reverse: bool, text: list[int]) -> bool:
+def _reads_alike(model: LanguageModel, reverse: bool, text: list[int]) -> bool:
     """Whether the last three states are the same if their tokens come one and then two at a time."""
     if len(text) < 4:
         return False
@@ -207,17 +204,32 @@ def _reads_alike(model: Network, reverse: bool, text: list[int]) -> bool:
     [plain] = read_passages(model, reverse, [Passage(window, text, 3)])
     try:
         reader = CachedReader(model, reverse, window, 1, len(text))
-        cached = [
-            reader._read_cached([part], count)[0]
-            for part, count in ((text[:-3], 1), (text[:-2], 1), (text, 2))
-        ]
+        reader._read_cached([text[:-3]], 1)
+        cached = torch.cat([reader._read_cached([text[:-2]], 1)[0], reader._read_cached([text], 2)[0]])
     except (RuntimeError, IndexError, TypeError):  # it has a mask or shapes of its own, or takes no cache
         return False
-    return check.agree(torch.cat(cached[1:]), plain, check.tolerance(model))
+    return check.agree(cached, plain, check.tolerance(model))
 
 
 @functools.cache  # training checks a new copy of the model at each validation
 def _warn_once(kind: type) -> None:
-    warn(
-        f"the KV cache does not fit the layers of {kind.__name__}, so it writes without one, which is slower"
-    )
+    warn(f"the KV cache does not fit the layers of {kind.__name__}, so it writes without one, more slowly")
+
+
+@contextmanager
+def threads_for(tokens: int, config: Config) -> Iterator[None]:
+    """A small model reads a few tokens faster on one thread than on several.
+
+    Waking the others takes longer than such an operator runs. On an AMD processor, MKL wakes them twice for any
+    product of two rows or more, which would cost speculative decoding all that it gains.
+    """
+    usual = torch.get_num_threads()
+    product = max(tokens, LEAST_ROWS) * config.n_embd * max(4 * config.n_embd, config.vocab_size)
+    if usual == 1 or product > SMALL_PRODUCT or not torch.backends.openmp.is_available():
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)

@@ -7,8 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-from nanobst.sampling.generation import Sample
-from nanobst.sampling.templates import Filled
+from nanobst.sampling.generation import Filled, Sample
 
 SEPARATOR = "\n" + "-" * 15 + "\n"  # nanoGPT's
 JSON_FIELDS = ("prompt", "goal", "tokens", "generated", "score")

@@ -2,9 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from nanobst.sampling.writing_task import WritingTask
 class Request:
     """One text to write."""
 
-    prompt: list[int]  # the text's own ids, without a BOS or an EOS
+    prompt: list[int]  # the text's own ids, without a BOS or an EOS, and then those of after_prompt
     goal: list[int]  # what is to follow the new ids; often empty
     opening: list[int]  # what stood before a prompt in training, such as an EOS
     closing: list[int]  # what follows the goal, such as an EOS if it ends the text
@@ -43,8 +42,7 @@ class Request:
 
     def log_probs(self, logits: Tensor, may_end: Sequence[bool]) -> Tensor:
         """(N, V), with -inf for ids that no text holds, and for an EOS in the rows that may not end the text."""
-        lengths = [self._task.least if free else -1 for free in may_end]
-        return self._task.allowed(check_finite(logits.float().log_softmax(dim=-1)), lengths)
+        return self._task.allowed(check_finite(logits.float().log_softmax(dim=-1)), may_end)
 
     def score(self, logits: Tensor, text: list[int]) -> Tensor:
         """The log-probability of these N ids by their (N, V) logits, where no EOS may be written."""
@@ -57,41 +55,32 @@ class Request:
         return choose(log_probs, draws, self._task.decoding)
 
 
-def write(task: WritingTask, drafts: list[Draft]) -> Iterator[None]:
+def write(drafts: list[Draft]) -> None:
     """Fill the drafts, all at once."""
-    model: Any = task.model
-    tasks = [draft.task or task for draft in drafts]
-    written = model.generate_batch(
-        [request_for(own, draft.number) for own, draft in zip(tasks, drafts, strict=True)]
-    )
-    for own, draft, tokens in zip(
-        tasks, drafts, _checked(written, len(drafts), model.config.vocab_size), strict=True
-    ):
+    model, V = drafts[0].task.model, drafts[0].task.model.config.vocab_size
+    written = model.generate_batch([request_for(draft.task, draft.number) for draft in drafts])
+    try:
+        texts = [list(map(operator.index, tokens)) for tokens in written]
+    except TypeError:
+        texts = []
+    if len(texts) != len(drafts) or not all(0 <= token < V for tokens in texts for token in tokens):
+        raise UserError(
+            f"generate_batch must return a list of new ids, each below {V}, for each of its {len(drafts)} "
+            f"requests, and gave {written!r:.80}; correct it"
+        )
+    for draft, tokens in zip(drafts, texts, strict=True):
         for token in tokens:
-            if not own.ending(draft.tokens):
+            if not draft.task.ending(draft.tokens):
                 draft.tokens.append(token)
-        draft.ending, draft.score = own.ending(draft.tokens) or "eos", math.nan  # it gives no probabilities
-    yield
+        draft.ending = draft.task.ending(draft.tokens) or "eos"  # it need not write that EOS
+        draft.score = math.nan  # and it gives no probabilities
 
 
 def request_for(task: WritingTask, number: int = 0) -> Request:
     decoding, opening = task.decoding, task.tokenizer.prompt_prefix
     if task.prompt[: len(opening)] != opening:
-        opening = [token for token in task.prompt[:1] if token == task.model.config.eos_id]
+        opening = [token for token in task.prompt[:1] if token == task.eos]
     generator = torch.Generator().manual_seed(derive_seed(decoding.seed, "request", number))
-    texts = task.prompt[len(opening) :], list(task.goal), list(opening), list(task.closing)
+    texts = task.prompt[len(opening) :] + task.added, list(task.goal), list(opening), list(task.closing)
     lengths = min(task.least, task.limit), task.limit
     return Request(*texts, *lengths, decoding.temperature, decoding.top_k, decoding.top_p, generator, task)
-
-
-def _checked(written: Any, count: int, vocab_size: int) -> list[list[int]]:
-    try:
-        texts = [list(map(operator.index, tokens)) for tokens in written]
-    except TypeError:
-        texts = []
-    if len(texts) != count or not all(0 <= token < vocab_size for tokens in texts for token in tokens):
-        raise UserError(
-            f"generate_batch must return a list of new ids, each below {vocab_size}, for each of its {count} "
-            f"requests, and gave {written!r:.80}; correct it"
-        )
-    return texts

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from nanobst.sampling.drafts import Draft, steps
 from nanobst.sampling.kv_cache import CachedReader, Snapshot
-from nanobst.sampling.writing_task import WritingTask, first_document
+from nanobst.sampling.windows import Passage, read_passages
+from nanobst.sampling.writing_task import WritingTask
 
 BRANCHING = 5  # a rollout takes the likeliest token and queues the rest of this many
 PAIRS_PER_PASS = 1024  # bounds the logits held while rollouts are scored
@@ -38,13 +39,13 @@ def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> li
     reader = task.reader(rows, task.limit + len(task.far))
     queue: list[Branch] = []
     snapshots: dict[Draft, Snapshot] = {}
-    drafts, best, done = [Draft(0)], list[Draft](), 0
+    drafts, best, done = [Draft(task, 0)], list[Draft](), 0
     while drafts:
         done += len(drafts)
-        queue += _roll_out(task, reader, drafts, advance)
+        queue += _roll_out(reader, drafts, advance)
         # A branch with more ahead of it than there are rollouts left would never be taken.
         queue = heapq.nlargest(decoding.rollout_count - done, queue, key=lambda branch: branch.log_prob)
-        snapshots = _snapshots(task, reader, drafts, queue, snapshots)
+        snapshots = _snapshots(reader, drafts, queue, snapshots)
         if plans:
             _score_plans(task, reader, drafts)
         best = sorted(best + drafts, key=rank)[:keep]
@@ -53,17 +54,15 @@ def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> li
 
         taken, queue, drafts = queue[:rows], queue[rows:], []
         for row, (log_prob, parent, depth, token) in enumerate(taken):
-            drafts.append(Draft(done + row, [*parent.tokens[:depth], token], log_prob, score=log_prob))
+            drafts.append(Draft(task, done + row, [*parent.tokens[:depth], token], log_prob, log_prob))
             reader.restore(row, snapshots[parent])
     return best
 
 
-def _roll_out(
-    task: WritingTask, reader: CachedReader, drafts: list[Draft], advance: Callable[[int], object]
-) -> list[Branch]:
+def _roll_out(reader: CachedReader, drafts: list[Draft], advance: Callable[[int], object]) -> list[Branch]:
     """Finish the drafts greedily, and return the turns not taken."""
     branches, active = [], len(drafts)
-    for unfinished, log_probs in steps(task, reader, drafts):
+    for unfinished, log_probs in steps(reader, drafts):
         advance(active - len(unfinished))
         active = len(unfinished)
         top = log_probs.topk(min(BRANCHING, log_probs.size(1)))
@@ -77,11 +76,7 @@ def _roll_out(
 
 
 def _snapshots(
-    task: WritingTask,
-    reader: CachedReader,
-    drafts: list[Draft],
-    queue: list[Branch],
-    earlier: dict[Draft, Snapshot],
+    reader: CachedReader, drafts: list[Draft], queue: list[Branch], earlier: dict[Draft, Snapshot]
 ) -> dict[Draft, Snapshot]:
     """The cache of each rollout that has a branch in the queue, as far as its last such branch."""
     depths: dict[Draft, int] = {}
@@ -90,26 +85,24 @@ def _snapshots(
     kept = {draft: snapshot for draft, snapshot in earlier.items() if draft in depths}
     for row, draft in enumerate(drafts):
         if draft in depths:
-            kept[draft] = reader.save(row, len(task.near) + depths[draft])
+            kept[draft] = reader.save(row, len(draft.task.near) + depths[draft])
     return kept
 
 
 def _score_plans(task: WritingTask, reader: CachedReader, drafts: list[Draft]) -> None:
     """Give each draft the mean log-probability of the goal or, with no goal, of its own tokens."""
-    eos = task.model.config.eos_id
     texts = [draft.without_eos for draft in drafts]
-    goal = first_document(task.far[::-1], eos)  # in the order in which it would be written
-    if goal:
-        assert task.far_states is not None
+    if goal := task.target:
         near = reader.read([task.near + text + goal[:-1] for text in texts], len(goal))
         # Beyond token k of the goal lies the rest of it; beyond the last lies nothing.
-        far = torch.cat([task.encode_far([eos]), task.far_states])[-1 - len(goal) : -1].flip(0)
+        beyond = Passage(task.far_window, task.far[:-1], len(goal))
+        far = read_passages(task.model, not task.reverse, [beyond])[0].flip(0)
         targets = torch.tensor([goal], device=task.device).expand(len(texts), -1)
         scores = _between(task, near, far.expand_as(near), targets, other_head=False).mean(dim=1).tolist()
         for draft, score in zip(drafts, scores, strict=True):
             draft.score = score
     elif longest := max(map(len, texts)):
-        filler = [int(eos == 0)] * longest  # anything but an EOS; it comes last and is not scored
+        filler = [int(task.eos == 0)] * longest  # anything but an EOS; it comes last and is not scored
         padded = [(text + filler)[:longest] for text in texts]
         near = reader.read([task.near + text[:-1] for text in padded], longest)
         far = _read_back(task, [(text[::-1] + filler)[:longest] for text in texts])

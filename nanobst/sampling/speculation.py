@@ -16,26 +16,25 @@ from torch import Tensor
 from nanobst.nn.lookahead import Past
 from nanobst.randomness import derive_seed
 from nanobst.sampling.drafts import Draft, check_finite, odds
-from nanobst.sampling.threads import threads_for
-from nanobst.sampling.writing_task import WritingTask
+from nanobst.sampling.kv_cache import threads_for
+from nanobst.sampling.writing_task import WritingTask, far_states
 
 
-def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
+def speculate(text: Draft) -> Iterator[None]:
     """Write one text, pausing after each pass of the model."""
-    model: Any = task.model
-    reader, draws = (
-        task.reader(1, task.limit),
-        np.random.default_rng(derive_seed(task.decoding.seed, "speculate", text.number)),
-    )
+    task, model = text.task, text.task.model
+    reader, far = task.reader(1, task.limit), far_states([task])
+    draws = np.random.default_rng(derive_seed(task.decoding.seed, "speculate", text.number))
     nothing = torch.empty(1, 0, model.config.n_embd, dtype=next(model.parameters()).dtype, device=task.device)
     past, unread = Past([], nothing, nothing), len(task.near)
     guesses: list[int] = []
     guessed_from: list[Tensor] = []
     while not task.ending(text.tokens):
         states, below = _read(model, reader, task.near + text.tokens + guesses, unread + len(guesses))
-        lengths = [task.counted(text.tokens + guesses[:n]) for n in range(len(guesses) + 1)]
-        with threads_for(len(lengths), model.config):
-            log_probs = task.allowed(check_finite(task.log_probs(states[0, -len(lengths) :])), lengths).cpu()
+        may_end = [task.may_end(text.tokens + guesses[:n]) for n in range(len(guesses) + 1)]
+        with threads_for(len(may_end), model.config):
+            log_probs = check_finite(task.log_probs(states[0, -len(may_end) :], far))
+            log_probs = task.allowed(log_probs, may_end).cpu()
             tokens = _checked(log_probs, guesses, guessed_from, task, draws)
         for token, log_prob in zip(tokens, log_probs[range(len(tokens)), tokens].tolist(), strict=True):
             if not task.ending(text.tokens):
@@ -52,21 +51,19 @@ def speculate(task: WritingTask, text: Draft) -> Iterator[None]:
             past.below_last_block = torch.cat([past.below_last_block, below[:, :kept]], dim=1)
             with threads_for(1, model.config):
                 guesses, guessed_from = _guess(task, past, text, min(room, task.decoding.draft_tokens), draws)
-    text.ending = task.ending(text.tokens)
 
 
 def _guess(
     task: WritingTask, past: Past, text: Draft, count: int, draws: np.random.Generator
 ) -> tuple[list[int], list[Tensor]]:
     """Up to `count` drafted tokens and, unless they are greedy, the distributions that they were drawn from."""
-    model: Any = task.model
     guesses: list[int] = []
     guessed_from = []
-    for logits in islice(model.draft(past), count):
+    for logits in islice(task.model.draft(past), count):
         if task.decoding.temperature == 0:
             guesses.append(int(logits.argmax()))
         else:
-            allowed = task.allowed(logits[None].float(), [task.counted(text.tokens + guesses)])
+            allowed = task.allowed(logits[None].float(), [task.may_end(text.tokens + guesses)])
             guessed_from.append(_distribution(allowed.cpu(), task)[0])
             guesses.append(_draw(guessed_from[-1], draws))
         if guesses[-1] in task.end_ids:  # what follows it would be another document

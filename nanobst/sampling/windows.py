@@ -6,47 +6,17 @@ Texts are lists of ids in the order in which the encoder reads them, so nothing 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.nn import attention
+from nanobst.language_model import LanguageModel
 
+Network = LanguageModel
 TOKENS_PER_PASS = 4096  # bounds the activations when many texts are encoded
-
-
-class Network(Protocol):
-    """What sampling needs of a model."""
-
-    config: Config
-    checked: dict[str, bool]
-
-    def after_prompt(self, prompt: list[int]) -> list[int]: ...
-
-    def parameters(self) -> Iterator[nn.Parameter]: ...
-
-    def encoders(self) -> Sequence[Any]: ...
-
-    def encoder_context(self, reverse: bool = False) -> int: ...
-
-    def learns_to_stop(self) -> bool: ...
-
-    def learns_to_write_leftward(self) -> bool: ...
-
-    def document_boundary(self, reverse: bool = False) -> int: ...
-
-    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor: ...
-
-    def encode(
-        self,
-        tokens: Tensor,
-        reverse: bool = False,
-        positions: Tensor | None = None,
-        cache: Sequence[attention.LayerCache] | None = None,
-    ) -> Tensor: ...
 
 
 def long_stride(config: Config) -> int:
@@ -89,7 +59,7 @@ class Passage(NamedTuple):
 
 
 def read_passages(
-    model: Network, reverse: bool, passages: Sequence[Passage], layer: int | None = None
+    model: LanguageModel, reverse: bool, passages: Sequence[Passage], layer: int | None = None
 ) -> list[Tensor]:
     """(wanted, C) states for each passage, from padded batches and with no cache."""
     pieces = [list(_pieces(passage)) for passage in passages]
@@ -140,7 +110,7 @@ def _pieces(passage: Passage) -> Iterator[tuple[tuple[int, ...], int]]:
         yield tuple(seen), run
 
 
-def checked_layer(model: Network, layer: object, reverse: bool = False) -> int:
+def checked_layer(model: LanguageModel, layer: object, reverse: bool = False) -> int:
     """0 is the embeddings and n the output of block n, the last one normalised. Negative ones count back."""
     depth = len(model.encoders()[reverse].blocks)
     if isinstance(layer, bool) or not isinstance(layer, Integral) or not -depth - 1 <= int(layer) <= depth:
@@ -148,12 +118,11 @@ def checked_layer(model: Network, layer: object, reverse: bool = False) -> int:
     return int(layer) % (depth + 1)
 
 
-def encode_to_layer(model: Network, tokens: Tensor, reverse: bool, layer: int | None) -> Tensor:
+def encode_to_layer(model: LanguageModel, tokens: Tensor, reverse: bool, layer: int | None) -> Tensor:
     """(B, T) tokens -> (B, T, C) states of that layer, or of the last."""
-    blocks, inputs = model.encoders()[reverse].blocks, list[Tensor]()
-    layer = len(blocks) if layer is None else checked_layer(model, layer, reverse)
-    if layer == len(blocks):
+    if layer is None or (layer := checked_layer(model, layer, reverse)) == checked_layer(model, -1, reverse):
         return model.encode(tokens, reverse)
+    blocks, inputs = model.encoders()[reverse].blocks, list[Tensor]()
     with blocks[layer].register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
         model.encode(tokens, reverse)
     return inputs[0]

@@ -1,4 +1,4 @@
-"""One text to write: its settings, and its prompt and goal as the model's encoders read them.
+"""One text to write or to score: its settings, and its prompt and goal as the model's encoders read them.
 
 Writing leftward is writing rightward with the encoders exchanged, so this file turns "prompt" and
 "goal" into "near", the text that grows, and "far", the text that it grows toward. Both are in the order
@@ -7,57 +7,57 @@ in which their encoder reads them. Decoding and search then need no direction.
 
 import copy
 import functools
-import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanobst import check
-from nanobst.config import SamplingMode
 from nanobst.errors import UserError
+from nanobst.language_model import LanguageModel
 from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
-from nanobst.sampling.windows import Network, Window, long_stride
-from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.sampling.windows import Passage, Window, long_stride, read_passages
+from nanobst.tokenizer.base import Tokenizer
 
 Ending = Literal["", "eos", "stop", "length"]  # "" while a text is still being written
 STEERED_TOKENS = 12  # in a range of lengths, a text that comes this near to the longest is steered to it
+SCORED_TEXTS, SCORED_LOGITS = 64, 512  # at a time, which bounds the memory that scoring takes
 
 
-def reads_both_ways(model: Network) -> bool:
+def reads_both_ways(model: LanguageModel) -> bool:
     return len(model.encoders()) == 2
 
 
-def decodes_itself(model: Network) -> bool:
+def decodes_itself(model: LanguageModel) -> bool:
     return hasattr(model, "generate_batch")
 
 
-def takes_goal(model: Network) -> bool:
+def takes_goal(model: LanguageModel) -> bool:
     return reads_both_ways(model) or model.config.gpt_mode == "fim"
 
 
-def takes_length(model: Network) -> bool:
+def takes_length(model: LanguageModel) -> bool:
     """Whether it can be told how far away its goal is. A GPT's config may hold a BST's keys."""
     return reads_both_ways(model) and model.config.bst_told_gaps > 0
 
 
-def check_request(model: Network, mode: str, has_goal: bool) -> None:
+def check_request(model: LanguageModel, decoding: Decoding, has_goal: bool) -> None:
+    mode = decoding.sampling_mode
+    if decoding.draft_tokens and (decodes_itself(model) or not hasattr(model, "draft")):
+        raise UserError("draft_tokens needs a model with a `draft` method, such as nextlat or mtp; drop it")
     if decodes_itself(model):
         if mode != "AR":
             raise UserError(f"this model writes through its own generate_batch; drop sampling_mode={mode}")
         return
     check.require_decodable(model)
-    modes = typing.get_args(SamplingMode) if reads_both_ways(model) else ("AR", "beam")
-    if mode not in modes:
-        raise UserError(f"sampling_mode={mode} needs a BST; this GPT can use {' or '.join(modes)}")
-    if mode.startswith("reverse_") and not model.learns_to_write_leftward():
-        raise UserError(
-            f"this model never learned the previous token, so it cannot use {mode}; use AR or beam"
-        )
+    if mode not in ("AR", "beam") and not reads_both_ways(model):
+        raise UserError(f"sampling_mode={mode} needs a BST; this GPT can use AR or beam")
+    if decoding.reverse and not model.learns_to_write_leftward():
+        raise UserError(f"this model never learned the previous token, so {mode} is out; use AR or beam")
     if has_goal and not takes_goal(model):
         raise UserError(
             "a goal needs a BST or a GPT trained with gpt_mode=fim; this GPT can use AR or beam with no goal"
@@ -67,69 +67,73 @@ def check_request(model: Network, mode: str, has_goal: bool) -> None:
 class WritingTask:
     """Write between `prompt` and `goal`, both ids in reading order. The prompt has its prefix, if any."""
 
+    prompt_text = goal_text = ""  # as a Sample shows them
+    spaces_given = 0  # spaces that the prompt's text ends in, but that the model is left to write
+
     def __init__(
-        self, model: Network, tokenizer: Tokenizer, prompt: list[int], goal: list[int], decoding: Decoding
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        goal: list[int],
+        decoding: Decoding,
     ) -> None:
-        check_request(model, decoding.sampling_mode, bool(goal))
-        if decoding.draft_tokens and (decodes_itself(model) or not hasattr(model, "draft")):
-            raise UserError(
-                "draft_tokens needs a model with a `draft` method, such as nextlat or mtp; drop it"
-            )
-        self.model, self.tokenizer, self.decoding, self.reverse = model, tokenizer, decoding, decoding.reverse
-        config, eos = model.config, model.config.eos_id
-        self.prompt, self.goal, self.limit = prompt, goal, decoding.max_new_tokens
-        least, needs_length = decoding.min_new_tokens, decodes_itself(model) or not model.learns_to_stop()
-        if decoding.length:
-            self.limit = decoding.length[-1]
-        elif needs_length and (length := self._answer_length()) is not None:
-            self.limit = min(self.limit, max(0, length - len(goal)))
-            least = self.limit if decodes_itself(model) else least
+        check_request(model, decoding, bool(goal))
+        self.model: Any = model  # it may have any of the optional methods
+        self.tokenizer, self.decoding, self.reverse = tokenizer, decoding, decoding.reverse
+        self.prompt, self.goal, self.eos = prompt, goal, model.config.eos_id
         self.stops = [decoding.stop] if decoding.stop else []  # texts that end a sample
-        self.spaces_given = 0  # spaces that the prompt's text ends in, but that the model is left to write
-
-        # What each encoder reads before the text. A goal ends a document, if training had documents.
-        self.opening, self.closing = tokenizer.prompt_prefix, [eos] if tokenizer.goal_suffix else []
-        if decoding.open_goal and goal:
-            self.closing = []
-        sides, T, pinned = (
-            [prompt + model.after_prompt(prompt), self.closing + goal[::-1]],
-            config.context_size,
-            0,
-        )
-        self.too_long = False
-        if tokenizer.fim_id is not None and config.gpt_mode == "fim":
-            if decoding.open_goal and goal and tokenizer.has_documents:
-                raise UserError(
-                    "a gpt_mode=fim model learned only goals that end a text; use a BST for others"
-                )
-            goal, room = first_document(goal, eos), max(0, 3 * T // 4 - 2)  # the text keeps a quarter
-            self.opening, self.too_long = [eos, *goal[:room], tokenizer.fim_id], len(goal) > room
-            sides, pinned = [self.opening + last_document(prompt, eos), []], min(len(self.opening), T - 1)
-        self.too_long |= len(sides[0]) > model.encoder_context() or len(sides[1]) > model.encoder_context(
-            reverse=True
-        )
-
-        near, far = sides[::-1] if self.reverse else sides
-        near_size, far_size = model.encoder_context(self.reverse), model.encoder_context(not self.reverse)
-        exact = Window(near_size, 1, model.document_boundary(self.reverse), pinned, nothing=eos)
-        far_exact = Window(far_size, 1, model.document_boundary(not self.reverse), nothing=eos)
-        if not near and exact.boundary < 0:  # an imported model needs some token to start from
-            near = [max(eos, 0)]
-        self.near = exact.of(near) if near else []
-        self.far = far_exact.of(far) if reads_both_ways(model) else []
-        stride = decoding.window_stride or (long_stride(config) if decoding.searches else 1)
-        self.window, self.far_window = replace(exact, stride=stride), replace(far_exact, stride=stride)
-
+        self._lay_out()
         # Whether there is text to write toward. Two whole sentences often join best with nothing between them,
         # which is never what was asked for.
-        self.fills_in = self.far[-1] != eos if self.far else bool(goal)
-        self.least = max(least, decoding.length[0] if decoding.length else int(self.fills_in))
+        self.fills_in = self.far[-1] != self.eos if self.far else bool(first_document(goal, self.eos))
+        self.least, self.limit = self._lengths()
 
-    def _answer_length(self) -> int | None:
-        """How many tokens follow the prompt, if the data says."""
-        if self.tokenizer.rows_fill_context and not self.model.config.stargraph_min_path_length:
-            return self.model.config.block_size - 1 - len(self.prompt)
-        return self.model.config.answer_length or None
+    def _lay_out(self) -> None:
+        """Set what each encoder reads before the text, and the windows through which it does."""
+        model, tokenizer, decoding, eos = self.model, self.tokenizer, self.decoding, self.eos
+        is_open = decoding.open_goal and self.goal
+        self.opening = tokenizer.prompt_prefix
+        self.closing = [eos] if tokenizer.goal_suffix and not is_open else []  # the goal ends a document
+        left, right, pinned, self.too_long = self.prompt, self.closing + self.goal[::-1], 0, False
+        if tokenizer.fim_id is not None and model.config.gpt_mode == "fim":  # EOS goal <|fim|> text
+            if is_open and tokenizer.has_documents:
+                raise UserError("a fim GPT learned only goals that end a text; use a BST for others")
+            goal, T = first_document(self.goal, eos), model.config.context_size
+            room = max(0, 3 * T // 4 - 2)  # the text keeps a quarter
+            self.opening, self.too_long = [eos, *goal[:room], tokenizer.fim_id], len(goal) > room
+            left, right = self.opening + last_document(self.prompt, eos), []
+            pinned = min(len(self.opening), T - 1)
+        self.added = list(model.after_prompt(list(left)))
+        if self.added and self.reverse:
+            raise UserError("this model adds tokens after a prompt, so it writes only rightward; use AR")
+        left = left + self.added
+        self.too_long |= len(left) > model.encoder_context() or len(right) > model.encoder_context(True)
+
+        def window(reverse: bool, pinned: int = 0) -> Window:
+            return Window(model.encoder_context(reverse), 1, model.document_boundary(reverse), pinned, eos)
+
+        near, far = (right, left) if self.reverse else (left, right)
+        near_window, far_window = window(self.reverse, pinned), window(not self.reverse)
+        if not near and near_window.boundary < 0:  # an imported model needs some token to start from
+            near = [max(eos, 0)]
+        self.near = near_window.of(near) if near else []
+        self.far = far_window.of(far) if reads_both_ways(model) else []
+        stride = decoding.window_stride or (long_stride(model.config) if decoding.searches else 1)
+        self.window, self.far_window = replace(near_window, stride=stride), replace(far_window, stride=stride)
+
+    def _lengths(self) -> tuple[int, int]:
+        """The fewest and the most tokens to write. A model that cannot stop is held to the data's length."""
+        config, decoding = self.model.config, self.decoding
+        if decoding.length:
+            return max(decoding.min_new_tokens, decoding.length[0]), decoding.length[-1]
+        least, limit, answer = decoding.min_new_tokens, decoding.max_new_tokens, config.answer_length or None
+        if self.tokenizer.rows_fill_context and not config.stargraph_min_path_length:
+            answer = config.block_size - 1 - len(self.prompt)
+        if answer is not None and (decodes_itself(self.model) or not self.model.learns_to_stop()):
+            limit = min(limit, max(0, answer - len(self.goal)))
+            least = limit if decodes_itself(self.model) else least
+        return max(least, int(self.fills_in)), limit
 
     @functools.cached_property
     def first_number(self) -> int:
@@ -140,7 +144,7 @@ class WritingTask:
     def end_ids(self) -> list[int]:
         """The EOS that the model was trained with, which may not be the tokenizer's, and its other end tokens."""
         others = [token for token in self.tokenizer.end_ids if token != self.tokenizer.eos_id]
-        return [token for token in (self.model.config.eos_id, *others) if token >= 0]
+        return [token for token in (self.eos, *others) if token >= 0]
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -151,11 +155,15 @@ class WritingTask:
         """(V,) True for the ids that no text holds: the vocabulary's padding and <|fim|>."""
         return torch.arange(self.model.config.vocab_size, device=self.device) >= self.tokenizer.plain_size
 
+    @property
+    def target(self) -> list[int]:
+        """The far text's own document, in the order in which writing on would meet it."""
+        return first_document(self.far[::-1], self.eos)
+
     def continuing(self, written: list[int]) -> "WritingTask":
         """The task of going on after these tokens, with nothing to write toward."""
         task = copy.copy(self)
-        task.near, task.far, task.fills_in = self.near + written, [self.model.config.eos_id], False
-        vars(task).pop("far_states", None)  # those of this task's goal
+        task.near, task.far, task.fills_in = self.near + written, [self.eos], False
         return task
 
     def overflows(self, written: int) -> bool:
@@ -165,52 +173,37 @@ class WritingTask:
     def reader(self, rows: int, new_tokens: int) -> CachedReader:
         return CachedReader(self.model, self.reverse, self.window, rows, len(self.near) + new_tokens + 1)
 
-    def encode_far(self, tokens: list[int]) -> Tensor:
-        """(len(tokens), C) states of the encoder that is not writing."""
-        return self.model.encode(torch.tensor([tokens], device=self.device), not self.reverse)[0]
-
-    @functools.cached_property
-    def far_states(self) -> Tensor | None:
-        return self.encode_far(self.far) if self.far else None
-
     def gap(self, written: list[int], count: int | None = None) -> int:
         """The j - i to tell the head after the first `count` written tokens, or 0 to tell it nothing."""
         count = len(written) if count is None else count
-        last = written[count - 1] if count else self.near[-1] if self.near else self.model.config.eos_id
-        if not (self.decoding.length and self.fills_in) or last == self.model.config.eos_id:
+        last = written[count - 1] if count else self.near[-1] if self.near else self.eos
+        if not (self.decoding.length and self.fills_in) or last == self.eos:
             return 0  # training tells no gap beside an empty side
         may_end_freely = self.least <= count < self.limit - STEERED_TOKENS
         return 0 if may_end_freely else max(0, self.limit - count + 1)
 
     def log_probs(
-        self, near: Tensor, far: Tensor | None = None, other_head: bool = False, gaps: Sequence[int] = ()
+        self, near: Tensor, far: Tensor | None, other_head: bool = False, gaps: Sequence[int] = ()
     ) -> Tensor:
         """(..., V) for the token beside `near` or, with `other_head`, the one beside `far`."""
-        if far is None and self.far_states is not None:
-            far = self.far_states[-1]
-        if self.reverse:
-            assert far is not None
-            near, far = far, near
-        if far is not None and any(gaps) and takes_length(self.model):
-            near, far = self.model.tell_gap(near, far, torch.tensor(gaps, device=self.device))  # type: ignore[attr-defined]
-        return self.model.predict(near, far, self.reverse != other_head).float().log_softmax(dim=-1)
+        states = (far, near) if self.reverse else (near, far)
+        if any(gaps) and takes_length(self.model):
+            states = self.model.tell_gap(*states, torch.tensor(gaps, device=self.device))
+        return self.model.predict(*states, self.reverse != other_head).float().log_softmax(dim=-1)
 
-    def allowed(self, log_probs: Tensor, lengths: list[int], tasks: Sequence["WritingTask"] = ()) -> Tensor:
-        """(B, V) with -inf for what texts of these lengths may not write next. Each may have its own task."""
+    def allowed(self, log_probs: Tensor, may_end: Sequence[bool]) -> Tensor:
+        """(B, V) with -inf for the ids that no text holds, and for the end tokens in the rows that may not end."""
         log_probs = log_probs.masked_fill(self.banned, -torch.inf)
-        short = [row for row, length in enumerate(lengths) if length < (tasks[row] if tasks else self).least]
+        short = [row for row, may in enumerate(may_end) if not may]
         for token in self.end_ids if short else []:
             log_probs[short, token] = -torch.inf
         return log_probs
 
-    def counted(self, written: list[int]) -> int:
-        """The length to hold against `least`. Unless a length was asked for, spaces alone do not make a fill-in."""
+    def may_end(self, written: list[int]) -> bool:
+        """Unless a length was asked for, spaces alone do not make a fill-in."""
         needs_words = self.fills_in and not self.decoding.length
-        return (
-            0
-            if needs_words and all(self.tokenizer.token_bytes(t).isspace() for t in written)
-            else len(written)
-        )
+        is_blank = needs_words and all(self.tokenizer.token_bytes(token).isspace() for token in written)
+        return (0 if is_blank else len(written)) >= self.least
 
     def ending(self, written: list[int]) -> Ending:
         if written and written[-1] in self.end_ids:
@@ -236,3 +229,55 @@ def first_document(tokens: list[int], eos: int) -> list[int]:
 
 def last_document(tokens: list[int], eos: int) -> list[int]:
     return first_document(tokens[::-1], eos)[::-1]
+
+
+def far_states(tasks: Sequence[WritingTask]) -> Tensor | None:
+    """(B, C) states of the texts that these tasks write toward; None if the model has one encoder."""
+    if not tasks[0].far:
+        return None
+    passages = [Passage(task.far_window, task.far, 1) for task in tasks]
+    return torch.cat(read_passages(tasks[0].model, not tasks[0].reverse, passages))
+
+
+# ---- The probability of texts that are given
+
+
+class Likelihood(NamedTuple):
+    log_probs: Tensor  # (N,) of each token, given those written before it
+    is_greedy: Tensor  # (N,) whether it was the likeliest one
+
+
+def likelihoods(
+    tasks: Sequence[WritingTask], texts: Sequence[list[int]], advance: Callable[[int], object] = int
+) -> list[Likelihood]:
+    """Of each text, in the order of writing, as its task's continuation. The tasks share a model and a mode."""
+    for task in tasks:
+        check.require_decodable(task.model)
+        if task.goal and not takes_goal(task.model):
+            raise UserError(
+                "this model's probabilities take no goal, as only its generate_batch does; drop it"
+            )
+    found: dict[int, Likelihood] = {}
+    order = sorted(range(len(tasks)), key=lambda n: (len(tasks[n].near) + len(texts[n]), tasks[n].near))
+    for first in range(0, len(order), SCORED_TEXTS):
+        chosen = order[first : first + SCORED_TEXTS]
+        found.update(zip(chosen, _score_batch([(tasks[n], texts[n]) for n in chosen]), strict=True))
+        advance(len(chosen))
+    return [found[n] for n in range(len(tasks))]
+
+
+def _score_batch(pairs: list[tuple[WritingTask, list[int]]]) -> list[Likelihood]:
+    first, lengths = pairs[0][0], [len(text) for _, text in pairs]
+    passages = [Passage(task.window, task.near + text[:-1], len(text)) for task, text in pairs]
+    near = torch.cat(read_passages(first.model, first.reverse, passages))
+    if (far := far_states([task for task, _ in pairs])) is not None:
+        far = far.repeat_interleave(torch.tensor(lengths, device=first.device), dim=0)
+    targets = torch.tensor([token for _, text in pairs for token in text], device=first.device)
+    gaps = [task.gap(text, n) for task, text in pairs for n in range(len(text))]
+    log_probs, is_greedy = torch.zeros(len(targets)), torch.zeros(len(targets), dtype=torch.bool)
+    for start in range(0, len(targets), SCORED_LOGITS):
+        rows = slice(start, start + SCORED_LOGITS)
+        every = first.log_probs(near[rows], None if far is None else far[rows], gaps=gaps[rows])
+        log_probs[rows] = every.gather(1, targets[rows, None])[:, 0]
+        is_greedy[rows] = every.argmax(dim=1) == targets[rows]
+    return list(map(Likelihood, log_probs.split(lengths), is_greedy.split(lengths)))

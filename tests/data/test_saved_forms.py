@@ -13,7 +13,7 @@ from data_helpers import json_lines, load, marked_rows, own_cache, refusal, rows
 from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.ingest import raw_file, tables, text_files
-from nanobst.sampling import prompt_files
+from nanobst.sampling import prompts
 
 pyarrow = pytest.importorskip("pyarrow", reason="needs the parquet extra")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -324,7 +324,7 @@ def test_a_table_of_very_many_columns_is_read(tmp_path):
 
 
 def test_a_file_of_prompts_is_limited_as_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 10_000)
     write(path := tmp_path / "prompts.txt.gz", gzip.compress(b"a prompt\n" * 2000))
     with pytest.raises(UserError, match="too large for prompts"):
-        prompt_files.read_prompts(path, "", False, "", Config())
+        prompts.read_prompts(path, "", False, "", Config())

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 import evaluate
 import nanobst
 from nanobst.errors import UserError
-from nanobst.evaluation import linear_probe, probes, referee
+from nanobst.evaluation import probes, referee
 from nanobst.world import World, rendezvous
 
 COPY_TASK = """
@@ -160,8 +160,8 @@ def on_each_rank(argv):
     settings = evaluate.Settings(**evaluate.read_overrides(evaluate.Settings, argv))
     torch.distributed.init_process_group("gloo", **rendezvous())
     world = World.of_process_group(torch.device("cpu"))
-    model, tokenizer, split, _ = evaluate.open_subject(
-        evaluate.open_source(settings.checkpoint), "", settings, world.device
+    model, tokenizer, split, _ = evaluate.load_with_data(
+        evaluate.open_source(settings.checkpoint), "", "", settings, world.device
     )
     for module in [*model.blocks(), model]:
         fully_shard(module)
@@ -179,11 +179,11 @@ def on_each_rank(argv):
 def test_a_probe_finds_what_is_there_and_nothing_else():
     generator = torch.Generator().manual_seed(0)
     states = torch.randn(1500, 8, generator=generator)
-    parts, noise = torch.tensor(linear_probe.PARTS).repeat(150), torch.rand(1500, generator=generator)
-    found = linear_probe.fit_and_test(5 + 0.01 * states, 10 * states[:, :3].argmax(dim=1), parts, 0)
+    parts, noise = torch.tensor(probes.PARTS).repeat(150), torch.rand(1500, generator=generator)
+    found = probes.fit_and_test(5 + 0.01 * states, 10 * states[:, :3].argmax(dim=1), parts, 0)
     assert found.accuracy > 0.95 and found.majority < 0.45 and found.tested == 300
-    blind = linear_probe.fit_and_test(states, (noise < 0.7).long(), parts, 0)
-    assert blind.majority == pytest.approx((noise < 0.7)[parts == linear_probe.TESTING].float().mean().item())
+    blind = probes.fit_and_test(states, (noise < 0.7).long(), parts, 0)
+    assert blind.majority == pytest.approx((noise < 0.7)[parts == probes.TESTING].float().mean().item())
     assert blind.accuracy == pytest.approx(blind.majority, abs=0.05)
 
 
@@ -206,10 +206,9 @@ def test_probes_of_a_cycle_see_ahead_within_a_document(here, capsys):
 def test_a_probe_of_prompts_reads_their_last_token_alone(here):
     rows, flag = rows_file(here / "rows.jsonl", 30), saved(here / "m.pt", *toy("abcd="))
     options = probes.Options(dataset="rows.jsonl")
-    subject = evaluate.open_subject(
-        evaluate.open_source(flag.partition("=")[2]), "", options, torch.device("cpu")
-    )
-    states, targets, _ = linear_probe.collect(subject, 2, [1, 3], True, 100)
+    checkpoint = evaluate.open_source(flag.partition("=")[2])
+    network, _, split, _ = evaluate.load_with_data(checkpoint, "", "", options, torch.device("cpu"))
+    states, targets, _ = probes.collect(network, split, 2, [1, 3], True, 100)
     model = nanobst.load("m.pt", "cpu")
     for row in rows:
         state = model.belief_states(row["prompt"]).forward[-1]

@@ -15,8 +15,8 @@ import evaluate_fill_in
 import train
 from nanobst import user_files
 from nanobst.checkpoint.run_folder import newest_checkpoint
-from nanobst.data import checking
-from nanobst.data.apart import prompts_of
+from nanobst.data import answers
+from nanobst.data.holdout import prompts_of
 from nanobst.errors import UserError
 from nanobst.tasks import task_file, task_rows
 from nanobst.training.startup import with_data
@@ -190,7 +190,7 @@ def test_a_slow_check_is_named_and_does_not_hold_up_the_start(tmp_path, monkeypa
     path = write(tmp_path / "slow.py", source)
     calls = user_files.load(path, "dataset").calls
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: 0.25 * len(calls))})
-    for module in task_file, checking:
+    for module in task_file, answers:
         monkeypatch.setattr(module, "time", clock)
     load(path)
     assert len(calls) == 20 and capsys.readouterr().err.count("takes 0.25 s an answer") == 1

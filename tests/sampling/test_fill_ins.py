@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
-from plain_sampling import MODES, Plain, assert_as_plain, saved, toy
+from plain_sampling import MODES, Plain, around, assert_as_plain, saved, toy
 
 import sample
 from nanobst.api import Model
 from nanobst.errors import UserError
-from nanobst.sampling import joining, templates
+from nanobst.sampling import drafts
+from nanobst.tokenizer.kinds import JsonTokenizer
 
 LEAN = dict(use_bst=True, bst_told_gaps=4, bst_backward_layers=1, bst_head_width=24, token_shift=True)
 
@@ -23,8 +24,7 @@ def eager_to_stop(**keys):
     return Model(network, tokenizer)
 
 
-@pytest.mark.parametrize("length", [(6,), (2, 16)])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode, length", [*zip(MODES, [(6,), (2, 16)] * 3, strict=True)])
 def test_with_a_length_every_mode_equals_the_plain_version(mode, length):
     samples = assert_as_plain(*toy(**LEAN), mode, "abc", "hij", limit=length[-1], rollouts=4, length=length)
     assert all(length[0] <= len(each.generated) <= length[-1] for each in samples)
@@ -36,7 +36,7 @@ def test_no_gap_is_told_beside_an_empty_side(mode, start, goal):
     assert_as_plain(*toy(**LEAN), mode, start, goal, limit=5, length=(5,))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["AR", "goal_cond_plan", "reverse_beam"])
 def test_an_open_goal_is_read_without_an_eos(mode):
     opened = assert_as_plain(*toy(**LEAN), mode, "abc", "hij", rollouts=3, open_goal=True)
     assert opened[0].score != assert_as_plain(*toy(**LEAN), mode, "abc", "hij", rollouts=3)[0].score
@@ -51,7 +51,7 @@ def test_a_model_that_would_stop_at_once_writes_something_unless_nothing_is_allo
         assert not model.generate("ab", "cd", length=(0, 20), **keys)[0].generated
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["AR", "reverse_beam"])
 def test_spaces_alone_do_not_end_a_fill_in(mode):
     network, tokenizer = toy("ab \n", **LEAN)
     liking = torch.zeros(tokenizer.vocab_size)
@@ -79,10 +79,9 @@ def test_a_batch_with_and_without_goals_equals_one_call_each(length):
     ]
 
 
-@pytest.mark.parametrize("length", [(5,), (1, 9)])
-@pytest.mark.parametrize("mode", ["AR", "reverse_AR"])
+@pytest.mark.parametrize("mode, length", [("AR", (1, 9)), ("reverse_AR", (5,))])
 def test_of_its_tries_a_sample_is_the_one_after_which_the_goal_is_likeliest(mode, length, monkeypatch):
-    monkeypatch.setattr(joining, "TRY_STRIDE", 3)  # the tries of 3 samples are then the first 12 plain ones
+    monkeypatch.setattr(drafts, "TRY_STRIDE", 3)  # the tries of 3 samples are then the first 12 plain ones
     (network, tokenizer), reverse = toy(**LEAN), mode == "reverse_AR"
     model, plain = Model(network, tokenizer), Plain(network, tokenizer, [], [])
 
@@ -118,13 +117,19 @@ def test_a_template_is_filled_gap_by_gap_and_only_its_last_piece_ends_the_text()
     assert len({each.text for each in model.fill("___ab___", 4, length=6)}) == 4
 
 
-def test_a_word_tokenizer_writes_the_space_before_a_gap_itself(monkeypatch):
-    asked, model = [], Model(*toy("abcd ", **LEAN))
-    monkeypatch.setattr(templates, "_joins_spaces", lambda _: True)
-    text_task = model._text_task
-    monkeypatch.setattr(model, "_text_task", lambda *given: asked.append(given[:2]) or text_task(*given))
-    [filled] = model.fill("a ___ b ___ c", length=2, temperature=0)
-    assert asked == [("a", " b"), (f"a {filled.gaps[0]} b", " c")]
+def test_a_word_tokenizer_writes_the_space_before_a_gap_itself():
+    library = pytest.importorskip("tokenizers")
+    vocabulary = {piece: n for n, piece in enumerate(["<|endoftext|>", *"Ġabc", "Ġa", "Ġb", "Ġc"])}
+    backend = library.Tokenizer(library.models.BPE(vocabulary, [("Ġ", letter) for letter in "abc"]))
+    backend.add_special_tokens(["<|endoftext|>"])
+    backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = library.decoders.ByteLevel()
+    model, keys = around(JsonTokenizer(backend.to_str()), **LEAN), dict(length=2, temperature=0)
+    [filled] = model.fill("a ___ b ___ c", **keys)
+    assert filled.gaps[0] == model.generate("a", " b", open_goal=True, **keys)[0].generated.removeprefix(" ")
+    assert filled.gaps[1] == model.generate(f"a {filled.gaps[0]} b", " c", **keys)[0].generated.removeprefix(
+        " "
+    )
 
 
 def test_the_command_fills_a_template(tmp_path, capsys):

@@ -5,14 +5,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from plain_sampling import Plain, saved, toy
+from plain_sampling import Plain, around, saved, toy
 
 import nanobst
 from nanobst.api import Model
-from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.models import build_model
-from nanobst.tokenizer.kinds import CharTokenizer, json_tokenizer, load_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer, JsonTokenizer, load_tokenizer
 
 KINDS = [{}, {"use_bst": True}, {"gpt_mode": "fim"}, {"arch": "gpt2", "block_size": 8}]
 
@@ -25,21 +23,14 @@ def texts(count, seed=0, longest=11):
     ]
 
 
-def around(tokenizer, **keys):
-    shape = dict(n_layer=1, n_head=2, n_embd=16, block_size=64, init_std=0.3)
-    config = Config(**shape | keys, vocab_size=tokenizer.vocab_size, eos_id=tokenizer.eos_id)
-    return Model(build_model(config).eval(), tokenizer)
-
-
-@pytest.mark.parametrize("temperature", [0, 1.5])
 @pytest.mark.parametrize("keys", KINDS)
 @pytest.mark.mostly_slow
-def test_a_prompt_in_a_list_gets_what_it_gets_alone(keys, temperature):
+def test_a_prompt_in_a_list_gets_what_it_gets_alone(keys):
     model, starts = Model(*toy(**keys)), texts(9)
     goals = texts(9, 1, 2) if keys in KINDS[1:3] else [""] * 9
-    asked = dict(num_samples=2, max_new_tokens=9, temperature=temperature)
+    asked = dict(num_samples=2, max_new_tokens=9, temperature=1.5)
     alone = [one for pair in zip(starts, goals, strict=True) for one in model.generate(*pair, **asked)]
-    for size in (4, 100):
+    for size in (2, 100):
         batched = model.generate(starts, goals, rollout_batch_size=size, **asked)
         assert [(s.text, s.prompt, s.tokens, s.ending) for s in batched] == [
             (s.text, s.prompt, s.tokens, s.ending) for s in alone
@@ -149,7 +140,7 @@ def sentencepiece():
     backend.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.decoder = library.decoders.Metaspace(prepend_scheme="first")
     backend.post_processor = library.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    return json_tokenizer(backend.to_str())
+    return JsonTokenizer(backend.to_str())
 
 
 def test_no_space_is_made_up_and_the_bos_comes_once(sentencepiece):

@@ -13,7 +13,8 @@ import nanobst
 import sample
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.sampling.prompt_files import Prompt, read_prompts
+from nanobst.sampling import generation
+from nanobst.sampling.prompts import Prompt, read_prompts
 
 ASKED = dict(max_new_tokens=5, temperature=0)
 CHAT = [
@@ -103,10 +104,8 @@ def test_a_chat_is_asked_with_its_tools_as_training_writes_it(tmp_path, capsys, 
     )
     assert '"name": "f"}}]\nuser' in tokenizer.decode(with_tools)
 
-    asked, events = [], nanobst.api._events
-    monkeypatch.setattr(
-        nanobst.api, "_events", lambda *a: asked.extend(t.prompt for t, _, _ in a[0]) or events(*a)
-    )
+    asked, stream = [], generation.stream
+    monkeypatch.setattr(generation, "stream", lambda *a: asked.extend(t.prompt for t in a[0]) or stream(*a))
     flags = [saved(tmp_path / "m.pt", network, tokenizer), "--device=cpu", "--max_new_tokens=1", "--chat"]
     sample.main([*flags, f"--prompts={path}"])
     sample.main([*flags, "--start=a", f"--tools={json.dumps(tools)}"])

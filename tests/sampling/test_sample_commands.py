@@ -16,7 +16,6 @@ import sample
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import UserError
-from nanobst.evaluation.fill_in import held_out_gaps
 from nanobst.models import build_model
 from nanobst.sampling import generation, prompts
 
@@ -187,7 +186,9 @@ SIZES += ["--max_new_tokens=6", "--rollout_count=3", "--device=cpu"]
 def test_gaps_end_held_out_documents_whatever_the_block_size(stories):
     config, documents = stories
     datasets = [load_dataset(replace(config, block_size=size)) for size in (8, 24)]
-    short, long = (held_out_gaps(data.val, data.tokenizer, (4, 5, 3), 10) for data in datasets)
+    short, long = (
+        evaluate_fill_in.held_out_gaps(data.val, data.tokenizer, (4, 5, 3), 10) for data in datasets
+    )
     assert short == long and len(short) == 10
     for gap in short:
         text = datasets[0].tokenizer.decode(gap.start + gap.middle + gap.ending)

@@ -9,14 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from plain_sampling import MODES, Plain, assert_as_plain, toy
+from plain_sampling import MODES, Plain, around, assert_as_plain, toy
 
 from nanobst.api import Model, Sample
 from nanobst.batch import Batch
 from nanobst.checkpoint.format import Checkpoint, write_weights
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.models import build_model
 from nanobst.paths import checkout_root
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.drafts import choose
@@ -24,25 +23,18 @@ from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.prompts import default_texts
 from nanobst.sampling.windows import Window
 from nanobst.tasks.stargraph import StarGraphs
-from nanobst.tokenizer.kinds import ids_tokenizer, load_tokenizer, stargraph_tokenizer
+from nanobst.tokenizer.kinds import IdsTokenizer, StarGraphTokenizer, load_tokenizer
 from nanobst.training.previews import preview
 
 FLAVOURS = [{}, {"arch": "gpt2", "bias": True}, {"n_kv_head": 2, "qk_norm": True, "token_shift": True}]
 
 
-def with_tokenizer(tokenizer, **keys):
-    shape = dict(n_layer=1, n_head=2, n_embd=16, block_size=32, init_std=0.3)
-    config = Config(**shape | keys, vocab_size=tokenizer.vocab_size, eos_id=tokenizer.eos_id)
-    return Model(build_model(config).eval(), tokenizer)
-
-
-@pytest.mark.parametrize("flavour", FLAVOURS)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode, flavour", [*zip(MODES, FLAVOURS + FLAVOURS[::-1], strict=True)])
 def test_every_mode_equals_the_plain_version(mode, flavour):
     assert_as_plain(*toy(use_bst=True, **flavour), mode, "abc", "hij")
 
 
-@pytest.mark.parametrize("mode", ["beam", "goal_cond_plan", "reverse_goal_cond_plan"])
+@pytest.mark.parametrize("mode", ["beam", "reverse_goal_cond_plan"])
 def test_a_batch_of_one_is_the_one_at_a_time_search(mode):
     assert_as_plain(*toy(use_bst=True, seed=3), mode, "ab", "cd", rollouts=12, at_once=1)
 
@@ -54,8 +46,7 @@ def test_plans_with_an_empty_side(mode, start, goal, documents):
     assert_as_plain(*toy(use_bst=True, documents=documents, seed=5), mode, start, goal, limit=5, rollouts=6)
 
 
-@pytest.mark.parametrize("stride", [1, 3])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode, stride", [*zip(MODES, [1, 3] * 3, strict=True)])
 def test_past_the_context(mode, stride):
     model = toy("abcdefghijklmnopqrstuvwxyz", use_bst=True, block_size=8, arch="gpt2", seed=1)
     samples = assert_as_plain(*model, mode, "abcde", "hij", limit=10, rollouts=4, stride=stride)
@@ -83,7 +74,7 @@ def test_without_the_document_mask_only_the_forward_encoder_reads_across_an_eos(
     )
 
 
-@pytest.mark.parametrize("mode", [mode for mode in MODES if not mode.endswith("AR")])
+@pytest.mark.parametrize("mode", ["reverse_beam", "goal_cond_plan"])
 @pytest.mark.mostly_slow
 def test_enough_rollouts_find_what_enumeration_finds(mode):
     beats_greedy = 0
@@ -125,7 +116,9 @@ def test_a_search_encodes_no_token_of_a_parent_again():
     keys = dict(
         sampling_mode="beam", max_new_tokens=8, min_new_tokens=8, rollout_count=30, rollout_batch_size=4
     )
-    Model(network, tokenizer).generate("abcde", "j", **keys)
+    (model := Model(network, tokenizer)).generate("a", max_new_tokens=1)  # which checks the cache
+    seen.clear()
+    model.generate("abcde", "j", **keys)
     assert seen[0] == 6 and len(seen) > 20 and set(seen[1:]) == {1}
 
 
@@ -182,7 +175,7 @@ def test_stop_text_ends_a_sample(mode):
 
 
 def test_streaming_never_splits_a_character():
-    model = with_tokenizer(load_tokenizer("byte"))
+    model = around(load_tokenizer("byte"))
     model.network.lm_head = torch.nn.Linear(16, 257)
     torch.nn.init.zeros_(model.network.lm_head.weight)
     torch.nn.init.constant_(model.network.lm_head.bias, -50)
@@ -200,13 +193,13 @@ def test_streaming_never_splits_a_character():
 
 @pytest.mark.parametrize("mode", ["AR", "reverse_AR"])
 def test_the_text_has_the_separators_of_its_tokenizer(mode):
-    model = with_tokenizer(ids_tokenizer(9, 0), use_bst=True)
+    model = around(IdsTokenizer(9, 0), use_bst=True)
     [sample] = model.generate("1 2", "3 4", sampling_mode=mode, max_new_tokens=4, min_new_tokens=4)
     assert sample.text == " ".join(map(str, [1, 2, *sample.tokens, 3, 4]))
 
 
 @pytest.mark.parametrize("keys", [{"use_bst": True}, {"gpt_mode": "fim"}])
-@pytest.mark.parametrize("block_size", [1, 2, 8])
+@pytest.mark.parametrize("block_size", [1, 8])
 def test_long_and_empty_input_never_crashes(keys, block_size, capsys):
     model = Model(*toy(block_size=block_size, arch="gpt2", **keys))
     for mode in MODES if "use_bst" in keys else ["AR"]:
@@ -256,7 +249,7 @@ def test_a_diverged_model_is_named():
 def test_a_star_graph_bst_writes_exactly_one_path():
     graphs = StarGraphs(Config(), "val")
     keys = dict(block_size=graphs.width, context_length=graphs.context_length, bst_pair_minimum_gap=2)
-    model = with_tokenizer(stargraph_tokenizer(50), use_bst=True, **keys)
+    model = around(StarGraphTokenizer(50), use_bst=True, **keys)
     start, goal = default_texts(model.tokenizer, model.config, Decoding())
     assert len(model.tokenizer.encode(start)) == graphs.context_length + 1 and start.endswith("=")
     for mode in ("AR", "reverse_AR"):

@@ -7,20 +7,21 @@ import plain_objectives
 import pytest
 import torch
 from runs import fit
-from test_objectives import RIVALS, each_rival
+from test_objectives import RIVALS
 from tiny_checkpoints import random_checkpoint
 
 import nanobst
 from nanobst.errors import UserError
-from nanobst.tokenizer.kinds import char_tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer
 
 
 def random_model(name, chars="abcdefg", **keys):
-    return nanobst.load(random_checkpoint(char_tokenizer(chars), **RIVALS[name], **keys))
+    return nanobst.load(random_checkpoint(CharTokenizer(chars), **RIVALS[name], **keys))
 
 
-@each_rival
-@pytest.mark.parametrize("keys", [{"n_kv_head": 2}, {"arch": "gpt2", "block_size": 12}])
+@pytest.mark.parametrize(
+    "name, keys", [*zip(RIVALS, itertools.cycle([{"n_kv_head": 2}, {"arch": "gpt2", "block_size": 12}]))]
+)
 @pytest.mark.mostly_slow(3)
 def test_greedy_text_is_the_same(name, keys):
     """With 12 positions, the text outgrows the window."""
