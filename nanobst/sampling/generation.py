@@ -69,7 +69,9 @@ def stream(
     live = live and len(tasks) == 1 and decoding.sampling_mode == "AR"
     each, unit = (decoding.rollout_count, " rollouts") if decoding.searches else (count, " samples")
     hidden, delay = live or not progress, PROGRESS_AFTER_SECONDS
-    with tqdm(total=len(tasks) * each, unit=unit, disable=hidden, delay=delay, leave=False) as bar:
+    with tqdm(
+        total=len(tasks) * each, unit=unit, disable=hidden, delay=delay, leave=False, miniters=0
+    ) as bar:
         drafts, at_once = _numbered(tasks, count, numbers), BATCHES_PER_ROUND * decoding.rollout_batch_size
         if decoding.searches:  # a search fills its batches with its own rollouts, and gives finished drafts
             drafts, at_once = (draft for task in tasks for draft in search(task, count, bar.update)), 1
@@ -83,7 +85,8 @@ def stream(
                         yield task, text[said:]
                         said = len(text)
                     next(steps)
-                bar.clear()  # or the caller's output would run into it
+                if not hidden and bar.format_dict["elapsed"] >= delay:
+                    bar.clear()  # or the caller's output would run into it
                 sample = _sample(draft)
                 yield task, sample.generated[said:]
                 yield task, sample

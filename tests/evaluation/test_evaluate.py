@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 import evaluate
 import nanobst
 from nanobst.errors import UserError
-from nanobst.evaluation import probes, referee
+from nanobst.evaluation import answers, probes, referee
 from nanobst.world import World, rendezvous
 
 COPY_TASK = """
@@ -43,6 +43,7 @@ def rows_file(path, count=11, longest=8):
 @pytest.fixture
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(answers, "COUNTED_ANSWERS", 1)  # counting FLOPs is slow
     return tmp_path
 
 
@@ -147,16 +148,16 @@ def test_ranks_agree_with_one_process(here, monkeypatch):
     path = ":".join(str(folder) for folder in Path(__file__).parents[1:3])
     ranks = start(__file__, *argv, f"--predictions={here / 'ranks.jsonl'}", ranks=2, env={"PYTHONPATH": path})
     alone = score(*argv, "--predictions=out.jsonl")
-    sharded, exact, command = map(json.loads, finish(ranks)[0].splitlines())
+    sharded, exact, costs, command = map(json.loads, finish(ranks)[0].splitlines())
     assert exact == pytest.approx(sum(each["generated"] == each["expected"] for each in predictions()) / 11)
-    assert exact > 0
+    assert exact > 0 and len(costs) == 2 and costs.items() <= alone.items()
     assert command == pytest.approx(alone, abs=1e-5) and predictions("ranks.jsonl") == predictions()
     assert sharded == [list(each.values()) for each in predictions()]
 
 
 def on_each_rank(argv):
     """First as a validation during training does it, with FSDP's shards, and then as evaluate.py."""
-    referee.MOST_ROWS_PER_BATCH = 4
+    referee.MOST_ROWS_PER_BATCH, answers.COUNTED_ANSWERS = 4, 1
     settings = evaluate.Settings(**evaluate.read_overrides(evaluate.Settings, argv))
     torch.distributed.init_process_group("gloo", **rendezvous())
     world = World.of_process_group(torch.device("cpu"))
@@ -168,10 +169,11 @@ def on_each_rank(argv):
     register_fsdp_forward_method(model, "measure")
     asked = model, split, np.arange(split.size), tokenizer, torch.float32, world, "val", lambda: False
     checked = referee.score_rows(*asked)
+    costs = referee.answer_costs(model, split, tokenizer)
     split.check = referee.model_from_weights = None  # an exact match needs no whole copy
     exact = referee.score_rows(*asked)
     if world.rank == 0:
-        print(json.dumps(checked.predictions), exact.metrics["accuracy"], sep="\n")
+        print(json.dumps(checked.predictions), exact.metrics["accuracy"], json.dumps(costs), sep="\n")
     world.leave()
     evaluate.main(argv)
 

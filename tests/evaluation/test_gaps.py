@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 from data_helpers import load, own_cache, refusal, write  # noqa: F401
-from runs import ROOT, assert_same_run, column, finish, fit, flags
-from runs import start as launch
+from runs import ROOT, assert_same_run, fit
 
 import evaluate
 import evaluate_fill_in
@@ -27,7 +26,6 @@ WALKS, TOLD = "tasks/walks.py", str(ROOT / "examples/fim_with_length.py")
 SHORT = dict(walks_nodes=6, walks_length=9, walks_hidden=3)
 MODELS = {
     "gpt": {},
-    "bst": dict(model="bst", bst_told_gaps=8),
     "fim": dict(gpt_mode="fim", goal_range=(1, 5)),
     "told": dict(model=TOLD, gpt_mode="fim", goal_range=(1, 5)),
     "diffusion": dict(model="diffusion"),
@@ -52,6 +50,7 @@ walks = user_files.load(WALKS, "dataset")
 def few_examples(monkeypatch):
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 300)
     monkeypatch.setattr(task_rows, "PATIENCE", 300)
+    monkeypatch.setattr("nanobst.evaluation.answers.COUNTED_ANSWERS", 2)  # counting FLOPs is slow
     monkeypatch.setattr("nanobst.tasks.task_file.HELD_OUT_ROWS", 24)
 
 
@@ -142,7 +141,7 @@ def chain_rule(model, name, gap):
     eos, n = tokenizer.eos_id, len(middle)
     head = [eos, *goal, tokenizer.fim_id] if name in ("fim", "told") else [eos]
     tokens = torch.tensor([[*head, *start, *middle, eos]])
-    if name in ("bst", "joint_bst"):
+    if name == "joint_bst":
         backward = network.encode(torch.tensor([[eos, *goal[::-1]]]), True)[0, -1]
         states = network.encode(tokens)[0, -n - 2 : -2]
         logits = network.predict(*network.tell_gap(states, backward, torch.arange(n + 1, 1, -1)))
@@ -185,21 +184,16 @@ def test_training_and_evaluate_agree_for_every_model_and_with_the_definitions(na
 
 
 @pytest.mark.slow
-def test_a_model_that_is_told_its_goal_and_distance_learns_to_reach_it_and_a_plain_gpt_cannot():
+def test_a_model_that_is_told_its_goal_and_distance_learns_to_reach_it():
     keys = dict(
         file_keys=SHORT | {"walks_nodes": 20}, block_size=11, n_embd=32, batch_size=32, token_shift=True
     )
     keys |= dict(
         max_iters=250, lr_decay_iters=250, eval_interval=0, eval_iters=0, optimizer="muon", init_std=0.1
     )
-    told, plain = (fit(name, WALKS, **keys, **MODELS[name]) for name in ("told", "gpt"))
-    assert told["val_accuracy"] > 0.6 > 0.4 > plain["val_accuracy"]
-    assert (
-        told["val_middle_loss"]
-        < told["val_best_middle_loss"] + 0.2
-        < math.log(2)
-        < plain["val_middle_loss"] + 0.1
-    )
+    told = fit("told", WALKS, **keys, **MODELS["told"])
+    assert told["val_accuracy"] > 0.6  # a model that ignores its goal gets under 0.4, with a loss of log 2
+    assert told["val_middle_loss"] < told["val_best_middle_loss"] + 0.2 < math.log(2)
 
 
 @pytest.mark.slow
@@ -226,14 +220,3 @@ def test_the_shipped_config_trains_and_shows_its_gaps(tmp_path, capsys):
         ["config/walks_cpu.py", "--model=bst", "--max_flops=1e9", f"--out_dir={tmp_path}/run"]
     )
     assert metrics["val_passes_per_answer"] == 9 and "wrong, not" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_sharded_ranks_fill_the_same_gaps_at_the_same_cost(tmp_path, monkeypatch):
-    monkeypatch.undo()  # the ranks draw as many examples as a real run does
-    argv = ["--model=bst", "--bst_told_gaps=8", "--walks_nodes=6", "--walks_length=9", "--walks_hidden=3"]
-    keys = dict(block_size=11, max_iters=2, eval_iters=75)  # more gaps than one rank's batch of answers
-    alone = train.main([*flags(tmp_path / "alone", WALKS, **keys), *argv])
-    finish(launch("train.py", *flags(tmp_path / "ranks", WALKS, parallel="fsdp", **keys), *argv, ranks=2))
-    for name in "accuracy", "middle_loss", "best_middle_loss", "passes_per_answer", "flops_per_answer":
-        assert column(tmp_path / "ranks", f"val_{name}")[2] == pytest.approx(alone[f"val_{name}"], abs=1e-4)

@@ -43,6 +43,11 @@ READS_AHEAD_AFTER_A_D = """
 """
 
 
+@pytest.fixture(autouse=True)
+def one_counted_answer(monkeypatch):
+    monkeypatch.setattr("nanobst.evaluation.answers.COUNTED_ANSWERS", 1)  # counting FLOPs is slow
+
+
 class Questions(Split):
     """Prompts and answers as ids, each answer ending in an EOS."""
 

@@ -18,7 +18,7 @@ from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.data import answers
 from nanobst.data.holdout import prompts_of
 from nanobst.errors import UserError
-from nanobst.tasks import task_file, task_rows
+from nanobst.tasks import task_rows
 from nanobst.training.startup import with_data
 
 COPY = """
@@ -40,6 +40,7 @@ def example(rng, keys):
 def tasks(tmp_path, monkeypatch):
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 300)
     monkeypatch.setattr(task_rows, "PATIENCE", 300)
+    monkeypatch.setattr("nanobst.evaluation.answers.COUNTED_ANSWERS", 1)  # counting FLOPs is slow
     for name, letters in ("short.py", 3), ("long.py", 6), ("other.py", 5):
         write(tmp_path / name, COPY.format(letters))
 
@@ -109,7 +110,7 @@ def test_resuming_and_scoring_keep_each_splits_keys_and_say_them(tmp_path, capsy
         (["--dataset=long.py"], "test", 6),
         (["--test_dataset=long.py", "--test_keys=letters=2"], "test", 2),
     ]:
-        report = score(*argv, "--predictions=out.jsonl")
+        report = score(*argv, "--predictions=out.jsonl", "--max_rows=2")
         assert (report["split"], report["task_keys"]) == (split, {"letters": count, "alphabet": "abcde"})
         assert {len(json.loads(line)["expected"]) for line in (tmp_path / "out.jsonl").open()} == {count}
     assert score("--dataset=short.py")["loss"] == pytest.approx(final["val_loss"], abs=1e-5)
@@ -185,15 +186,14 @@ def test_a_check_may_not_be_async_and_may_be_a_match(tmp_path):
         assert [check(0, answer) for answer in ("abc", "x", "")] == [True, False, False]
 
 
-def test_a_slow_check_is_named_and_does_not_hold_up_the_start(tmp_path, monkeypatch, capsys):
+def test_a_slow_check_does_not_hold_up_the_start(tmp_path, monkeypatch):
     source = "calls = []\ndef check(p, a):\n    calls.append(a)\n    return True\n" + COPY.format(3)
     path = write(tmp_path / "slow.py", source)
     calls = user_files.load(path, "dataset").calls
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: 0.25 * len(calls))})
-    for module in task_file, answers:
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(answers, "time", clock)
     load(path)
-    assert len(calls) == 20 and capsys.readouterr().err.count("takes 0.25 s an answer") == 1
+    assert len(calls) == 20
 
 
 def test_changed_data_is_never_scored_as_held_out(tmp_path, capsys):

@@ -65,7 +65,8 @@ def test_a_request_holds_the_added_tokens(tmp_path):
 
 @pytest.mark.parametrize("name", ["pause", "latent_thoughts"])
 @pytest.mark.mostly_slow
-def test_the_referee_scores_the_longer_prompts_as_the_sampler_reads_them(tmp_path, name):
+def test_the_referee_scores_the_longer_prompts_as_the_sampler_reads_them(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("nanobst.evaluation.answers.COUNTED_ANSWERS", 1)  # counting FLOPs is slow
     path, rows = str(ROOT / f"examples/{name}.py"), tmp_path / "rows.jsonl"
     rows.write_text("".join(f'{{"prompt": "{n}=", "completion": "{n % 10}"}}\n' for n in range(200)))
     keys = dict(val_dataset=str(tmp_path / "val.jsonl"), eval_iters=0, eval_interval=0, batch_size=16)
