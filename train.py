@@ -41,7 +41,7 @@ from nanobst.checkpoint.saving import Saver
 from nanobst.data.datasets import Dataset
 from nanobst.data.feed import training_steps
 from nanobst.errors import run_script, say, warn
-from nanobst.evaluation.scoring import Stopped
+from nanobst.evaluation.referee import Stopped
 from nanobst.keys import Setting
 from nanobst.language_model import LanguageModel
 from nanobst.nn import layers

@@ -15,7 +15,6 @@ from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.language_model import LanguageModel
 
-Network = LanguageModel
 TOKENS_PER_PASS = 4096  # bounds the activations when many texts are encoded
 
 

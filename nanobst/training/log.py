@@ -18,7 +18,7 @@ from nanobst.checkpoint.metrics_file import MetricsFile
 from nanobst.config import Config
 from nanobst.data.datasets import Dataset
 from nanobst.errors import first_line, say, warn
-from nanobst.evaluation.scoring import spread_rows
+from nanobst.evaluation.referee import spread_rows
 from nanobst.training import recording
 from nanobst.training.progress import Progress
 from nanobst.world import World

@@ -7,17 +7,19 @@ from nanobst.batch import Batch
 from nanobst.data.splits import Split
 from nanobst.errors import UserError
 from nanobst.evaluation.answers import predict
-from nanobst.evaluation.scoring import spread_rows
+from nanobst.evaluation.referee import spread_rows
+from nanobst.language_model import LanguageModel
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import generate
-from nanobst.sampling.windows import Network
 from nanobst.sampling.writing_task import WritingTask, first_document, last_document, reads_both_ways
 from nanobst.tokenizer.kinds import Tokenizer
 
 ROWS, CONTEXT_TOKENS, NEW_TOKENS, ROLLOUTS = 3, 16, 64, 16
 
 
-def preview_split(model: Network, tokenizer: Tokenizer, split: Split, mode: Any, seed: int) -> list[str]:
+def preview_split(
+    model: LanguageModel, tokenizer: Tokenizer, split: Split, mode: Any, seed: int
+) -> list[str]:
     """A line for each of a few rows spread over the split. What the model wrote is shown in brackets."""
     indices = spread_rows(split, ROWS + 1)[:ROWS]
     try:
@@ -30,7 +32,7 @@ def preview_split(model: Network, tokenizer: Tokenizer, split: Split, mode: Any,
         return [f"no samples: {error}"]
 
 
-def preview(model: Network, tokenizer: Tokenizer, batch: Batch, mode: Any, seed: int) -> list[str]:
+def preview(model: LanguageModel, tokenizer: Tokenizer, batch: Batch, mode: Any, seed: int) -> list[str]:
     """Running text, from prompts and goals cut out of these rows. Touches no global random state."""
     lines = []
     for row, tokens in enumerate(batch.tokens[:ROWS].tolist()):
@@ -40,7 +42,7 @@ def preview(model: Network, tokenizer: Tokenizer, batch: Batch, mode: Any, seed:
 
 
 def _write(
-    model: Network, tokenizer: Tokenizer, tokens: list[int], first: int, mode: Any, seed: int, row: int
+    model: LanguageModel, tokenizer: Tokenizer, tokens: list[int], first: int, mode: Any, seed: int, row: int
 ) -> str:
     """`first` is the first token that the loss covers."""
     config, eos = model.config, model.config.eos_id

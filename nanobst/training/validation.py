@@ -13,7 +13,8 @@ from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.saving import gather
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
-from nanobst.evaluation.scoring import evaluate, spread_rows
+from nanobst.evaluation import referee
+from nanobst.evaluation.referee import evaluate, spread_rows
 from nanobst.models import model_from_weights
 from nanobst.world import World
 
@@ -43,9 +44,7 @@ def answer_costs(model: Any, dataset: Dataset, name: str) -> dict[str, float]:
     split = getattr(dataset, name)
     if not split.has_answers:
         return {}
-    from nanobst.evaluation import costs  # only this needs the sampler
-
-    return {f"{name}_{cost}": x for cost, x in costs.answer_costs(model, split, dataset.tokenizer).items()}
+    return {f"{name}_{cost}": x for cost, x in referee.answer_costs(model, split, dataset.tokenizer).items()}
 
 
 def score_test_with_best(

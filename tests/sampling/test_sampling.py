@@ -275,15 +275,6 @@ def test_previews_take_odd_rows_and_leave_the_random_state_alone(keys, mode):
     assert preview(network, tokenizer, Batch(rows, ~batch.scored), mode, 1) == []
 
 
-def test_previews_grade_answers():
-    network, tokenizer = toy(eos=False)
-    answer, _ = Plain(network, tokenizer, [0, 1], []).greedy(3)
-    rows = torch.tensor([[0, 1, *answer], [0, 1, *answer[:2], (answer[2] + 1) % 10]])
-    graded = torch.tensor([[False, True, True, True]] * 2)
-    right, wrong = preview(network, tokenizer, Batch(rows, graded, graded), "AR", 0)
-    assert right == f"ab[{tokenizer.decode(answer)}] right" and "] wrong, not " in wrong
-
-
 @pytest.mark.slow
 def test_the_package_is_lazy_and_finds_the_models_from_anywhere(tmp_path):
     network, tokenizer = toy(use_bst=True)

@@ -1,5 +1,0 @@
-"""This name has moved to referee.py."""
-
-from nanobst.evaluation.referee import answer_costs
-
-__all__ = ["answer_costs"]
