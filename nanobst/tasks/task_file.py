@@ -4,7 +4,6 @@ import inspect
 import math
 import random
 import re
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
@@ -13,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from nanobst.config import Config
-from nanobst.errors import UserError, first_line, say
+from nanobst.errors import UserError, first_line
 from nanobst.file_keys import schema_of
 from nanobst.tokenizer.base import EOS
 
@@ -131,11 +130,8 @@ def checker_in(
 ) -> Callable[..., bool] | None:
     """The file's `check`, if it has one."""
     own = function_in(module, name, config, "check", *parameters)
-    seconds, calls = 0.0, 0
 
     def check(*texts: str) -> bool:
-        nonlocal seconds, calls
-        started = time.monotonic()
         try:
             verdict = own(*texts)
         except Exception as error:
@@ -144,9 +140,6 @@ def checker_in(
                 f"check({given}) in {name} raised {type(error).__name__}: "
                 f"{first_line(error)}; a model may write anything, so return False for a malformed answer"
             ) from error
-        was_quiet, seconds, calls = seconds < 1, seconds + time.monotonic() - started, calls + 1
-        if was_quiet and seconds >= 1 and calls < 200:
-            say(f"check in {name} takes {seconds / calls:.2g} s an answer; eval_iters sets how many it gets")
         value = verdict.item() if getattr(verdict, "shape", None) == () else verdict  # NumPy's or torch's
         # `re.fullmatch(...)` and `answer and ...` leave no doubt, where "wrong" or -1 would count as true.
         if isinstance(value, re.Match | None) or (isinstance(value, Real | str) and value in (0, 1, "")):

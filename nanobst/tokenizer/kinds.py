@@ -324,7 +324,3 @@ def _code_points(text: str) -> np.ndarray:
 
 def _listed(words: Sequence[str]) -> str:
     return " ".join(map(repr, words[:20])) + (" and more" if len(words) > 20 else "")
-
-
-char_tokenizer, ids_tokenizer = CharTokenizer, IdsTokenizer
-json_tokenizer, stargraph_tokenizer = JsonTokenizer, StarGraphTokenizer

@@ -1,1 +1,0 @@
-from nanobst.tokenizer.kinds import JsonTokenizer as JsonTokenizer
