@@ -70,7 +70,7 @@ def byte_blocks(path: Path) -> Iterator[bytes]:
 def head(path: Path, encoding: str) -> str | None:
     """The start of a file, good enough to tell its format. None if it is binary."""
     data = next(byte_blocks(path), b"")[: 1 << 16]
-    is_wide = b"\0" in data and b"\0" in "a".encode(encoding or "utf-8")
+    is_wide = b"\0" in "a".encode(encoding or "utf-8")
     known = _marked_encoding(data) or (encoding if is_wide else "")
     text = data.decode(known or "utf-8", errors="replace")
     has_junk = not known and "\ufffd" in text[:-1] and re.search("[\1-\6\x10-\x19]", text)
