@@ -115,11 +115,7 @@ def format_of(path: Path, encoding: str, asked: Sequence[str] = ()) -> str | Non
     return "plain"
 
 
-def with_dialect(table: RawFile, asked: list[str]) -> RawFile:  # goes once prompt_files.py has switched
-    return replace(table, dialect=tables.find_dialect(table.path, table.encoding, asked))
-
-
-def records_in(file: RawFile, _progress: Any = None) -> Iterator[tuple[str, Record]]:
+def records_in(file: RawFile) -> Iterator[tuple[str, Record]]:
     """(where, record). A bare string stands for {"text": string}, and a bare chat for {"messages": chat}."""
     records: Iterable[tuple[str, Any]]
     if file.dialect:

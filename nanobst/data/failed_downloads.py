@@ -1,3 +1,0 @@
-"""Moved. This file goes once nothing imports it."""
-
-from nanobst.ingest.text_files import *  # noqa: F403
