@@ -33,7 +33,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from nanobst import atomic, hardware, models
-from nanobst import world as ranks
 from nanobst.batch import Inputs, named_losses
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.run_folder import BEST, LATEST, POINTERS, RECOVERY
@@ -47,12 +46,21 @@ from nanobst.language_model import LanguageModel
 from nanobst.nn import layers
 from nanobst.overrides import read_overrides
 from nanobst.randomness import reseed
-from nanobst.training import flops, startup, validation
+from nanobst.training import flops, startup
 from nanobst.training.hooks import Callbacks, call_lr_schedule, stop_requests
 from nanobst.training.log import Log
 from nanobst.training.optimizers import build_optimizers, freeze, parameter_groups, state_by_name
 from nanobst.training.progress import Progress
-from nanobst.world import World, whole
+from nanobst.training.validation import Validator
+from nanobst.world import (
+    World,
+    backend_for,
+    choose_parallelism,
+    is_one_of_several,
+    limit_waits,
+    rendezvous,
+    whole,
+)
 
 MEMORY_KEYS = (
     "lower batch_size (and raise gradient_accumulation_steps to match), block_size or pair_batch_size, "
@@ -72,6 +80,7 @@ class Run:
     wrapped: nn.Module  # what a training step calls: the model itself, or DDP around it
     optimizers: list[torch.optim.Optimizer]
     progress: Progress  # the step, the place in the data and the metrics; checkpoints hold it
+    validator: Validator
     log: Log
     saver: Saver  # writes checkpoints in the background
     callbacks: Callbacks
@@ -83,42 +92,39 @@ class Run:
 # ---- The loop
 
 
-def train(run: Run) -> bool:
-    """Train until the end (True) or a signal (False)."""
+def train(run: Run) -> None:
+    """Train to the end. After a signal, all ranks raise Stopped between two steps or inside a validation."""
     config, world, progress = run.config, run.world, run.progress
+    # For each step: how many sequences it has, and this rank's share of them as micro-batches.
+    # Each comes with the inputs that `model.plan` has made of it on the CPU, a step ahead.
     steps = training_steps(run.model, run.dataset.train, progress.sequences, world)
     while True:
-        if validation_is_due(run) and not validate(run):
-            break
+        if validation_is_due(run):
+            validate(run)
         if progress.is_finished(config):
-            run.saver.wait()
-            return True
+            return
 
         started = hardware.training_clock()
         reseed(world.device, config.seed, progress.step, world.rank)  # so no random state needs saving
-        # This rank's share of the step's sequences. `model.plan` has turned each batch into its inputs.
-        sequences, batches = next(steps)
-        totals = train_step(run, [inputs for _, inputs in batches])
+        sequences, micro_batches = next(steps)
+        totals = train_step(run, [inputs for _, inputs in micro_batches])
         seconds = hardware.training_clock() - started
         if config.max_seconds:  # ranks must agree on when the time is up
             seconds = world.broadcast(seconds)
         progress.advance(totals, sequences, seconds, config.log_interval)
 
-        run.callbacks.batch = batches[-1][0]
+        run.callbacks.batch = micro_batches[-1][0]
         run.callbacks.call("on_train_batch_end", progress.metrics)  # they still see the gradients
         run.model.zero_grad()
         run.log.show_progress()
         if every(config.log_interval, progress.step) and not validation_is_due(run):
             run.log.row(progress.metrics)
 
-        run.saver.check()
+        run.saver.check()  # raises if a save has failed in the background
         if totals["_stop"]:
-            break
+            raise Stopped
         if totals["_save"] or every(config.save_recovery_checkpoint, progress.step):
             save_recovery(run)
-    save_recovery(run)
-    run.saver.wait()
-    return False
 
 
 def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
@@ -130,7 +136,7 @@ def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
             group["lr"] = lr * group.get("rate_factor", 1)  # Muon's peak may differ from AdamW's
 
     # The loss is a mean over the terms of all micro-batches on all ranks, such as a GPT's scored tokens.
-    own_counts: Counter[str] = Counter()
+    own_counts: Counter[str] = Counter()  # terms, and the tokens and pairs that FLOPs are charged by
     for inputs in micro_batches:
         own_counts.update(flops.sizes(model, inputs, progress.flop_rates))
     counts = world.sum_counts(own_counts)
@@ -224,24 +230,20 @@ def validation_is_due(run: Run) -> bool:
     )
 
 
-def validate(run: Run) -> bool:
-    """Score, log and save this step. False if a signal cut that short; resuming then does it again."""
+def validate(run: Run) -> None:
+    """Score, log and save this step. If that is cut short, resuming does it again."""
     config, world, progress, step = run.config, run.world, run.progress, run.progress.step
     if config.save_last_checkpoint and (world.size > 1 or progress.is_finished(config)):
         save_unvalidated(run)  # ranks cannot save once one of them has failed
     if world.size > 1 and config.checkpoint_format == "sharded":
         run.saver.wait()  # a rank that failed would leave its shards unwritten
     try:
-        metrics = progress.metrics | validation.validate(
-            run.model, run.dataset, run.dtype, world, run.wants_to_stop
-        )
+        metrics = progress.metrics | run.validator.score("val", run.wants_to_stop)
         run.callbacks.call("on_validation_end", metrics)
         if progress.would_end_on(config, metrics):
-            metrics |= validation.answer_costs(run.model, run.dataset, "val")
-    except Stopped:
-        return False
-    except Exception:  # a task's check or a callback must not cost the step
-        if world.size == 1:
+            metrics |= run.validator.answer_costs("val")
+    except Exception as error:  # a task's check or a callback must not cost the step
+        if world.size == 1 and not isinstance(error, Stopped):
             save_unvalidated(run)
         raise
     progress.metrics, val_loss = metrics, metrics["val_loss"]
@@ -257,21 +259,7 @@ def validate(run: Run) -> bool:
             pointers = [LATEST, BEST] if is_best else [LATEST]
             save(run, f"ckpt_iter_{step}_loss_{val_loss:.4f}.pt", pointers, keep)
     if config.print_samples:
-        run.log.samples(step, validation.samples(run.model, run.dataset, world))
-    return True
-
-
-def test(run: Run) -> bool:
-    """Score the test split, if there is one. False if a signal cut that short."""
-    if run.dataset.test is not None:
-        try:
-            run.progress.metrics |= validation.score_test_with_best(
-                run.model, run.dataset, run.dtype, run.world, run.wants_to_stop
-            )
-        except Stopped:
-            return False
-        run.log.row(run.progress.metrics)
-    return True
+        run.log.samples(step, run.validator.samples())
 
 
 def save_recovery(run: Run, keep: bool = False) -> None:
@@ -321,11 +309,11 @@ def rotate(config: Config, run_id: str, moves: dict[str, str], kept: set[str]) -
 def join_ranks(config: Config) -> World:
     """Under torchrun, join the other processes. Alone, there is no process group at all."""
     device = hardware.claim_device(config.device)
-    if not ranks.is_one_of_several():
+    if not is_one_of_several():
         return World(device)
-    backend, timeout = ranks.backend_for(config.backend, device), timedelta(seconds=config.rank_timeout)
+    backend, timeout = backend_for(config.backend, device), timedelta(seconds=config.rank_timeout)
     gpu = device if device.type == "cuda" else None
-    dist.init_process_group(backend, timeout=timeout, device_id=gpu, **ranks.rendezvous())
+    dist.init_process_group(backend, timeout=timeout, device_id=gpu, **rendezvous())
     return World.of_process_group(device, timeout)
 
 
@@ -333,13 +321,13 @@ def build(
     config: Config, world: World, dtype: torch.dtype, pretrained: dict[str, Tensor] | None = None
 ) -> tuple[LanguageModel, nn.Module]:
     """The model, spread over the ranks, and the module to call for a training step."""
-    parallel, shard_size = ranks.choose_parallelism(config, world)
+    parallel, shard_size = choose_parallelism(config, world)
     mesh = None
     if parallel in ("fsdp", "hsdp"):
         shape = {"replicate": world.size // shard_size} if parallel == "hsdp" else {}
         shape["shard"] = shard_size
         mesh = init_device_mesh(world.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-        ranks.limit_waits(mesh.get_all_groups(), config.rank_timeout)
+        limit_waits(mesh.get_all_groups(), config.rank_timeout)
     # Every rank builds the whole model on the host before it keeps its share, so large ones take turns.
     model = world.build_in_turns(
         lambda: place(models.build_model(config, pretrained), world.device, dtype, mesh),
@@ -403,37 +391,40 @@ def main(argv: Sequence[str | Setting]) -> dict[str, float]:
 
 
 def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str, float]:
-    """Everything from the user's keys to the last checkpoint. `cleanup` closes what this opens."""
+    """Everything from the user's keys to the last checkpoint. `cleanup` unlocks the run folder."""
+    # The config and the data.
     config, dataset, progress, checkpoint, pretrained = startup.start_run(given, world, cleanup)
-    folder, is_resumed = config.run_dir, checkpoint is not None and config.init_from == "resume"
+    is_resumed = checkpoint is not None and config.init_from == "resume"
     if is_resumed and not config.eval_only:
         if world.rank == 0:  # a kill may have come between a save and its rotation
-            rotate(config, progress.run_id, run_folder.tidy_after_kill(folder, checkpoint), set())
+            rotate(config, progress.run_id, run_folder.tidy_after_kill(config.run_dir, checkpoint), set())
         if startup.is_complete(config, dataset, progress, world):
             return progress.metrics
 
+    # The model and the optimizers.
     dtype = hardware.pick_dtype(config.dtype, world.device)
     model, wrapped = build(config, world, dtype, pretrained)
-    model.tokenizer = dataset.tokenizer
+    model.tokenizer, validator = dataset.tokenizer, Validator(model, dataset, dtype, world)
+    optimizers = []
     if not config.eval_only:
         progress.flop_rates = flops.measure_rates(model, dataset, dtype)
         progress.peak_flops = hardware.peak_flops(world.device, dtype) * world.size
-    optimizers = [] if config.eval_only else build_optimizers(model, config, progress.learning_rates)
+        optimizers = build_optimizers(model, config, progress.learning_rates)
     if checkpoint is not None:
         shapes, source = models.shapes_of(model.state_dict()), str(checkpoint.path or config.init_from)
         models.check_tensors(checkpoint.shapes(), shapes, source, config)
         checkpoint.load_into(model.state_dict(), state_by_name(model, optimizers) if is_resumed else {})
     del checkpoint, pretrained  # an imported model is held in memory
     if config.eval_only:
-        return validation.score_only(model, dataset, dtype, world, progress.step)
+        return validator.print_scores(progress.step)
     if not is_resumed:
-        validation.refuse_endless_answers(model, dataset)
+        validator.refuse_endless_answers()
     callbacks = Callbacks(config, model, optimizers, progress.callback_states)
 
     # Every check has passed, so the old run may go. If this one starts from it, its checkpoints go later.
     starts_in_place = startup.starts_from_own_folder(config)
     if world.rank == 0 and not is_resumed:
-        run_folder.clear(folder, checkpoints=not starts_in_place)
+        run_folder.clear(config.run_dir, checkpoints=not starts_in_place)
     with (
         stop_requests() as stop,
         closing(Log(config, world, progress)) as log,
@@ -441,18 +432,26 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
         callbacks.with_our_own(world),
     ):
         log.begin(given, model, dataset, dtype)
-        parts = dataset, model, wrapped, optimizers, progress, log, saver, callbacks
+        parts = dataset, model, wrapped, optimizers, progress, validator, log, saver, callbacks
         run = Run(config, world, dtype, *parts, wants_to_stop=stop, saved_step=progress.step)
         if starts_in_place:
             save_recovery(run)
             saver.wait()
-            if world.rank == 0:
-                run_folder.remove_checkpoints(folder, but=RECOVERY)
-        if train(run) and test(run):
+            world.from_rank_0(run_folder.remove_checkpoints, config.run_dir, RECOVERY)
+        try:
+            train(run)
+            saver.wait()
+            if dataset.test is not None:
+                progress.metrics |= validator.test_the_best(stop)
+                log.row(progress.metrics)
+        except Stopped:
+            if not progress.is_validated:  # else it is saved, and the model may hold the best weights by now
+                save_recovery(run)
+            saver.wait()
+            say(f"stopped and saved at step {progress.step}; continue with --init_from=resume")
+        else:
             callbacks.call("on_train_end", progress.metrics)
             log.finish()
-        else:
-            say(f"stopped and saved at step {progress.step}; continue with --init_from=resume")
     return progress.metrics
 
 

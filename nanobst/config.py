@@ -1,14 +1,13 @@
 """Every key of a training run: its type, default and meaning, and the rules between keys."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nanobst.errors import UserError
 from nanobst.keys import check_fields, checked, key, keys_of, keys_with
-from nanobst.tasks.stargraph_keys import StarGraphKeys
 from nanobst.user_files import is_arch_file
 
 if TYPE_CHECKING:  # this file imports no torch, so that --help comes at once
@@ -32,7 +31,7 @@ ALIASES = {
 
 
 @dataclass(frozen=True)
-class Config(StarGraphKeys):
+class Config:
     dataset: Any = key(
         "openwebtext",
         "a name under data/, a prepared folder, text, rows or token files, a task's .py, or a list",
@@ -375,82 +374,66 @@ class Config(StarGraphKeys):
         least=0,
     )
 
+    stargraph_degree: int = key(2, "arms of a star graph", least=1, heading="Stargraph")
+    stargraph_path_length: int = key(5, "nodes from the centre to a tip, both included", least=2)
+    stargraph_min_path_length: int = key(
+        0, "each arm draws its length from this to stargraph_path_length; 0 = equal arms", least=0
+    )
+    stargraph_max_nodes: int = key(50, "node labels to draw from", least=2)
+    stargraph_curriculum: int = key(
+        0, "training graphs over which arms and labels grow to full size", least=0
+    )
+    stargraph_path_curriculum: int = key(
+        0, "training graphs over which the goal moves out from two edges to the tip", least=0
+    )
+    stargraph_fixed_graphs: int = key(
+        0, "train on this many graphs, over and over; 0 = always new ones", least=0
+    )
+
     def __post_init__(self) -> None:
         check_fields(self)
         if self.model in ("gpt", "bst"):  # kept in use_bst alone, so that replace() can change either key
             object.__setattr__(self, "use_bst", self.model == "bst")
             object.__setattr__(self, "model", "")
-        for broken, message in self._rules():
-            if broken:
-                raise UserError(message)
+        if conflict := next(self._conflicts(), ""):
+            raise UserError(conflict)
 
-    def _rules(self) -> list[tuple[bool, str]]:
-        return [
-            (
-                self.arch not in BUILT_IN_ARCHS and not is_arch_file(self.arch),
-                f"arch={self.arch!r} is not valid; it takes one of {', '.join(BUILT_IN_ARCHS)}, or a .py file",
-            ),
-            (
-                self.n_embd % self.n_head != 0 and not self.attention_head_size,
-                f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them",
-            ),
-            (
-                self.n_head % self.kv_heads != 0,
-                f"n_head={self.n_head} is not divisible by n_kv_head={self.n_kv_head}; change one of them",
-            ),
-            (
-                self.arch != "gpt2" and self.head_size % 2 != 0,
-                f"RoPE needs an even n_embd / n_head, not {self.head_size}; change one of them",
-            ),
-            (
-                self.context_length >= self.block_size,
-                f"context_length={self.context_length} leaves nothing to learn in "
-                f"block_size={self.block_size}; lower it",
-            ),
-            (
-                0 < self.bst_pair_maximum_gap <= self.bst_pair_minimum_gap,
-                "bst_pair_maximum_gap is exclusive, so it must exceed bst_pair_minimum_gap (or be -1)",
-            ),
-            (
-                self.use_bst and self.bst_near_pair_share > 0 and not self.bst_told_gaps,
-                "near pairs are told their gap; set bst_told_gaps, or bst_near_pair_share=0",
-            ),
-            (
-                self.bst_head_only_with_goal and not self.bst_backward_encoder,
-                "bst_head_only_with_goal needs a backward encoder to read the goal; drop one of the two keys",
-            ),
-            (
-                self.use_bst and self.gpt_mode == "fim",
-                "gpt_mode='fim' is for GPTs, and a BST fills in without it; drop it or use_bst",
-            ),
-            (
-                self.learning_rate == 0 and any(getattr(self, name) is not None for name in OWN_RATES),
-                "the other rates follow the schedule of learning_rate, so that cannot be 0; use freeze instead",
-            ),
-            (
-                bool(self.dry_run_ranks or self.dry_run_gpu) and not self.dry_run,
-                "dry_run_ranks and dry_run_gpu describe a dry run; add --dry_run, or drop them to train",
-            ),
-            (self.qk_norm_gain and not self.qk_norm, "qk_norm_gain needs qk_norm=True; set it"),
-            (
-                len(self.rope_scaling) not in (0, 4) or 0 in self.rope_scaling,
-                "rope_scaling takes four positive numbers, such as [32,1,4,8192]",
-            ),
-            (
-                len(self.goal_range) != 2 or self.goal_range[0] > self.goal_range[1],
-                f"goal_range={list(self.goal_range)} must be [least, most], such as [25, 75]",
-            ),
-            (
-                self.val_fraction + self.test_fraction >= 1,
-                "val_fraction + test_fraction leaves nothing to train on; lower them",
-            ),
-            (
-                self.print_samples
-                and not (self.use_bst or self.model)
-                and self.sampling_mode not in ("AR", "beam"),
-                f"sampling_mode={self.sampling_mode} needs a BST; a GPT can use AR or beam",
-            ),
-        ]
+    def _conflicts(self) -> Iterator[str]:
+        if self.arch not in BUILT_IN_ARCHS and not is_arch_file(self.arch):
+            yield f"arch={self.arch!r} is not valid; it takes one of {', '.join(BUILT_IN_ARCHS)}, or a .py file"
+        if self.n_embd % self.n_head and not self.attention_head_size:
+            yield f"n_embd={self.n_embd} is not divisible by n_head={self.n_head}; change one of them"
+        if self.n_head % self.kv_heads:
+            yield f"n_head={self.n_head} is not divisible by n_kv_head={self.n_kv_head}; change one of them"
+        if self.arch != "gpt2" and self.head_size % 2:
+            yield f"RoPE needs an even n_embd / n_head, not {self.head_size}; change one of them"
+        if self.qk_norm_gain and not self.qk_norm:
+            yield "qk_norm_gain needs qk_norm=True; set it"
+        if len(self.rope_scaling) not in (0, 4) or 0 in self.rope_scaling:
+            yield "rope_scaling takes four positive numbers, such as [32,1,4,8192]"
+
+        if self.context_length >= self.block_size:
+            yield f"context_length={self.context_length} leaves nothing to learn in this block_size; lower it"
+        if self.val_fraction + self.test_fraction >= 1:
+            yield "val_fraction + test_fraction leaves nothing to train on; lower them"
+        if len(self.goal_range) != 2 or self.goal_range[0] > self.goal_range[1]:
+            yield f"goal_range={list(self.goal_range)} must be [least, most], such as [25, 75]"
+
+        if 0 < self.bst_pair_maximum_gap <= self.bst_pair_minimum_gap:
+            yield "bst_pair_maximum_gap is exclusive, so it must exceed bst_pair_minimum_gap (or be -1)"
+        if self.use_bst and self.bst_near_pair_share > 0 and not self.bst_told_gaps:
+            yield "near pairs are told their gap; set bst_told_gaps, or bst_near_pair_share=0"
+        if self.bst_head_only_with_goal and not self.bst_backward_encoder:
+            yield "bst_head_only_with_goal needs a backward encoder to read the goal; drop one of the two keys"
+        if self.use_bst and self.gpt_mode == "fim":
+            yield "gpt_mode='fim' is for GPTs, and a BST fills in without it; drop it or use_bst"
+        if self.print_samples and self.model_name == "gpt" and self.sampling_mode not in ("AR", "beam"):
+            yield f"sampling_mode={self.sampling_mode} needs a BST; a GPT can use AR or beam"
+
+        if self.learning_rate == 0 and any(getattr(self, name) is not None for name in OWN_RATES):
+            yield "the other rates follow the schedule of learning_rate, so that cannot be 0; use freeze instead"
+        if (self.dry_run_ranks or self.dry_run_gpu) and not self.dry_run:
+            yield "dry_run_ranks and dry_run_gpu describe a dry run; add --dry_run, or drop them to train"
 
     @property
     def head_size(self) -> int:

@@ -61,14 +61,6 @@ SCORING_KEYS = {
 }
 
 
-def is_ours(code: Any) -> bool:
-    """Whether a model's class or method is written in a file that ships with the project."""
-    return code.__module__ in (
-        LanguageModel.__module__,
-        *(f"model_{name}" for name in user_files.shipped_models()),
-    )
-
-
 def model_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The model that these keys name: its files, spelt to be found again, and the values of their own keys."""
     name, arch = _name_in(keys), keys.get("arch", Config.arch)
@@ -141,9 +133,7 @@ def own_keys(config: Config) -> set[str]:
 def build_model(config: Config, pretrained: Mapping[str, Tensor] | None = None) -> LanguageModel:
     """A whole model as train.py starts it. Its `after_load` sees the `pretrained` weights, if there are any."""
     usual = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(
-        "warn"
-    )  # torch.empty then gives NaN, so that what stays empty is found
+    torch.set_deterministic_debug_mode("warn")  # torch.empty then gives NaN, so what stays empty is found
     try:
         model = _construct(config)
     finally:

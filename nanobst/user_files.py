@@ -224,10 +224,9 @@ def name_of(value: Any) -> str:
     """How a config spells a model or an architecture that is given as a path or as a class."""
     if not isinstance(value, type):
         return os.fspath(value)
-    if (
-        shipped := value.__module__.removeprefix("model_")
-    ) in shipped_models() and value.__name__.lower() == shipped.replace("_", ""):
-        return shipped
+    for name in shipped_models():
+        if value.__name__.lower() == name.replace("_", "") and value in classes_in(name, "model"):
+            return name
     _classes[CLASS + value.__name__] = value
     return CLASS + value.__name__
 

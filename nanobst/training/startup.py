@@ -138,15 +138,14 @@ def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
                     f"{file} and another of this run's files declare {name}, with the defaults {value!r} and "
                     f"{values[name]!r}; set it for both, or rename one"
                 )
-    for (
-        split
-    ) in dataset_keys.HELD_OUT:  # its task's defaults go in val_keys or test_keys, if they are not training's
-        changed = dataset_keys.changed_keys(draft, split)
-        own = dataset_keys.task_keys(replace(draft, val_keys=None, test_keys=None), split)
-        own = {
-            name: x for name, x in own.items() if name not in vars(draft) and values.setdefault(name, x) != x
-        }
-        chosen[f"{split}_keys"] = own | changed or None
+    # A held-out task's own defaults go in val_keys or test_keys, where they differ from training's values.
+    unchanged = replace(draft, val_keys=None, test_keys=None)
+    for split in dataset_keys.HELD_OUT:
+        own = {}
+        for name, value in dataset_keys.task_keys(unchanged, split).items():
+            if name not in vars(draft) and values.setdefault(name, value) != value:
+                own[name] = value
+        chosen[f"{split}_keys"] = own | dataset_keys.changed_keys(draft, split) or None
 
     if ignored := given.keys() - values.keys():
         say(f"this model and data have no use for {models.listed(ignored)}")
@@ -154,9 +153,7 @@ def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
         try:
             json.dumps(value)
         except TypeError:
-            raise UserError(
-                f"the key {name} is saved with the weights; use a number, text or a list"
-            ) from None
+            raise UserError(f"the key {name} is saved, so it must be a number, text or a list") from None
     return keys | chosen | {"file_keys": values or None}
 
 

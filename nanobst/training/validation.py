@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,75 +14,80 @@ from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.saving import gather
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
-from nanobst.evaluation import referee
-from nanobst.evaluation.referee import evaluate, spread_rows
+from nanobst.evaluation.referee import answer_costs, evaluate, spread_rows
 from nanobst.models import model_from_weights
 from nanobst.world import World
 
 ShouldStop = Callable[[], bool] | None  # asked between batches; if it says yes on any rank, all raise Stopped
 
 
-def refuse_endless_answers(model: Any, dataset: Dataset) -> None:
-    """Every one of them would count as wrong."""
-    knows_the_length = model.config.answer_length or dataset.tokenizer.rows_fill_context
-    if not (model.learns_to_stop() or knows_the_length) and dataset.val.rows(np.arange(1)).graded is not None:
-        raise UserError(
-            f"with bst_pair_minimum_gap={model.config.bst_pair_minimum_gap} the model never learns to end an answer; "
-            "set it to 1, or give answer_length if all answers have as many tokens"
+@dataclass
+class Validator:
+    """All ranks call its methods together."""
+
+    model: Any
+    dataset: Dataset
+    dtype: torch.dtype
+    world: World
+
+    def score(self, name: str, should_stop: ShouldStop = None) -> dict[str, float]:
+        """NAME_loss and so on: of eval_iters batches for "val", and of the whole split for "test"."""
+        split, tokenizer = getattr(self.dataset, name), self.dataset.tokenizer
+        batches = self.model.config.eval_iters if name == "val" else 0
+        return evaluate(self.model, split, batches, tokenizer, self.dtype, self.world, name, should_stop)
+
+    def answer_costs(self, name: str) -> dict[str, float]:
+        """NAME_passes_per_answer and NAME_flops_per_answer, if that split has answers."""
+        if not (split := getattr(self.dataset, name)).has_answers:
+            return {}
+        found = answer_costs(self.model, split, self.dataset.tokenizer)
+        return {f"{name}_{cost}": value for cost, value in found.items()}
+
+    def test_the_best(self, should_stop: ShouldStop) -> dict[str, float]:
+        """Leaves the model with the best checkpoint's weights, or the last ones if there is no best."""
+        if best := self.world.from_rank_0(
+            run_folder.read_pointer, self.model.config.run_dir, run_folder.BEST
+        ):
+            read_checkpoint(best, verify=self.world.rank == 0).load_into(self.model.state_dict(), {})
+        return self.score("test", should_stop) | self.answer_costs("test")
+
+    def print_scores(self, step: int) -> dict[str, float]:
+        """Score each held-out split with the weights as they are, and print one JSON object."""
+        config = self.model.config
+        metrics: dict[str, float] = {"step": step}
+        for name, split, batches in (
+            ("val", self.dataset.val, config.eval_iters),
+            ("test", self.dataset.test, 0),
+        ):
+            if split is not None:
+                rows = len(spread_rows(split, batches * config.batch_size))
+                hint = "; --eval_iters=0 scores them all" if rows < split.size else ""
+                say(f"scoring {rows:,} of the {split.size:,} {name} rows{hint}")
+                metrics |= self.score(name) | self.answer_costs(name) | {f"{name}_rows": rows}
+        if self.world.rank == 0:  # JSON has no NaN
+            report = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            bounds = [name for name in self.model.bounded_metrics("val", "test") if name in metrics]
+            print(json.dumps(report | ({"bounds": bounds} if bounds else {})))
+        return metrics
+
+    def samples(self) -> list[str]:
+        """Generate from a plain copy of the model on rank 0, so that no other rank has to keep pace."""
+        from nanobst.training.previews import preview_split  # only this needs the sampler
+
+        config, weights = self.model.config, gather(self.model.state_dict(keep_vars=True), self.world)
+        if self.world.rank > 0:
+            return []
+        plain = model_from_weights(config, weights).to(self.world.device)
+        return preview_split(
+            plain, self.dataset.tokenizer, self.dataset.val, config.sampling_mode, config.seed
         )
 
-
-def validate(
-    model: Any, dataset: Dataset, dtype: torch.dtype, world: World, should_stop: ShouldStop = None
-) -> dict[str, float]:
-    return evaluate(
-        model, dataset.val, model.config.eval_iters, dataset.tokenizer, dtype, world, "val", should_stop
-    )
-
-
-def answer_costs(model: Any, dataset: Dataset, name: str) -> dict[str, float]:
-    """NAME_passes_per_answer and NAME_flops_per_answer, if that split has answers."""
-    split = getattr(dataset, name)
-    if not split.has_answers:
-        return {}
-    return {f"{name}_{cost}": x for cost, x in referee.answer_costs(model, split, dataset.tokenizer).items()}
-
-
-def score_test_with_best(
-    model: Any, dataset: Dataset, dtype: torch.dtype, world: World, should_stop: ShouldStop
-) -> dict[str, float]:
-    """Leaves the model with the best checkpoint's weights, or the last ones if there is no best."""
-    assert dataset.test is not None
-    if best := world.from_rank_0(run_folder.read_pointer, model.config.run_dir, run_folder.BEST):
-        read_checkpoint(best, verify=world.rank == 0).load_into(model.state_dict(), {})
-    scores = evaluate(model, dataset.test, 0, dataset.tokenizer, dtype, world, "test", should_stop)
-    return scores | answer_costs(model, dataset, "test")
-
-
-def score_only(model: Any, dataset: Dataset, dtype: torch.dtype, world: World, step: int) -> dict[str, float]:
-    """Score each held-out split with the weights as they are, and print one JSON object."""
-    metrics: dict[str, float] = {"step": step}
-    for name, split, batches in ("val", dataset.val, model.config.eval_iters), ("test", dataset.test, 0):
-        if split is not None:
-            rows = len(spread_rows(split, batches * model.config.batch_size))
-            hint = "; --eval_iters=0 scores them all" if rows < split.size else ""
-            say(f"scoring {rows:,} of the {split.size:,} {name} rows{hint}")
-            metrics |= evaluate(model, split, batches, dataset.tokenizer, dtype, world, name)
-            metrics |= answer_costs(model, dataset, name)
-            metrics[f"{name}_rows"] = rows
-    if world.rank == 0:  # JSON has no NaN
-        report = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        bounds = [name for name in model.bounded_metrics("val", "test") if name in metrics]
-        print(json.dumps(report | ({"bounds": bounds} if bounds else {})))
-    return metrics
-
-
-def samples(model: Any, dataset: Dataset, world: World) -> list[str]:
-    """Generate from a plain copy of the model on rank 0, so that no other rank has to keep pace."""
-    from nanobst.training.previews import preview_split  # only this needs the sampler
-
-    config, weights = model.config, gather(model.state_dict(keep_vars=True), world)
-    if world.rank > 0:
-        return []
-    plain = model_from_weights(config, weights).to(world.device)
-    return preview_split(plain, dataset.tokenizer, dataset.val, config.sampling_mode, config.seed)
+    def refuse_endless_answers(self) -> None:
+        """Every one of them would count as wrong."""
+        config, has_answers = self.model.config, self.dataset.val.rows(np.arange(1)).graded is not None
+        knows_the_length = config.answer_length or self.dataset.tokenizer.rows_fill_context
+        if has_answers and not (self.model.learns_to_stop() or knows_the_length):
+            raise UserError(
+                f"with bst_pair_minimum_gap={config.bst_pair_minimum_gap} the model never learns to end an answer; "
+                "set it to 1, or give answer_length if all answers have as many tokens"
+            )

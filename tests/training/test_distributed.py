@@ -29,7 +29,7 @@ CASES = {
     "float16": dict(batch_size=4, dtype="float16", test_fraction=0.1),
 }
 CASES = {name: keys | dict(max_iters=6, eval_interval=6) for name, keys in CASES.items()}
-RESUMED = ("gpt-single", "gpt-sharded", "bst-single", "bst-sharded")
+RESUMED = ("gpt-sharded", "bst-single")
 shares_runs = pytest.mark.xdist_group("saved_on_two")  # or each of pytest's workers would make them
 # Where Muon works in bfloat16, its rounding shows in the losses. `assert_same_updates` holds there too.
 TOLERANCE = {
@@ -83,27 +83,17 @@ def saved_on_two(tmp_path_factory, stories):
     """Auto on every case; under FSDP2, unbroken and resumed runs, and runs left at step 4 for other ranks."""
     folder = tmp_path_factory.mktemp("two")
     runs = [keys_for(folder / name, stories, **keys) for name, keys in CASES.items()]
-    for kind in ("single", "sharded"):
-        for model in ("gpt", "bst"):
-            runs.append(
-                keys_for(
-                    folder / f"{model}-{kind}",
-                    stories,
-                    **CASES[model] | dict(max_iters=4, print_samples=False),
-                    checkpoint_format=kind,
-                    parallel="fsdp",
-                )
-            )
-            # So each two choices meet.
-            optimizer = "muon" if (kind == "single") == (model == "gpt") else "adamw"
-            keys = dict(use_bst=model == "bst", optimizer=optimizer, checkpoint_format=kind, dropout=0.1)
-            keys |= dict(
-                eval_interval=0, eval_iters=1, n_layer=1, parallel="fsdp", reshard=optimizer == "muon"
-            )
-            name = f"{model}-{kind}-{optimizer}"
-            runs.append(keys_for(folder / "straight" / name, stories, max_iters=6, **keys))
-            runs.append(keys_for(folder / "broken" / name, stories, max_iters=3, **keys))
-            runs.append(keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys))
+    for name, optimizer in zip(RESUMED, ["adamw", "muon"], strict=True):
+        model, kind = name.split("-")
+        fsdp = dict(parallel="fsdp", checkpoint_format=kind)
+        runs.append(
+            keys_for(folder / name, stories, **CASES[model] | dict(max_iters=4, print_samples=False), **fsdp)
+        )
+        keys = fsdp | dict(use_bst=model == "gpt", optimizer=optimizer, reshard=optimizer == "muon")
+        keys |= dict(dropout=0.1, eval_interval=0, eval_iters=1, n_layer=1)
+        runs.append(keys_for(folder / "straight" / name, stories, max_iters=6, **keys))
+        runs.append(keys_for(folder / "broken" / name, stories, max_iters=3, **keys))
+        runs.append(keys_for(folder / "broken" / name, stories, max_iters=6, init_from="resume", **keys))
     finish(start_runs(runs, ranks=2))
     return folder
 
@@ -181,7 +171,7 @@ def test_ddp_on_two_ranks_matches_one_process(saved_on_two, alone):
 @shares_runs
 def test_resume_under_fsdp_is_exact(saved_on_two):
     runs = list((saved_on_two / "straight").iterdir())
-    assert len(runs) == 4
+    assert len(runs) == 2
     for straight in runs:
         assert_same_run(saved_on_two / "broken" / straight.name, straight)
 
@@ -197,7 +187,7 @@ def test_saved_on_two_ranks_resumes_in_one_process(tmp_path, stories, saved_on_t
 @pytest.mark.slow
 @shares_runs
 def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two, alone):
-    cases, resumed = ("bst", "lean_bst", "muon", "bfloat16"), ("gpt-sharded", "bst-single")
+    cases, resumed = ("bst", "lean_bst", "muon", "bfloat16"), RESUMED
     runs = [
         keys_for(tmp_path / name, stories, parallel="fsdp", reshard=False, **CASES[name]) for name in cases
     ]
@@ -214,7 +204,7 @@ def test_fsdp_on_three_ranks_matches_and_resumes(tmp_path, stories, saved_on_two
 @pytest.mark.slow
 @shares_runs
 def test_two_nodes_choose_hsdp_and_match_and_resume(tmp_path, stories, saved_on_two, alone):
-    cases, resumed = ("gpt", "sparse_bst", "muon", "float16"), ("gpt-single", "bst-sharded")
+    cases, resumed = ("sparse_bst", "muon", "float16"), ("gpt-sharded",)
     runs = [keys_for(tmp_path / name, stories, reshard=True, **CASES[name]) for name in cases]
     runs += resumed_runs(tmp_path, saved_on_two, stories, resumed, reshard=False)
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -92,7 +92,7 @@ def test_an_error_on_one_rank_ends_all_with_its_cause(tmp_path, stories):
 @pytest.mark.slow
 def test_one_ranks_clock_saves_all_and_its_failed_validation_loses_no_step(tmp_path, stories):
     clock = "train.Saver.minutes_since_save = property(lambda _, at_steps=[9, 0, 0]: at_steps.pop(0))"
-    fault = on_rank_1(tmp_path, f"import __main__ as train; {clock}; train.validation.validate = None")
+    fault = on_rank_1(tmp_path, f"import __main__ as train; {clock}; train.Validator.score = None")
     keys = flags(tmp_path / "run", stories, checkpoint_format="sharded", max_iters=99, eval_interval=5)
     _, err = finish(start("train.py", fault, *keys, ranks=2), ok=False)
     assert "not callable" in err and newest_checkpoint(tmp_path / "run").step == 10
