@@ -69,19 +69,18 @@ class Callbacks:
     @contextmanager
     def with_our_own(self, world: World) -> Iterator[None]:
         """Inside, there are callbacks for the keys garbage_collect and profile_steps too."""
-        interval, path = self.config.garbage_collect, self.config.run_dir / "trace.json"
+        interval, traced = self.config.garbage_collect, self.config.profile_steps
         with ExitStack() as undo:
             if interval > 0:  # all ranks then pause at the same step, not each at its own
                 gc.disable()
                 undo.callback(gc.enable)
-                self._after_each_step(lambda step: step % interval or gc.collect())
-            if self.config.profile_steps and world.rank == 0:
-                say(f"the profiler writes {path}, of the steps after the first three")
+                self._after_each_step(lambda step: step % interval == 0 and gc.collect())
+            if traced and world.rank == 0:
+                path = str(self.config.run_dir / "trace.json")
+                say(f"the steps that follow three of warm-up will be traced in {path}")
                 profiler = torch.profiler.profile(
-                    schedule=torch.profiler.schedule(
-                        wait=2, warmup=1, active=self.config.profile_steps, repeat=1
-                    ),
-                    on_trace_ready=lambda done: done.export_chrome_trace(str(path)),
+                    schedule=torch.profiler.schedule(wait=2, warmup=1, active=traced, repeat=1),
+                    on_trace_ready=lambda done: done.export_chrome_trace(path),
                     acc_events=True,
                 )
                 undo.enter_context(profiler)

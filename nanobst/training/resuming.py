@@ -24,14 +24,11 @@ def open_run(path: Path, given: dict[str, Any]) -> tuple[Checkpoint, Progress]:
         checkpoint = read_checkpoint(path, verify=False)  # finding it has verified it
     if not (checkpoint.loop or given.get("eval_only")):
         raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
-    saved: dict[str, Any] = {"step": checkpoint.step, "metrics": {"step": checkpoint.step}}
-    saved["sequences"] = (
-        checkpoint.step * checkpoint.config.sequences_per_step
-    )  # for nanoGPT's, which has none
-    saved |= {
-        spec.name: checkpoint.loop[spec.name] for spec in fields(Progress) if spec.name in checkpoint.loop
-    }
-    return checkpoint, Progress(**saved)
+    step, known = checkpoint.step, {spec.name for spec in fields(Progress)}
+    # nanoGPT saves only the step.
+    saved: dict[str, Any] = {"step": step, "metrics": {"step": step}}
+    saved["sequences"] = step * checkpoint.config.sequences_per_step
+    return checkpoint, Progress(**saved | {name: x for name, x in checkpoint.loop.items() if name in known})
 
 
 def merge_keys(

@@ -70,20 +70,10 @@ def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
     progress.seen = contamination.seen_after(dataset, progress.seen)
     progress.set_length(config, 0 if dataset.train.endless else dataset.train.size)
 
-    # What would make the training useless, or fail only later.
-    if not config.eval_only:
-        has_frozen_base = launch.init_from not in ("scratch", "resume") and config.freeze
-        if (
-            config.model_name == "bst"
-            and config.bst_head_only_with_goal
-            and not (resume_from or has_frozen_base)
-        ):
-            raise UserError(
-                "with bst_head_only_with_goal, a BST never learns to write without a goal; start from a GPT with "
-                "--init_from and --freeze=forward_encoder,token_embedding,lm_head, or use --model=joint_bst"
-            )
-        if config.tensorboard_log:
-            require("tensorboard", "tensorboard")
+    if config.tensorboard_log and not config.eval_only:
+        require("tensorboard", "tensorboard")
+    if resume_from is None and not config.eval_only:
+        _refuse_untrained_plain_writing(config)
 
     # What the machine decides.
     if config.compile and (config.eval_only or not hardware.can_compile(world.device)):
@@ -167,6 +157,15 @@ def foreseen_data(given: dict[str, Any]) -> dict[str, str]:
     return recording.data_digests(with_data(*pretrained.shape_keys(given, base))[1], base.fingerprint())
 
 
+def _refuse_untrained_plain_writing(config: Config) -> None:
+    has_frozen_base = config.init_from not in ("scratch", "resume") and config.freeze
+    if config.model_name == "bst" and config.bst_head_only_with_goal and not has_frozen_base:
+        raise UserError(
+            "with bst_head_only_with_goal, a BST never learns to write without a goal; start from a GPT with "
+            "--init_from and --freeze=forward_encoder,token_embedding,lm_head, or use --model=joint_bst"
+        )
+
+
 def _check_schedule(config: Config, progress: Progress) -> None:
     """Say what was fitted to the run. What the user set is kept, with a warning if it does not suit the run."""
     if config.lr_schedule == "function":
@@ -188,9 +187,7 @@ def _check_schedule(config: Config, progress: Progress) -> None:
         say(f"fitted to this run of {last} steps: {', '.join(fitted)}")
     warmup, end, fix = schedule.warmup_iters, schedule.lr_decay_iters, f"--lr_decay_iters={last} fits it"
     if warmup >= last:
-        warn(
-            f"warmup_iters={warmup} outlasts this run of {last} steps, so the peak is never reached; lower it"
-        )
+        warn(f"warmup_iters={warmup} outlasts this run of {last} steps; lower it")
     elif last - end >= (last - step) / 2:
         warn(f"from step {max(step, end)} on the rate stays at min_lr; {fix}")
     elif end > 2 * last:
@@ -245,8 +242,7 @@ def is_complete(config: Config, dataset: Dataset, progress: Progress, world: Wor
 def starts_from_own_folder(config: Config) -> bool:
     """Whether `init_from` names the run that this one overwrites, or one of its files."""
     source, folder = Path(config.init_from).expanduser(), config.run_dir
-    if config.init_from in ("scratch", "resume") or not (
-        source.exists() and run_folder.checkpoints_in(folder)
-    ):
+    is_path = config.init_from not in ("scratch", "resume") and source.exists()
+    if not (is_path and run_folder.checkpoints_in(folder)):
         return False
     return any(folder.samefile(place) for place in (source, source.parent, source.resolve().parent))
