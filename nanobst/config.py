@@ -231,9 +231,7 @@ class Config:
         False, "compile each encoder whole and replay it as a CUDA graph; never run on a GPU"
     )
     activation_checkpointing: bool = key(False, "recompute each block in the backward pass to save memory")
-    use_fused_kernels: bool = key(
-        True, "never hold all logits, and skip what no loss reads; False = plain autograd"
-    )
+    use_fused_kernels: bool = key(True, "never hold all logits at once; False = plain autograd")
     data_workers: int | None = key(
         None,
         "on Linux, processes that make a rank's rows; None = some for a task that is slow",
