@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from nanobst import check
 from nanobst.checkpoint.format import Checkpoint
@@ -54,6 +55,9 @@ class Model:
         self.network, self.tokenizer, self.config = network, tokenizer, network.config
         self._is_trainable = any(p.requires_grad for p in network.parameters())
         self._said: set[str] = set()
+        with _disable_current_modes():  # or a step that samples would be charged the FLOPs of these checks
+            if check.is_decodable(network) and not decodes_itself(network):
+                fits_cache(network)
 
     def generate(
         self, start: Any = "", goal: Texts = "", num_samples: int = 1, progress: bool = False, **keys: Any
@@ -291,13 +295,12 @@ def load(
         for layer in network.modules():
             if type(layer) in (nn.Linear, OutputLayer):  # stored by columns, it multiplies a vector faster
                 layer.weight.data = layer.weight.data.T.contiguous().T
-    if check.is_decodable(network) and not decodes_itself(network):
-        fits_cache(network)
+    loaded = Model(network, checkpoint.tokenizer)
     if compile and can_compile(where):  # attention stays outside: its shapes change at every token
         for block in network.blocks():
             if isinstance(getattr(block, "mlp", None), nn.Module):
                 block.mlp.compile(dynamic=True)
-    return Model(network, checkpoint.tokenizer)
+    return loaded
 
 
 def open_source(source: Source, n_head: int = 0, tokenizer: str = "") -> Checkpoint:

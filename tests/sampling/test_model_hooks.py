@@ -1,5 +1,6 @@
 """Models that add tokens after a prompt, and models that sample while they train."""
 
+import numpy as np
 import pytest
 import torch
 from own_models import model_file, rows_file
@@ -7,7 +8,9 @@ from plain_sampling import Plain, toy
 from runs import ROOT, column, finish, fit, flags, start
 
 import nanobst
+from nanobst import check
 from nanobst.errors import UserError
+from nanobst.training import flops
 
 PAUSES = """
     from model_nextlat import Keys, NextLat
@@ -98,6 +101,15 @@ def test_sampling_inside_a_step_changes_nothing_of_it(dtype):
         return [p.grad for p in network.parameters()]
 
     torch.testing.assert_close(step(True), step(False), rtol=0, atol=0)
+
+
+def test_the_flops_of_a_step_include_its_samples_and_not_the_first_checks(tmp_path):
+    network, network.tokenizer = toy("abcdef=", model=model_file(tmp_path, REINFORCE))
+    inputs = network.plan(check.made_up_row(network), np.arange(1))
+    first, second = (flops.count(network.train(), inputs) for _ in range(2))
+    plain = toy("abcdef=")[0]
+    own_pass = flops.count(plain, plain.plan(check.made_up_row(plain).cut(4), np.arange(1)))
+    assert first == second > 1.2 * own_pass
 
 
 def test_a_model_learns_from_its_own_samples(tmp_path):

@@ -110,14 +110,11 @@ def test_the_cache_survives_any_order_of_reads():
 
 
 def test_a_search_encodes_no_token_of_a_parent_again():
-    network, tokenizer = toy(use_bst=True)
-    seen = []
-    network.forward_encoder.register_forward_pre_hook(lambda _, args: seen.append(args[1].shape[1]))
+    model, seen = Model(*toy(use_bst=True)), []
+    model.network.forward_encoder.register_forward_pre_hook(lambda _, args: seen.append(args[1].shape[1]))
     keys = dict(
         sampling_mode="beam", max_new_tokens=8, min_new_tokens=8, rollout_count=30, rollout_batch_size=4
     )
-    (model := Model(network, tokenizer)).generate("a", max_new_tokens=1)  # which checks the cache
-    seen.clear()
     model.generate("abcde", "j", **keys)
     assert seen[0] == 6 and len(seen) > 20 and set(seen[1:]) == {1}
 
