@@ -1,17 +1,21 @@
-"""The commands of the README and the tutorial run as they are written, only shorter; and the docs' links hold."""
+"""The commands of the README and the tutorial do what is said of them, in shorter runs; and the links hold."""
 
 import importlib
 import re
 import shlex
+from pathlib import Path
 
 import pytest
-from runs import ROOT, finish, start
+from runs import ROOT, column, finish, start
 
 import compare
 import evaluate
 import sample
 import train
+from nanobst.checkpoint.run_folder import newest_checkpoint, read_pointer
+from nanobst.config import Config
 from nanobst.ingest import recipes
+from nanobst.overrides import read_overrides
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ["--warmup_iters=0", "--eval_iters=1", "--device=cpu", "--dtype=float32", "--compile=False"]
@@ -42,9 +46,56 @@ def store_a_short_suite(folder, task):
     compare.main(["--suite", "--remake", f"--tasks={task}", "--out_dir=out-rivals"])
 
 
+def flag(arguments, name, default=None):
+    return next((word.partition("=")[2] for word in arguments if word.startswith(f"--{name}=")), default)
+
+
+def shown_after(page, arguments):
+    """The output that the page shows for a command, as lines."""
+    pairs = re.findall(r"```sh\n([^`]*)```\s*```text\n([^`]*)```", page.read_text(encoding="utf-8"))
+    return next(
+        (out.splitlines() for sh, out in pairs if shlex.split(sh.splitlines()[-1])[2:] == arguments), []
+    )
+
+
+def check_training(arguments, steps, err, shown):
+    config = Config(**read_overrides(Config, arguments))
+    saved = newest_checkpoint(config.run_dir)
+    assert saved.step == steps and list(column(config.run_dir, "val_loss"))[0] == 0  # resuming keeps the log
+    assert saved.config.model_name == flag(arguments, "model", saved.config.model_name)
+    if shown:  # its closing sentence, with other numbers
+        assert re.sub(r"[\d.]+", "N", shown[-1]) == re.sub(r"[\d.]+", "N", err.splitlines()[-1])
+
+
+def check_samples(arguments, out):
+    template = flag(arguments, "template") or f"{flag(arguments, 'start')}___{flag(arguments, 'goal')}"
+    before, after = map(re.escape, template.split("___"))
+    middles = re.findall(f"{before}(.*?){after}\n-----", out, re.DOTALL)
+    assert len(middles) >= int(flag(arguments, "num_samples", 1))
+    assert {len(middle) for middle in middles} == {
+        int(flag(arguments, "length"))
+    }  # its tokens are characters
+
+
+def check_scores(arguments, out):
+    """They are those that training gives the same weights on the whole split."""
+    best = read_pointer(Path(flag(arguments, "checkpoint")), "best_ckpt")
+    scoring = ["--dataset=data/shakespeare_char", "--eval_only", *SHORT, "--eval_iters=0"]
+    expected = train.main([f"--init_from={best}", *scoring])
+    assert float(re.search(r"^loss +(\S+)$", out, re.MULTILINE)[1]) == pytest.approx(
+        expected["val_loss"], abs=1e-4
+    )
+
+
+def check_verdicts(arguments, out):
+    rows = [line for line in out.splitlines() if line.startswith(f"| {Path(flag(arguments, 'model')).name} ")]
+    rivals = [re.findall(r"\| (\w+) +\| (?:better|worse|undecided)", row) for row in rows]
+    assert rivals == [["GPT"], ["MTP"]], out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_its_commands_run(page, tmp_path, monkeypatch, tiny_suite, capsys):
+def test_its_commands_do_what_it_says(page, tmp_path, monkeypatch, tiny_suite, capsys):
     pytest.importorskip("scipy")
     monkeypatch.chdir(tmp_path)
     letters = "ROMEO: My lord, I will go with the king, and die. Come, good sir, to me!\n"
@@ -59,13 +110,18 @@ def test_its_commands_run(page, tmp_path, monkeypatch, tiny_suite, capsys):
         if program == "torchrun":
             places = [f"--dataset={tmp_path / 'input.txt'}", f"--out_dir={tmp_path / 'ranks'}"]
             finish(start(*arguments, *shorter, *SMALL, *places, ranks=2))
+            assert newest_checkpoint(tmp_path / "ranks").step == steps
             continue
         if "--suite" in arguments:
-            [tasks] = [word for word in arguments if word.startswith("--tasks=")]
-            store_a_short_suite(tiny_suite, tasks.removeprefix("--tasks="))
+            store_a_short_suite(tiny_suite, flag(arguments, "tasks"))
         capsys.readouterr()
         SCRIPTS[script].main(arguments + shorter * (script == "train.py"))
-        assert capsys.readouterr().out
+        out, err = capsys.readouterr()
+        if script == "train.py":
+            check_training(arguments, steps, err, shown_after(ROOT / page, arguments))
+        else:
+            checks = {"sample.py": check_samples, "evaluate.py": check_scores, "compare.py": check_verdicts}
+            checks[script](arguments, out)
 
 
 def anchors(page):

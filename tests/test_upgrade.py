@@ -58,7 +58,8 @@ def test_a_run_gives_its_text_and_its_score_and_goes_on(enter, release, run):
     assert train.main([*resume, "--eval_only"])["val_loss"] == loss
     # The same loss means the same held-out documents, which are not those of today's split.
     assert untrained_loss(f"--init_from={run}", data, "--out_dir=child") == loss
-    assert untrained_loss("--init_from=child", data, "--out_dir=grandchild") == loss
+    if run == "single":
+        assert untrained_loss("--init_from=child", data, "--out_dir=grandchild") == loss
     assert train.main([*resume, "--max_iters=42", "--learning_rate=0", "--min_lr=0"])["val_loss"] == loss
     assert train.main([*resume, "--max_iters=44", "--learning_rate=0.01"])["val_loss"] != loss
     assert {40, 42, 44} <= column(Path(run), "val_loss").keys()

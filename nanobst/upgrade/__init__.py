@@ -51,9 +51,8 @@ def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
     saved = config(header["config"], loop.get("data_fingerprint", ""))
     own, sources = saved.get("file_keys") or {}, saved.get("dataset")
     if own.get("diffusion_canvas") and isinstance(sources, list | tuple) and len(sources) > 1:
-        saved["file_keys"] = own | {
-            "diffusion_mixed": True
-        }  # if all were rows, its answers end by themselves
+        # If all were rows, its answers end by themselves.
+        saved["file_keys"] = own | {"diffusion_mixed": True}
     return header | {"config": saved, "tokenizer": tokenizer, "loop": loop}
 
 
@@ -72,9 +71,9 @@ def prepared_folder(meta: dict[str, Any]) -> dict[str, Any]:
 
 def _tokenizer(state: dict[str, Any]) -> dict[str, Any]:
     """Today's plain chat template writes the same text, and has a place for tools and reasoning too."""
-    from nanobst.tokenizer.chat import DEFAULT_TEMPLATE  # reading a config must not import NumPy
-
     conventions = state.get("conventions", {})
     if conventions.get("chat_template") != PLAIN_TEMPLATE_WITHOUT_TOOLS:
         return state
+    from nanobst.tokenizer.chat import DEFAULT_TEMPLATE  # a run on plain text has no use for that file
+
     return state | {"conventions": conventions | {"chat_template": DEFAULT_TEMPLATE}}
