@@ -25,10 +25,13 @@ from benchmarks.timing import (
     brief_run,
     flags,
     logged,
+    one_thread,
     ratio,
     run_python,
     seconds,
 )
+from nanobst import hardware
+from nanobst.checkpoint.metrics_file import last_row
 from nanobst.paths import checkout_root
 
 NANOGPT_CPU_RECIPE = """config/train_shakespeare_char.py --compile=False --eval_iters=20 --log_interval=1
@@ -90,7 +93,10 @@ def small_run(setup: Setup) -> Figures:
 
     starts = [partial(start, "before", Path(setup.before).resolve()), partial(start, "now", checkout_root())]
     before, now = processes_take_turns(starts)
-    return {"small_run_speedup": ratio([before], [now])}
+    with one_thread():
+        peak = hardware.peak_flops(torch.device("cpu"), torch.float32)
+    flops = float(last_row(setup.scratch / "now/metrics.csv")["flops"])
+    return {"small_run_speedup": ratio([before], [now], share_of_peak=flops / now / peak)}
 
 
 def processes_take_turns(starts: Sequence[Callable[[], subprocess.Popen]], turn: float = 0.5) -> list[float]:

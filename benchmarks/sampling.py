@@ -150,10 +150,14 @@ def speculative(setup: Setup, length: int = 96) -> Figures:
     tail = setup.text.read_text(errors="replace")[-8000:]
     prompts = [tail[start : start + 24] for start in range(0, len(tail), 1000)]
 
-    def write(drafted: int) -> list[list[list[int]]]:
+    def write(drafted: int) -> list[Any]:
         return [greedy(model, prompt, length, draft_tokens=drafted) for prompt in prompts]
 
-    return {"speculative_speedup": race_writers(partial(write, 0), partial(write, 6), rounds=5, warmup=1)}
+    figure = race_writers(partial(write, 0), partial(write, 6), rounds=5, warmup=1)
+    exact: dict[str, Any] = dict(temperature=0, min_new_tokens=length, max_new_tokens=length, draft_tokens=6)
+    passes = sum(model.generate(prompt, **exact)[0].passes for prompt in prompts)
+    figure.details["tokens_per_pass"] = length * len(prompts) / passes
+    return {"speculative_speedup": figure}
 
 
 BENCHMARKS = [cached_generation, batched_prompts, planning, speculative]

@@ -68,6 +68,16 @@ def test_each_figure_has_the_right_model_on_top(setup, spend, monkeypatch, name,
     assert {label: figure.value for label, figure in figures.items()} == pytest.approx(expected)
 
 
+def test_the_time_to_a_loss_is_that_of_the_first_run_that_reaches_it(setup, spend, monkeypatch):
+    # Each run is followed by its scoring: one to prepare the text, nanoGPT's recipe, and ours twice.
+    seconds, losses = iter([50, 7, 90, 7, 8, 7, 10, 7]), iter([4, 4, 1.9, 1.9, 1.91, 1.91, 1.89, 1.89])
+    monkeypatch.setattr(
+        runs, "run_python", lambda *_: spend(next(seconds)) or f'{{"val_loss": {next(losses)}}}'
+    )
+    setup.text = setup.scratch
+    assert runs.time_to_loss(setup)["time_to_loss_speedup"].value == 9
+
+
 def test_a_miss_names_the_figure_and_its_bar():
     values = dict(gpt2_mfu=0.39, stargraph_steps_per_sec=10, shared_cores_slowdown=2.6, plan_speedup=0.1)
     assert bars.misses({name: Figure(value) for name, value in values.items()}) == [
