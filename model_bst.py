@@ -1,13 +1,14 @@
 """The Belief State Transformer (Hu et al., ICLR 2025, arXiv 2410.23506).
 
-f[i] encodes a document up to and including token i, and b[j] encodes it from token j on. From a
-pair (f[i], b[j]) the head predicts token i + 1 and token j - 1. A lone EOS encodes the empty prefix
-or the empty suffix.
+f[i] encodes a document up to and including token i, and b[j] encodes it from token j on. From a pair
+(f[i], b[j]) of one document, the head predicts token i + 1 and token j - 1. If j = i + 1, nothing lies between,
+and both targets are EOS. A lone EOS encodes the empty prefix or the empty suffix. Where a row cuts a document
+short, the missing side counts as empty, and only the target on the known side trains.
 
 A document has about T^2 / 2 pairs, and `all_pairs_loss` is the paper's loss on all of them. By default, training
 takes every pair that has an empty side, and draws one more suffix for each prefix, most often a near one
-(bst_pairs_per_token=0 takes all). A row's loss is the mean over its pairs' targets, and a step's is the mean over
-its rows. docs/bst.md has the reasons, and the options.
+(bst_pairs_per_token=0 takes all). Nothing corrects for the draw: a row's chosen targets weigh alike and add up
+to 1, and a step's loss is the mean over its rows. docs/bst.md has the reasons, and the options, which are all off.
 """
 
 from collections.abc import Sequence
@@ -69,7 +70,9 @@ class PairHead(nn.Module):
 
 class BST(LanguageModel):
     reads_both_ways = True
-    fused_loss = True  # nn/fused_pairs.py repeats PairHead by hand. Edit the head, and autograd runs instead.
+    # nanobst/nn/fused_pairs.py repeats PairHead and pair_losses by hand, for speed. When a model is built,
+    # nanobst/check.py compares the two. If you have edited either of these, it says so, and your code runs.
+    fused_loss = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -139,7 +142,7 @@ class BST(LanguageModel):
         """`scale` times the weighted sum of `pair_losses` over the chosen pairs, a chunk of them at a time."""
         assert pairs is not None
         f, b = f.flatten(0, 1), b.flatten(0, 1)  # (N, C), which pairs.prefix and pairs.suffix index
-        if self.checked.get("fused pairs"):
+        if self.checked.get("fused pairs"):  # the usual case: the same loss and gradients as below, faster
             return fused_pairs.pair_cross_entropy(self, f, b, pairs, scale)
 
         def loss(f: Tensor, b: Tensor, prefix: Tensor, suffix: Tensor, *rest: Tensor) -> Tensor:

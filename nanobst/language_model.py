@@ -25,7 +25,7 @@ class LanguageModel(nn.Module):
     reads_both_ways = False  # it has a backward encoder too, and needs an EOS to stand for an empty side
     left_to_right = True  # False if `predict` is no next-token distribution; then generate_batch must write
     use_cache = True  # False if `embed` or `encode` mixes positions in a way that a KV cache cannot follow
-    fused_loss = False  # True if its last layers are the shipped ones. A subclass does not inherit it.
+    fused_loss = False  # True if its last layers are the shipped ones; check.py ignores an inherited True
     bounds: tuple[str, ...] = ()  # the names in `measure` that are only upper bounds on the next-token loss
     tokenizer: Any = None  # the data's, during training
 
