@@ -155,7 +155,8 @@ def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder against other processes. The system drops the lock however we die."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, not a folder; choose another --out_dir")
-    is_new, lock = not folder.exists(), FileLock(folder / ".lock")
+    # A soft lock is a file that outlives a kill, and would bar the run from resuming on another node.
+    is_new, lock = not folder.exists(), FileLock(folder / ".lock", fallback_to_soft=False)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock.acquire(timeout=0)
@@ -163,6 +164,8 @@ def claimed(folder: Path) -> Iterator[None]:
         raise UserError(
             f"another process is training in {folder}; stop it, or use another --out_dir"
         ) from None
+    except (OSError, NotImplementedError):  # some clusters' file systems have no locks
+        warn(f"{folder} cannot be locked, so a second run in it would not be noticed")
     try:
         yield
     finally:

@@ -1,6 +1,5 @@
 """A trained model is only scored on what it never saw. Its checkpoint lists the hashes of what it did see."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,19 +9,11 @@ import numpy as np
 from nanobst.config import Config
 from nanobst.data.dataset_keys import BUILT_IN, DATA_KEY, HELD_OUT, is_same_data, is_task
 from nanobst.data.datasets import Dataset, load_dataset
-from nanobst.data.holdout import whole_hashes
+from nanobst.data.holdout import packed, unpacked, whole_hashes
 from nanobst.errors import UserError, warn
 
 Loop = dict[str, Any]  # of a checkpoint
 MOST_SEEN = 1 << 16  # of more documents and prompts than these, a checkpoint lists a sample
-
-
-def packed(hashes: np.ndarray) -> str:
-    return base64.b64encode(hashes.astype("<u8").tobytes()).decode()
-
-
-def unpacked(text: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), "<u8")
 
 
 def split_keys_after(base: Config, given: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,10 @@ import numpy as np
 from nanobst._text import escaped
 from nanobst.config import Config
 from nanobst.data import dataset_keys, holdout, prepared
-from nanobst.data.corpus import Corpus, choose_tokenizer, find_corpora
+from nanobst.data.corpus import Corpus
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part
+from nanobst.data.sources import choose_tokenizer, find_corpora
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
@@ -61,7 +62,9 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     if config.split_like:
         from nanobst.upgrade.splits import like_earlier_run
 
-        fractions, required["split_like"] = like_earlier_run(config, tokenizer, corpora.get("train", []))
+        fractions, required["split_like"] = like_earlier_run(
+            config, tokenizer, corpora.get("train", []), load_dataset
+        )
     parts = _open_files(corpora, tokenizer, fractions, list(values), config.block_size)
     if "val" not in parts and "val" not in tasks:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it, or give a val_dataset")

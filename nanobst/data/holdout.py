@@ -4,6 +4,7 @@ The hash decides its split, so no edit elsewhere in the file can move it. And wh
 leaves training, from all files and tasks.
 """
 
+import base64
 import functools
 import hashlib
 from collections import Counter
@@ -141,3 +142,12 @@ class Redrawn(Split):
                 return merged(draws, len(numbers), self.width, self.eos_id) if attempt else batch
             own_seed = derive_seed(seed, "again", attempt)
         raise UserError(NONE_LEFT)
+
+
+def packed(hashes: np.ndarray) -> str:
+    """Hashes as text, for a checkpoint."""
+    return base64.b64encode(hashes.astype("<u8").tobytes()).decode()
+
+
+def unpacked(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<u8")

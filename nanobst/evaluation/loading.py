@@ -10,9 +10,9 @@ from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.data import dataset_keys
 from nanobst.data.contamination import require_held_out
-from nanobst.data.corpus import find_corpora
 from nanobst.data.dataset_keys import DATA_KEY, HELD_OUT, is_same_data, is_task
 from nanobst.data.datasets import load_dataset, load_whole
+from nanobst.data.sources import find_corpora
 from nanobst.data.splits import Split
 from nanobst.errors import UserError, say
 from nanobst.evaluation.data_keys import DataKeys

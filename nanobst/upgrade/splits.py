@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,12 +12,11 @@ import numpy as np
 
 from nanobst import run_record, upgrade
 from nanobst.config import Config
-from nanobst.data.contamination import packed, unpacked
-from nanobst.data.corpus import Corpus, find_corpora
+from nanobst.data.corpus import Corpus
 from nanobst.data.dataset_keys import is_same_data, parse
-from nanobst.data.datasets import load_dataset
-from nanobst.data.holdout import TEST, VAL, Fractions, text_hash
+from nanobst.data.holdout import TEST, VAL, Fractions, packed, text_hash, unpacked
 from nanobst.data.prepared import Part
+from nanobst.data.sources import find_corpora
 from nanobst.errors import UserError
 from nanobst.ingest.corpora import RawCorpus
 from nanobst.tokenizer.base import Tokenizer
@@ -58,7 +58,9 @@ def _numbered(hashes: np.ndarray) -> np.ndarray:
     return hashes + copies
 
 
-def like_earlier_run(config: Config, tokenizer: Tokenizer, train: list[Corpus]) -> tuple[Fractions, Any]:
+def like_earlier_run(
+    config: Config, tokenizer: Tokenizer, train: list[Corpus], load_dataset: Callable
+) -> tuple[Fractions, Any]:
     """How `config.split_like` splits raw files, and the value that the key is saved with."""
     value, fractions = config.split_like, (config.val_fraction, config.test_fraction)
     if isinstance(value, str):
@@ -68,11 +70,13 @@ def like_earlier_run(config: Config, tokenizer: Tokenizer, train: list[Corpus]) 
     if not (value and any(isinstance(corpus, RawCorpus) for corpus in train)):
         return Fractions(*fractions), value
     if old := value.get(upgrade.OLD_SPLIT):
-        value = _held_out_lists(config, tokenizer, old)
+        value = _held_out_lists(config, tokenizer, old, load_dataset)
     return ListedFractions(*fractions, value), value or None
 
 
-def _held_out_lists(config: Config, tokenizer: Tokenizer, old: dict[str, Any]) -> Lists:
+def _held_out_lists(
+    config: Config, tokenizer: Tokenizer, old: dict[str, Any], load_dataset: Callable
+) -> Lists:
     """`old` is what an earlier run read, and how, as `upgrade.config` has noted it."""
     then = replace(config, **old["keys"], checker="", gpt_mode="next_token", eval_only=True)
     now = replace(config, block_size=then.block_size, eval_only=True)

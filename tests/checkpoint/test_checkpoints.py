@@ -350,3 +350,16 @@ def test_checkpoints_of_format_1_still_open_and_resume(tmp_path, kind):
     resume = [f"--out_dir={folder}", "--init_from=resume", "--device=cpu"]
     assert train.main([*resume, "--eval_only"])["val_loss"] == pytest.approx(recorded, abs=1e-5)
     assert train.main([*resume, "--max_iters=3"])["step"] == 3
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_bars_no_run(tmp_path, monkeypatch, capsys, code):
+    def refuse(*_):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with (
+        run_folder.claimed(tmp_path),
+        run_folder.claimed(tmp_path),
+    ):  # as after a kill, which releases nothing
+        assert capsys.readouterr().err.count("cannot be locked") == 2
