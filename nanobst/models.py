@@ -64,17 +64,12 @@ SCORING_KEYS = {
 def model_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The model that these keys name: its files, spelt to be found again, and the values of their own keys."""
     name, arch = _name_in(keys), keys.get("arch", Config.arch)
-    name = user_files.shipped_name(name) or name
+    name, kind = user_files.shipped_name(name) or name, _class_of(name)
     values: dict[str, Any] = {}
     for schema in model_schemas(name, arch).values():
         values |= values_of(schema, keys.get("file_keys") or {})
     name, arch = (user_files.spelled(file) if file.lower().endswith(".py") else file for file in (name, arch))
-    return {
-        "model": name,
-        "arch": arch,
-        "use_bst": _class_of(name).reads_both_ways,
-        "file_keys": values or None,
-    }
+    return {"model": name, "arch": arch, "use_bst": kind.reads_both_ways, "file_keys": values or None}
 
 
 def choose_model(config: Config, **changes: Any) -> Config:

@@ -153,7 +153,7 @@ def test_a_useless_freeze_is_refused(tmp_path, stories, pattern, message):
         fit(tmp_path, stories, freeze=pattern)
 
 
-@pytest.mark.parametrize("use_bst, name, budget", [(False, "tokens", 1000), (True, "flops", 1e8)])
+@pytest.mark.parametrize("use_bst, name, budget", [(False, "tokens", 1000), (True, "flops", 1.5e8)])
 @pytest.mark.mostly_slow
 def test_a_budget_ends_the_run_sizes_its_schedule_and_survives_a_kill(
     tmp_path, stories, use_bst, name, budget
