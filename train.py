@@ -135,8 +135,9 @@ def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
         for group in parameter_groups(run.optimizers):
             group["lr"] = lr * group.get("rate_factor", 1)  # Muon's peak may differ from AdamW's
 
-    # The loss is a mean over the terms of all micro-batches on all ranks, such as a GPT's scored tokens.
-    own_counts: Counter[str] = Counter()  # terms, and the tokens and pairs that FLOPs are charged by
+    # The loss is a mean over the terms of all micro-batches on all ranks. Each has `inputs.count` of them:
+    # a GPT's scored tokens, or a BST's rows. `sizes` gives that as "terms", beside what FLOPs are charged by.
+    own_counts: Counter[str] = Counter()
     for inputs in micro_batches:
         own_counts.update(flops.sizes(model, inputs, progress.flop_rates))
     counts = world.sum_counts(own_counts)
@@ -150,7 +151,7 @@ def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
     for micro_step, inputs in enumerate(micro_batches):
         sync_gradients(run.wrapped, on=micro_step == len(micro_batches) - 1, reshard=bool(config.reshard))
         inputs = inputs.to(world.device)
-        for name in inputs.counts:  # further losses may be means over other terms
+        for name in inputs.counts:  # a GPT and a BST have none; a further loss may have terms of its own
             inputs.ratios[name] = (terms / counts[f"_terms of {name}"].clamp(min=1)).float()
         with hardware.autocast(world.device, run.dtype):
             output = named_losses(run.wrapped(inputs, scale))
@@ -159,7 +160,7 @@ def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
             share = loss.detach().float() / (loss_scale * world.size)
             losses[f"train_{name}"] = losses.get(f"train_{name}", 0) + share
 
-    # Unscale, and clip by one norm over all parameters.
+    # Unscale, and clip by one norm over all parameters. Under FSDP, `whole` gathers it from the shards.
     if loss_scale != 1:
         torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], loss_scale)
     limit = config.grad_clip or math.inf
@@ -171,7 +172,8 @@ def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
     figures |= world.sum_each(losses) | {"grad_norm": grad_norm}
     totals = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
 
-    # Update, unless the loss or a gradient is not finite.
+    # Update, unless the loss or a gradient is not finite. A skipped step still counts, and five in a row stop
+    # the run. In float16, an overflow only halves the loss scale, which doubles again after 2,000 good steps.
     if progress.accept_update(totals["train_loss"], totals["grad_norm"], run.dtype == torch.float16):
         for optimizer in run.optimizers:
             optimizer.step()
@@ -184,8 +186,12 @@ def train_step(run: Run, micro_batches: list[Inputs]) -> dict[str, float]:
 
 
 def get_lr(config: Config, progress: Progress) -> float:
-    """A linear warm-up, a fall to min_lr at lr_decay_iters, and then that floor."""
-    step, schedule = progress.step, progress.schedule(config)  # keys that were left out are fitted to the run
+    """A linear warm-up, a fall to min_lr at lr_decay_iters, and then that floor.
+
+    Left out, the warm-up is a tenth of the run, up to 2,000 steps; the fall ends with the run or its budget;
+    and min_lr is a tenth of the peak, up to 6e-5.
+    """
+    step, schedule = progress.step, progress.schedule(config)
     if callable(config.lr_schedule):
         return call_lr_schedule(config.lr_schedule, step, config, schedule._asdict())
     warmup_iters, lr_decay_iters, min_lr = schedule
@@ -231,7 +237,10 @@ def validation_is_due(run: Run) -> bool:
 
 
 def validate(run: Run) -> None:
-    """Score, log and save this step. If that is cut short, resuming does it again."""
+    """Score, log and save this step, or leave that to the resumed run if it is cut short.
+
+    By default, only the latest validation's checkpoint and the best one's remain.
+    """
     config, world, progress, step = run.config, run.world, run.progress, run.progress.step
     if config.save_last_checkpoint and (world.size > 1 or progress.is_finished(config)):
         save_unvalidated(run)  # ranks cannot save once one of them has failed
@@ -297,7 +306,7 @@ def rotate(config: Config, run_id: str, moves: dict[str, str], kept: set[str]) -
         if path in needed or step > newest:
             continue
         is_wanted = step in config.keep_checkpoint_steps and path.name.startswith("ckpt")
-        if is_wanted or not run_folder.is_disposable(path, run_id):
+        if is_wanted or not run_folder.is_disposable(path, run_id):  # another run's, or saved with `keep`
             kept.add(path.name)
         else:
             run_folder.remove_unless_open(path)

@@ -10,8 +10,8 @@ from typing import Literal
 
 from nanobst.config import ALIASES, Config
 from nanobst.errors import UserError
-from nanobst.file_keys import shipped_schemas
 from nanobst.keys import default_of, describe, keys_of, keys_with
+from nanobst.user_files import shipped_schemas
 
 Groups = dict[str, list[Field]]  # by heading
 

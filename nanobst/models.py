@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from nanobst import check, user_files
 from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.errors import UserError, warn
-from nanobst.file_keys import model_schemas
 from nanobst.hardware import autocast
 from nanobst.keys import keys_of, values_of
 from nanobst.language_model import LanguageModel
 from nanobst.nn.layers import replace_norms
 from nanobst.randomness import derive_seed, seeded
+from nanobst.user_files import model_schemas
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from nanobst import user_files
 from nanobst.errors import UserError, warn
-from nanobst.file_keys import named_schemas, shipped_schemas
 from nanobst.keys import TRUTH, Setting, Unsaved, checked, default_of, keys_of
+from nanobst.user_files import named_schemas, shipped_schemas
 
 Options = TypeVar("Options")
 MAX_VALUES = 100_000  # of one key; range(10**9) costs nothing until each of its values is checked

@@ -21,9 +21,9 @@ from nanobst.atomic import write_text
 from nanobst.config import CODE_KEYS, Config
 from nanobst.disk_cache import digest, remembered
 from nanobst.errors import UserError
-from nanobst.file_keys import DATA_KEYS
 from nanobst.keys import keys_with
 from nanobst.paths import checkout_root
+from nanobst.user_files import DATA_KEYS
 
 Facts = dict[str, Any]
 FOLDER, LAUNCH = "record", "launch.json"

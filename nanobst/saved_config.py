@@ -8,8 +8,8 @@ from typing import Any
 from nanobst import run_record, upgrade, user_files
 from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.errors import UserError, first_line, warn
-from nanobst.file_keys import DATA_KEYS
 from nanobst.keys import Setting, Unsaved, keys_of, keys_with
+from nanobst.user_files import DATA_KEYS
 
 BUDGETS = ("max_flops", "max_tokens", "max_seconds")
 

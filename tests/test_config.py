@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 import pytest
 from runs import ROOT
 
-from nanobst import file_keys, user_files
+from nanobst import user_files
 from nanobst.config import ALIASES, Config
 from nanobst.errors import UserError
 from nanobst.key_help import markdown
@@ -112,8 +112,7 @@ def test_keys_of_another_shipped_model_are_accepted(tmp_path, monkeypatch, capsy
     source = "from dataclasses import dataclass\n@dataclass\nclass Keys:\n    rival_depth: int = 1\n"
     (tmp_path / "model_rival.py").write_text(source)
     (tmp_path / "a.py").write_text("rival_depth = 4")
-    for module in (file_keys, user_files):
-        monkeypatch.setattr(module, "checkout_root", lambda: tmp_path)
+    monkeypatch.setattr(user_files, "checkout_root", lambda: tmp_path)
     assert parse(tmp_path / "a.py").file_keys == {"rival_depth": 4} and not capsys.readouterr().err
     with pytest.raises(UserError, match="whole number"):
         parse("--rival_depth=x")

@@ -14,8 +14,8 @@ from typing import Any
 from nanobst import user_files
 from nanobst.config import Config
 from nanobst.errors import UserError
-from nanobst.file_keys import schema_of
 from nanobst.keys import checked, default_of, keys_of
+from nanobst.user_files import schema_of
 
 BUILT_IN = ("stargraph",)  # NAME is short for tasks/NAME.py
 DATA_KEY = {"train": "dataset", "val": "val_dataset", "test": "test_dataset"}

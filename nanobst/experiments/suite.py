@@ -16,10 +16,10 @@ from nanobst.experiments.board import Board, StoredRun
 from nanobst.experiments.experiment import USUAL_SEEDS, Experiment, SuiteOptions
 from nanobst.experiments.runs import add_data, given_by
 from nanobst.experiments.summary import Summary, scipy_stats, summarise
-from nanobst.file_keys import shipped_schemas
 from nanobst.key_help import groups_of
 from nanobst.keys import keys_of
 from nanobst.overrides import read_overrides
+from nanobst.user_files import shipped_schemas
 
 LONGER_SEEDS = USUAL_SEEDS[:3]
 

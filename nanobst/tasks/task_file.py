@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from nanobst.config import Config
 from nanobst.errors import UserError, first_line
-from nanobst.file_keys import schema_of
 from nanobst.tokenizer.base import EOS
+from nanobst.user_files import schema_of
 
 HELD_OUT_ROWS = 1000
 MAX_COUNT = 1_000_000  # of HELD_OUT_ROWS and ANSWER_LENGTH

@@ -19,11 +19,11 @@ from nanobst.data import contamination, dataset_keys
 from nanobst.data.dataset_keys import anchored, is_task
 from nanobst.data.datasets import Dataset, eos_of, load_dataset
 from nanobst.errors import UserError, require, say, warn
-from nanobst.file_keys import DATA_KEYS, named_schemas
 from nanobst.keys import keys_of, values_of
 from nanobst.memory import layouts
 from nanobst.training import recording
 from nanobst.training.progress import Progress
+from nanobst.user_files import DATA_KEYS, named_schemas
 from nanobst.world import World
 
 
