@@ -7,12 +7,13 @@ import ast
 import functools
 import hashlib
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ CODE, DATA, TEST_DATA, BASE = "the code of ", "the data", "the test data", "the 
 OBJECT = "code"  # in place of a function or a callback
 PACKAGE = Path(__file__).resolve().parent
 MAX_JSON_BYTES = 1 << 24
+MAX_FILES = 500  # that one named file brings with it
 # These change no result. save_best_checkpoint is not among them: it picks the weights for the test split.
 FREE_KEYS = (
     *keys_with(Config, "output"),
@@ -75,14 +77,57 @@ def named_files(keys: Mapping[str, Any], configs: Iterable[Path]) -> dict[str, P
 
 
 def code_digests(keys: Mapping[str, Any], configs: Iterable[Path]) -> Facts:
-    """Of nanoBST and the named files. A config file that gives only values is covered by the keys."""
-    files = named_files(keys, configs if object_keys(keys) else [])
-    return file_digests({f"its {role}": path for role, path in files.items()}) | _library_digests()
+    """Of nanoBST and the user's code. A config file that gives only values is covered by the keys."""
+    digests: Facts = {}
+    for role, path in named_files(keys, configs if object_keys(keys) else []).items():
+        digests |= digests_from(role, path)
+    return digests | _library_digests()
 
 
-def file_digests(files: Mapping[str, Path | str]) -> Facts:
-    paths = {CODE + name: Path(path) for name, path in files.items()}
-    return {name: _digest(path.read_bytes()) if path.is_file() else "gone" for name, path in paths.items()}
+def digests_from(role: str, main: Path) -> Facts:
+    """Of a file and the Python files that it uses, but for installed ones.
+
+    They are found by reading, so an import inside a function counts, and compare.py finds them before a run does.
+    """
+    folders = [checkout_root(), user_files.home_of(main).parent, *map(Path, sys.path), Path()]
+    folders = [folder for folder in folders if folder.name not in ("site-packages", "dist-packages")]
+    files = [(main.name, main)]
+    for user, path in files:  # the list grows
+        for name in _files_used(path.read_bytes(), Path(user).parent):
+            found = next((folder / name for folder in folders if os.path.isfile(folder / name)), main)
+            is_new = not any(found.samefile(known) for _, known in files)
+            if is_new and len(files) < MAX_FILES and found.stat().st_size <= user_files.MAX_SOURCE_BYTES:
+                files.append((name, found))
+    return _file_digests({f"its {role}": main} | {f"its {role}'s {name}": path for name, path in files[1:]})
+
+
+@functools.cache
+def _files_used(source: bytes, package: Path) -> list[str]:
+    """The .py files that it names, and those that `import a.b` may run: a.py, a/__init__.py, a/b.py and so on."""
+    files: list[str] = []
+    for node in ast.walk(_parsed(source) or ast.Pass()):
+        modules = []
+        match node:
+            case ast.Import(names):
+                modules = [alias.name.split(".") for alias in names]
+            case ast.ImportFrom(module, names, level):
+                parents = package.parts[: len(package.parts) + 1 - level] if level else ()
+                modules = [[*parents, *(module.split(".") if module else ()), alias.name] for alias in names]
+            case ast.Call(
+                ast.Name("import_module") | ast.Attribute(_, "import_module"), [ast.Constant(str(text))]
+            ):
+                modules = [text.split(".")]
+            case ast.Constant(str(text)) if text.endswith(".py"):
+                files.append(text)
+        for parts in modules:
+            if parts[0] not in sys.stdlib_module_names and parts[0] not in ("nanobst", "torch"):
+                for stem in accumulate(parts, "{}/{}".format):
+                    files += f"{stem}.py", f"{stem}/__init__.py"
+    return list(dict.fromkeys(files))
+
+
+def _file_digests(files: Mapping[str, Path]) -> Facts:
+    return {CODE + name: _digest(path.read_bytes()) for name, path in files.items()}
 
 
 def _library_digests() -> Facts:
@@ -93,21 +138,27 @@ def _library_digests() -> Facts:
     }
     stamp = hashlib.sha256(b"".join([sys.version.encode(), *map(Path.read_bytes, paths.values())]))
     with suppress(UserError, OSError):  # parsing them all takes a second, but needs no cache folder
-        return remembered(f"ast/{digest(str(PACKAGE))}.json", lambda: file_digests(paths), stamp.hexdigest())
-    return file_digests(paths)
+        return remembered(f"ast/{digest(str(PACKAGE))}.json", lambda: _file_digests(paths), stamp.hexdigest())
+    return _file_digests(paths)
 
 
 @functools.cache
 def _digest(source: bytes) -> str:
     """The same whatever a file's comments, docstrings and layout."""
+    tree = _parsed(source)
+    return digest(ast.dump(tree) if tree else source.hex())
+
+
+def _parsed(source: bytes) -> ast.Module | None:
+    """Without docstrings. None if it is not Python."""
     try:
         tree = ast.parse(user_files.as_python_reads(source))
     except (SyntaxError, ValueError):
-        return digest(source.hex())
+        return None
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             del node.body[0]
-    return digest(ast.dump(tree))
+    return tree
 
 
 # ---- The facts of a stored run
@@ -194,8 +245,7 @@ def differences(before: Facts, now: Facts) -> dict[str, str]:
         old, new = value_in(before, name), value_in(now, name)
         content = _DIGEST_OF.get(name, f"{CODE}its {name}")
         has_only_moved = content in before and before[content] == now.get(content)
-        is_loaded_by_one = name.startswith(CODE) and None in (old, new)
-        if old != new and not (name in FREE_KEYS or has_only_moved or is_loaded_by_one):
+        if old != new and not (name in FREE_KEYS or has_only_moved):
             found[name] = f"{name} changed" if " " in name else f"{name} {old!r} -> {new!r}"
     return found
 

@@ -32,13 +32,13 @@ class StoredRun:
     first_steps: dict[str, float]  # the training loss and the FLOPs at step FIRST_STEPS
     machine: str
 
-    def result(self, label: str = "") -> Result:
+    def result(self, shared: Facts, label: str = "") -> Result:
         return Result(
             Path(self.arm),
             label or self.arm,
             "failed" if self.diverged else "finished",
             curves={"step" if name == "steps" else name: {0.0: value} for name, value in self.scores.items()},
-            config={"max_flops": self.budget, "seed": self.seed},
+            config=shared | self.keys | self.tuned | {"max_flops": self.budget, "seed": self.seed},
             info={
                 "parameters": self.scores.get("parameters"),
                 "bounds": self.bounds,

@@ -32,7 +32,8 @@ and the way to join. `python -m nanobst leaderboard` writes this page.
 
 {overview}
 Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone,
-on one thread of the machine that is named above each table.
+on one thread of the machine that is named above each table. A bound that is above the GPT's loss gets no verdict,
+since the true loss may be lower.
 """
 
 
@@ -42,7 +43,8 @@ class Options:
 
 
 def _summary(stored: Board, budget: float = 0) -> Summary:
-    return summarise([run.result() for run in stored.reported(budget or stored.budgets[0])], stored.metric)
+    runs = stored.reported(budget or stored.budgets[0])
+    return summarise([run.result(stored.shared) for run in runs], stored.metric)
 
 
 def _description(task: str) -> tuple[str, str]:
@@ -85,7 +87,7 @@ def page(boards: Sequence[Board]) -> str:
             text,
             f"A run has {base:g} FLOPs, and [`{file}`](../{file}) has its keys.\n",
         ]
-        trials = tables.tuning_table([run.result() for run in stored.runs if run.is_trial], stored.metric)
+        trials = tables.tuning_table([run.result({}) for run in stored.runs if run.is_trial], stored.metric)
         parts += [_table(stored, base), f"<details><summary>The trials</summary>\n\n{trials}\n</details>\n"]
         for budget in longer:
             parts += [

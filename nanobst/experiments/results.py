@@ -18,7 +18,9 @@ EXPERIMENT = "experiment.json"  # beside the runs of an experiment, for `nanobst
 MAX_METRICS_BYTES = 1 << 30
 SPENT = 0.99  # a run that got this far has had its budget
 LIMITS = {"max_iters": "step", "max_epochs": "epoch"} | {key: key.removeprefix("max_") for key in BUDGETS}
-REFEREED = ("accuracy", "loss", "loss_next_token", "bits_per_byte", "passes_per_answer", "flops_per_answer")
+LOSSES = ("loss", "loss_next_token")
+LIKELIHOODS = (*LOSSES, "bits_per_byte")
+REFEREED = (*LIKELIHOODS, "accuracy", "passes_per_answer", "flops_per_answer")
 _NUMERIC = re.compile(r"-?(\d[-+.,\d\seE]*|nan|inf)")  # a column with no such cell holds someone's notes
 Curves = dict[str, dict[float, float]]  # by column of metrics.csv and then by step, in order
 
@@ -171,11 +173,13 @@ class Metric(NamedTuple):
 
     def is_withheld(self, result: Result) -> bool:
         """Whether the referee could not check this run's score, so that there is only the model's word for it."""
-        if not result.curves.keys() & {"val_self_reported", "test_self_reported"} or result.has_diverged:
-            return False
-        if self.name == "accuracy":  # one that is counted on written answers holds
-            return "val_exact_match" in result.curves
-        return self.name in ("loss", "loss_next_token", "bits_per_byte")
+        for split in "val", "test":
+            marked = set(result.curves.get(f"{split}_self_reported", ()))  # steps
+            if self.name == "accuracy":  # one that is counted on written answers holds
+                marked -= set(result.curves.get(f"{split}_accuracy", ()))
+            if marked and self.name in ("accuracy", *LIKELIHOODS) and not result.has_diverged:
+                return True
+        return False
 
 
 ACCURACY, LOSS = Metric("accuracy", True), Metric("loss", False)
@@ -197,6 +201,8 @@ def choose_metric(
     """
     scored = [result for result in results if result.status == "finished" and not result.has_diverged]
     usual = ["accuracy", "bits_per_byte", "loss"] if has_unlike_tokens(scored) else ["accuracy", "loss"]
+    if scored and not any({"val_accuracy", "val_exact_match"} & result.curves.keys() for result in scored):
+        usual.remove("accuracy")
     for choice in [re.sub("^(val|test)_", "", name)] if name else usual:
         metric = Metric(choice, False)
         lacking = [run for run in scored if not (metric.column(run, "val") or metric.is_withheld(run))]

@@ -19,7 +19,7 @@ from nanobst.key_help import groups_of
 from nanobst.overrides import Given, read_overrides
 from nanobst.run_record import Facts, describe, differences
 from nanobst.training.startup import foreseen_data
-from nanobst.upgrade.grids import facts_of, imports_of
+from nanobst.upgrade.grids import facts_of
 
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
 DATA_FACTS = (run_record.DATA, run_record.TEST_DATA, run_record.BASE)  # only opening the files can tell these
@@ -139,9 +139,10 @@ def _changes(run: Run, plan: dict[str, Any]) -> tuple[dict[str, str], Facts]:
     now = run.facts | {"seed": run.seed}
     if run_record.DATA not in now:  # the data is not at hand, and the table of finished runs does not need it
         before = {name: value for name, value in before.items() if name not in DATA_FACTS}
-    for launch in launches[:1]:  # the files that it imported, as they are now; the project may have moved
-        home, files = Path(launch.info["working_folder"]), imports_of(launch)
-        now |= run_record.file_digests({n: f if Path(f).exists() else home / f for n, f in files.items()})
+    if launches and launches[0].step == 0:
+        # The record is made at the first step, so it takes a file that was edited during start-up for the one that ran.
+        code = [name for name in plan["keys"] if name.startswith(run_record.CODE)]
+        before |= {name: plan["keys"][name] for name in code if plan["keys"][name] != now.get(name)}
     used = run.known | run_record.settings_of(saved).keys()
     changes = {name: text for name, text in differences(before, now).items() if name in used or " " in name}
     return changes | run_record.changes_on_the_way(launches), now

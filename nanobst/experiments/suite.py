@@ -2,12 +2,13 @@
 
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanobst import run_record, user_files
+from nanobst import models, run_record, user_files
 from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments import board, outputs, runner, tables
@@ -147,7 +148,7 @@ def _read_newcomer(flags: list[str]) -> tuple[str, dict[str, Any]]:
         [own for file, own in shipped_schemas().items() if file.startswith("tasks/")],
     )
     fixed = {spec.name for heading in ("Data", "Stopping", "Stargraph") for spec in groups[heading]}
-    fixed |= {"init_from", "context_length", *(name for schema in tasks for name in keys_of(schema))}
+    fixed |= {"init_from", *models.SCORING_KEYS, *(name for schema in tasks for name in keys_of(schema))}
     for name in sorted({*given, *(given.get("file_keys") or {}), *choices} & fixed):
         raise UserError(f"{name} would change the suite's data or budget, so no verdict would hold; drop it")
     return " on ".join(Path(file).name for file in files.values()), choices
@@ -155,7 +156,7 @@ def _read_newcomer(flags: list[str]) -> tuple[str, dict[str, Any]]:
 
 def _against_each_arm(stored: Board, outcome: runner.Outcome) -> Summary:
     """The newcomer's row, with each stored arm in turn as the baseline."""
-    results = [run.result() for run in stored.reported(stored.budgets[0])] + outcome.results
+    results = [run.result(stored.shared) for run in stored.reported(stored.budgets[0])] + outcome.results
     summaries = [summarise(results, stored.metric, rival) for rival in stored.arms]
     return replace(summaries[0], rows=[summary.rows[-1] for summary in summaries])
 
@@ -163,11 +164,10 @@ def _against_each_arm(stored: Board, outcome: runner.Outcome) -> Summary:
 def _in_one_line(summary: Summary) -> str:
     if cause := summary.rows[0].no_score:
         return f"no verdict, since {cause}"
-    rivals = {
-        verdict: [row.baseline for row in summary.rows if row.verdict == verdict]
-        for verdict in tables.OUTCOMES
-    }
-    return "; ".join(f"{tables.OUTCOMES[verdict]} {', '.join(own)}" for verdict, own in rivals.items() if own)
+    rivals = defaultdict(list)
+    for row in summary.rows:
+        rivals[row.verdict].append(row.baseline)
+    return "; ".join(f"{words} {', '.join(rivals[x])}" for x, words in tables.OUTCOMES.items() if x in rivals)
 
 
 # ---- The stored arms
@@ -187,7 +187,7 @@ def rerun(boards: Sequence[Board], options: SuiteOptions) -> None:
         before = stored.reported(stored.budgets[-1 if options.longer else 0], options.rerun)
         experiment = with_stored_keys(stored.task, before, before[0].budget)
         outcome = _run(experiment, [], [run.seed for run in before], f"{stored.task}/rerun", options)
-        results = [run.result("the stored runs") for run in before] + outcome.results
+        results = [run.result(stored.shared, "the stored runs") for run in before] + outcome.results
         summary = summarise(results, stored.metric)
         tables.show(summary)
         old, new = (", ".join(f"{score:.4f}" for score in row.scores.values()) for row in summary.rows)

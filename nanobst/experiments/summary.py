@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nanobst.errors import UserError, require
 from nanobst.experiments.experiment import SOLVED_AT
-from nanobst.experiments.results import ACCURACY, LOSS, Metric, Result, has_unlike_tokens
+from nanobst.experiments.results import ACCURACY, LIKELIHOODS, LOSSES, Metric, Result, has_unlike_tokens
 from nanobst.run_record import DATA, TEST_DATA
 
 ALPHA, ENOUGH_SEEDS = 0.05, 6
@@ -40,7 +40,7 @@ class Row:
     baseline: str = ""  # the arm that it is judged against; empty for that arm itself
     difference: Interval = Interval()
     verdict: str = ""  # better, worse, undecided or NO_VERDICT
-    obstacle: str = ""  # what rules out a verdict, other than an interval around 0
+    obstacle: str = ""  # the cause of NO_VERDICT
 
     @property
     def solved_share(self) -> Interval:
@@ -153,33 +153,33 @@ def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at
 
 
 def _judge(row: Row, base: Row | None, rivals: int, metric: Metric, split: str) -> tuple[str, str]:
-    """The verdict, and what stood in the way of one. Sets the row's difference if that means anything."""
+    """The verdict, or what stood in the way of one. Sets the row's difference if that means anything."""
     if base is None:
-        return "undecided", "it has no run at this budget"
+        return NO_VERDICT, "it has no run at this budget"
     if cause := row.no_score or base.no_score:
         return NO_VERDICT, cause
     if row.whole and base.whole and (cause := _what_is_unlike([row.whole[0], base.whole[0]], metric, split)):
-        return "undecided", cause
+        return NO_VERDICT, cause
     if row.scores and base.scores:
         row.difference = difference_interval(row.scores, base.scores, rivals)
     if missing := row.missing + base.missing:  # they need not be like those that did finish
-        return "undecided", f"{missing} of their runs did not finish"
+        return NO_VERDICT, f"{missing} of their runs did not finish"
     if math.isnan(row.difference.low):
-        return "undecided", "an interval needs " + ("two seeds or more" if has_scipy() else "SciPy")
+        return NO_VERDICT, "an interval needs " + ("two seeds or more" if has_scipy() else "SciPy")
     if row.difference.low <= 0 <= row.difference.high:
         return "undecided", ""
     is_better = (row.difference.value > 0) == metric.higher_is_better
     if (base if is_better else row).is_bound:
-        return "undecided", "the higher loss is only an upper bound"
+        return NO_VERDICT, "the higher loss is only an upper bound"
     return "better" if is_better else "worse", ""
 
 
 def _what_is_unlike(runs: list[Result], metric: Metric, split: str) -> str:
     """Why the scores of two runs have no difference worth printing, if so."""
-    if metric == LOSS and has_unlike_tokens(runs):
+    if metric.name in LOSSES and has_unlike_tokens(runs):
         return "their tokens differ, so their losses do not compare (metric=bits_per_byte does)"
     starts = {run.config.get("context_length") for run in runs} - {None}
-    if metric.name in ("loss", "bits_per_byte") and len(starts) > 1:
+    if metric.name in LIKELIHOODS and len(starts) > 1:
         return "their context_length differs, so they score other tokens"
     asked = {max(run.config.get("eval_iters", 0), 0) * run.config.get("batch_size", 0) for run in runs}
     read = {run.info.get("val_rows") for run in runs}  # a split may have fewer rows than either asked for

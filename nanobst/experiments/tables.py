@@ -22,7 +22,12 @@ COSTS = {  # name -> heading, format
     "passes_per_answer": ("Passes an answer", ".1f"),
     "flops_per_answer": ("FLOPs an answer", ".2g"),
 }
-OUTCOMES = {"better": "better than", "worse": "worse than", "undecided": "no detectable difference from"}
+OUTCOMES = {
+    "better": "better than",
+    "worse": "worse than",
+    "undecided": "no detectable difference from",
+    NO_VERDICT: "no verdict against",
+}
 LATEX = {char: "\\" + char for char in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -88,7 +93,7 @@ def sentences(summary: Summary) -> list[str]:
         in_points = metric.is_share and metric.is_refereed
         gap = _difference(metric, row, " points" if in_points else f" in {metric.title}")
         if row.obstacle:
-            text = f"no verdict against {row.baseline}, since {row.obstacle}" + (gap and f": {gap}")
+            text = f"{OUTCOMES[NO_VERDICT]} {row.baseline}, since {row.obstacle}" + (gap and f": {gap}")
         elif row.verdict:
             text = f"{OUTCOMES[row.verdict]} {row.baseline}: {gap}"
         elif row.no_score:

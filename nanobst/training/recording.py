@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -21,7 +20,8 @@ from nanobst import atomic, hardware, run_record, saved_config, user_files
 from nanobst.config import Config
 from nanobst.data.datasets import Dataset
 from nanobst.errors import warn
-from nanobst.overrides import Given, Setting
+from nanobst.keys import Setting
+from nanobst.overrides import Given
 from nanobst.paths import checkout_root
 from nanobst.run_record import Launch, differences
 from nanobst.training.progress import Progress
@@ -49,18 +49,17 @@ def write(
     if not isinstance(given, Given):
         given = Given(given, [Setting(*item) for item in given.items()])
     run, keys = config.run_dir, vars(config)
-    objects, imports = run_record.object_keys(keys), _imported_files()
+    objects = run_record.object_keys(keys)
     named = run_record.named_files(keys, given.files)  # only these are copied: what they import may be secret
     first_role = {path: role for role, path in reversed(named.items())}  # one task may serve several splits
     copies = {role: f"{first_role[path]}/{path.name}" for role, path in named.items()}
 
-    digests = data_digests(dataset, progress.base_fingerprint) | run_record.file_digests(imports)
-    digests |= run_record.code_digests(keys, given.files)
+    digests = data_digests(dataset, progress.base_fingerprint) | run_record.code_digests(keys, given.files)
     if from_python := [key for key in objects if key in ("model", "arch") or _is_set_by_python(key, given)]:
         # A notebook has no file, so nothing shows that two of its runs had the same code.
-        program = getattr(sys.modules["__main__"], "__file__", None)
+        program = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
         unknown = {f"{run_record.CODE}its program": progress.run_id}
-        digests |= run_record.file_digests({"its program": program}) if program else unknown
+        digests |= run_record.digests_from("program", program) if program.is_file() else unknown
 
     commit, diff = _git_state()
     totals = progress.spent() | {"epoch": progress.metrics.get("epoch", 0)}
@@ -74,7 +73,6 @@ def write(
         "hardware": _hardware(world),
         "copies": copies,
         "homes": {copies[role]: str(user_files.home_of(path)) for role, path in named.items()},
-        "imports": imports,
         "paths": {key: _from_anywhere(keys[key]) for key in ("init_from", "tokenizer")},
         "objects": objects,
         "fitted": config.fitted_keys,
@@ -99,23 +97,6 @@ def write(
         for repeated in saved_config.launches_behind(path)[-1:] if path.suffix == ".json" else ():
             if changes := run_record.describe(differences(repeated.info["digests"], digests)):
                 warn(f"since the run of {path}, {changes}, so the curve may differ")
-
-
-def _imported_files() -> dict[str, str]:
-    """The path of each module that is neither installed nor of our package, from the working folder if inside it."""
-    # torch may have been built from source, and has thousands of files.
-    libraries = (
-        sysconfig.get_path("stdlib"),
-        f"{run_record.PACKAGE}{os.sep}",
-        f"{torch.__path__[0]}{os.sep}",
-    )
-    files = {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(getattr(module, "__spec__", None), "origin", None) or ""
-        is_library = file.startswith(libraries) or "site-packages" in file or "dist-packages" in file
-        if file.endswith(".py") and not is_library and name != "__main__" and os.path.isfile(file):
-            files[name.replace(".", "/") + ".py"] = file.removeprefix(os.getcwd() + os.sep)
-    return files
 
 
 def _is_set_by_python(key: str, given: Given) -> bool:

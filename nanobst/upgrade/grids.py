@@ -14,7 +14,6 @@ from nanobst.checkpoint.format import read_header
 from nanobst.checkpoint.run_folder import checkpoints_in
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
-from nanobst.paths import checkout_root
 from nanobst.run_record import CODE, DATA, OBJECT, Facts, Launch, read_json
 from nanobst.saved_config import BUDGETS
 from nanobst.user_files import shipped_models
@@ -53,19 +52,6 @@ def facts_of(folder: Path, record: dict[str, Any], launches: list[Launch], plann
     config = read_json(folder / "config.json")
     limits = {key: config[key] for key in LIMITS if key in config}
     return _with_digests(record, planned, folder) | limits | (_digests_of(launches[0]) if launches else {})
-
-
-def imports_of(launch: Launch) -> dict[str, str]:
-    """The path of each file that the run imported. The third release gave only its place beside a named file."""
-    if "imports" in launch.info:
-        return launch.info["imports"]
-    files, homes = {}, launch.info.get("homes") or launch.info.get("originals", {})
-    for name in (name.removeprefix(CODE) for name in launch.info["digests"]):
-        if found := re.fullmatch(r"its (\w+)'s (.+)", name):
-            files[name] = str(Path(homes.get(launch.info["copies"].get(found[1]), "")).parent / found[2])
-        elif re.fullmatch(r"model_\w+\.py", name):
-            files[name] = str(checkout_root() / name)
-    return files
 
 
 def _digests_of(launch: Launch) -> Facts:

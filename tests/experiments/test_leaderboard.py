@@ -64,7 +64,7 @@ def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
         own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
         assert [run.tuned for run in runs if run.is_trial] == arm.candidates, OUTDATED
         assert all(run.keys == own for run in runs), OUTDATED
-        best = tuning.best_trial([run.result() for run in runs if run.is_trial], stored.metric)
+        best = tuning.best_trial([run.result({}) for run in runs if run.is_trial], stored.metric)
         assert all(run.tuned == best.tuned for run in runs if not run.is_trial), OUTDATED
         assert tuple(run.seed for run in stored.reported(stored.budgets[0], arm.name)) == USUAL_SEEDS
         for budget in stored.budgets[1:]:

@@ -145,7 +145,7 @@ def test_the_table_counts_the_seeds_that_solved_the_task(seeds, capsys, undrawn)
         "Verdict": "baseline", "Solved": "2 of 3 (9% to 99%)", "Parameters": "1,234", "Steps": "17",
         "FLOPs": "1.67e+09",
     }  # fmt: skip
-    assert b[:5] == ["B", "1", "20.0%", "-56.7", "undecided"] and "at 90% accuracy" in text
+    assert b[:5] == ["B", "1", "20.0%", "-56.7", "no verdict"] and "at 90% accuracy" in text
     assert (seeds / "t.md").read_text(encoding="utf-8") == text
     (seeds / "a0/run_info.json").write_text('{"finished": false}')
     report.main([str(seeds), f"--out={seeds}/x.svg"])

@@ -54,7 +54,9 @@ def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches)
     compare.main(command("--model=mine.py", "--seeds=0"))
     more = command("--model=mine.py", "--seeds=0,1")
     (tmp_path / "own_helper.py").write_text("SCALE = 2\n")
-    assert "(the code of own_helper.py changed); use --accept_changes" in refusal(compare.main, more)
+    assert "(the code of its model's own_helper.py changed); use --accept_changes" in refusal(
+        compare.main, more
+    )
     compare.main(command("--model=mine.py", "--seeds=1"))
     assert rows("grid") == [[0], [1]] and rows("grid", accept_changes=True) == [[0, 1]]
     assert "n_head 2 -> 1" in refusal(compare.main, [*more, "--accept_changes", "--n_head=1"])
@@ -64,17 +66,57 @@ def test_an_edit_to_a_helper_is_refused_until_it_is_accepted(tmp_path, launches)
     assert rows("grid") == [[0, 1]] and len(launches.arguments) == 2
 
 
-def test_an_edit_to_a_helper_that_an_earlier_release_recorded_is_noticed():
-    compare.main(same := command("--model=mine.py", "--seeds=0"))
-    info = json.loads((record := Path("grid/seed=0/record/launch_1/launch.json")).read_text())
-    info["digests"]["the code of its model's own_helper.py"] = info["digests"].pop(
-        "the code of own_helper.py"
-    )
-    del info["imports"]
-    record.write_text(json.dumps(info))
-    compare.main(same)
-    Path("own_helper.py").write_text("SCALE = 2\n")
-    assert "(the code of its model's own_helper.py changed)" in refusal(compare.main, same)
+def test_a_helper_is_the_one_beside_the_file_that_is_named_now(launches):
+    for folder, scale in ("first", 1), ("moved", 1), ("other", 2):
+        Path(folder).mkdir()
+        shutil.copy("mine.py", folder)
+        Path(folder, "own_helper.py").write_text(f"SCALE = {scale}\n")
+    Path("own_helper.py").unlink()
+    compare.main(command("--model=first/mine.py"))
+    assert "own_helper.py changed" in refusal(compare.main, command("--model=other/mine.py"))
+    shutil.rmtree("first")
+    compare.main(command("--model=moved/mine.py"))
+    assert len(launches.arguments) == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "import late.inner",
+        "from late import inner",
+        "import late.outer",
+        "importlib.import_module('late.inner')",
+        "exec(open('late/inner.py').read())",
+    ],
+)
+def test_a_file_that_is_used_only_late_in_a_run_has_a_digest_and_is_not_run_for_it(use):
+    Path("late").mkdir()
+    Path("late/__init__.py").write_text("raise SystemExit")
+    Path("late/outer.py").write_text("from .inner import SCALE")
+    Path("mine.py").write_text(f"def measure():\n    {use}\n")
+    digests = []
+    for scale in 1, 2:
+        Path("late/inner.py").write_text(f"SCALE = {scale}")
+        digests.append(run_record.code_digests({"model": "mine.py"}, []))
+    assert list(run_record.differences(*digests)) == ["the code of its model's late/inner.py"]
+
+
+def test_a_second_config_file_that_replaces_a_hook_makes_another_run():
+    for name, rate in ("one.py", 0.01), ("two.py", 0.02):
+        Path(name).write_text(f"def lr_schedule(step):\n    return {rate}\n")
+    compare.main(command("one.py"))
+    assert "the code of its config_2 changed" in refusal(compare.main, command("one.py", "two.py"))
+
+
+def test_a_run_whose_helper_was_edited_during_its_start_is_not_taken_for_the_new_code(monkeypatch):
+    def build_and_edit(*arguments, build=train.build):
+        built = build(*arguments)
+        Path("own_helper.py").write_text("SCALE = 2\n")
+        return built
+
+    monkeypatch.setattr(train, "build", build_and_edit)
+    for _ in range(2):
+        assert "own_helper.py changed" in refusal(compare.main, command("--model=mine.py"))
 
 
 def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch):
@@ -85,7 +127,8 @@ def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch):
         monkeypatch.setattr(
             type(ROOT), "read_bytes", lambda p, name=edited: read(p) + b"\nx = 1" * (p == ROOT / name)
         )
-        assert f"the code of {edited} changed" in refusal(compare.main, command("--model=bst"))
+        name = {"model_bst.py": "its model", "model_gpt.py": "its model's model_gpt.py"}.get(edited, edited)
+        assert f"(the code of {name} changed)" in refusal(compare.main, command("--model=bst"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +143,7 @@ def test_an_edit_to_the_projects_own_code_is_noticed(monkeypatch):
         (
             "after",
             "own_helper.py",
-            "seed=0 holds a run of another command (the code of own_helper.py changed)",
+            "seed=1: it is not the run that was planned (the code of its model's own_helper.py changed)",
         ),
     ],
 )

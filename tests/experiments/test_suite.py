@@ -97,6 +97,18 @@ def test_a_newcomer_that_reads_ahead_gets_no_verdict(run):
         assert (row["verdict"], row["mean"]) == ("no verdict", "") and "reads ahead" in row["cause"]
 
 
+def test_stored_validation_scores_compare_on_the_same_rows_and_all_lines_agree(run):
+    stored = board.read("maze")
+    for own in stored.runs:
+        own.scores = {name: x for name, x in own.scores.items() if not name.startswith("test_")}
+    board.write(stored)
+    assert run("--model=gpt").endswith(": better than Slow GPT; no detectable difference from GPT.\n")
+    printed = run("--model=gpt", "--eval_iters=2", "--overwrite")
+    assert "since they validate on other rows" in printed and "undecided" not in printed
+    assert printed.endswith("gpt on maze: no verdict against GPT, Slow GPT.\n")
+    assert {row["verdict"] for row in verdicts().values()} == {"no verdict"}
+
+
 def test_a_stored_row_is_reproduced_and_a_changed_one_is_not(run, tiny_suite):
     assert run("--rerun=GPT", "--longer").endswith("Every seed has its stored score.\n")
     stored = board.read("maze")
@@ -155,6 +167,8 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
         (["--model=mtp", "--max_flops=1e9"], "max_flops would change the suite's data or budget"),
         (["--model=mtp", "--maze_size=4"], "maze_size would change"),
         (["--model=mtp", "config/maze_cpu.py"], "would change"),
+        (["--model=mtp", "--block_size=99"], "block_size would change"),
+        (["--model=mtp", "hook.py"], "prepare_batch would change"),
         (["--model=bad.py"], "TUNE in bad.py is no dict"),
         (["--model=mtp", "--seed=3"], "sets each run's seed itself"),
         (["--rerun=Mine"], "has no arm 'Mine'"),
@@ -165,6 +179,7 @@ def test_a_wrong_command_is_refused_before_any_training(run, runs_in_process, tm
     if "--tasks=sudoku" in flags:
         board.TASKS.append("sudoku")
     (tmp_path / "bad.py").write_text("from model_gpt import GPT\nTUNE = [1]\nclass Bad(GPT): pass\n")
+    (tmp_path / "hook.py").write_text("def prepare_batch(batch): ...\n")
     runs_in_process.arguments.clear()
     assert message in refusal(run, *flags) and not runs_in_process.arguments
     assert not (tmp_path / "out-suite").exists()

@@ -107,9 +107,9 @@ def test_a_diverged_seed_counts_against_its_arm():
 
 def test_there_is_no_verdict_on_part_of_the_seeds():
     summary = summary_of([*runs_of(A=[0.1] * 5, B=[0.9] * 5), run("B", 5, "failed")])
-    assert summary.rows[1].verdict == "undecided"
+    assert summary.rows[1].verdict == "no verdict"
     assert "1 of their runs did not finish" in tables.sentences(summary)[1]
-    assert verdicts(runs_of(A=[0.1], B=[0.9])) == ["undecided"]
+    assert verdicts(runs_of(A=[0.1], B=[0.9])) == ["no verdict"]
 
 
 def test_a_bound_is_never_called_worse():
@@ -120,8 +120,8 @@ def test_a_bound_is_never_called_worse():
     loose, tight = arm("loose", 2.5, "val_loss"), arm("tight", 1.5, "val_loss")
     for result in loose + tight:
         result.info["bounds"] = ["val_loss"]
-    assert verdicts(gpt + bst + loose + tight) == ["worse", "undecided", "better"]
-    assert verdicts(loose + gpt) == ["undecided"] and verdicts(tight + gpt) == ["worse"]
+    assert verdicts(gpt + bst + loose + tight) == ["worse", "no verdict", "better"]
+    assert verdicts(loose + gpt) == ["no verdict"] and verdicts(tight + gpt) == ["worse"]
     assert "2.5253, a bound" in tables.as_markdown(summary_of(gpt + loose))
 
 
@@ -135,13 +135,27 @@ def every_form(summary):
 
 @pytest.mark.parametrize("baseline", ["GPT", "Peek"])
 @pytest.mark.parametrize("mark", ["val_self_reported", "test_self_reported"])
-def test_a_score_that_the_referee_withholds_wins_nothing_and_every_table_says_why(baseline, mark):
+@pytest.mark.parametrize("own", [{"val_exact_match": 1.0}, {}])  # a `measure` need not give an accuracy
+def test_a_score_that_the_referee_withholds_wins_nothing_and_every_table_says_why(baseline, mark, own):
     honest = [run("GPT", seed, val_accuracy=0.5, val_loss=1.0) for seed in range(6)]
-    peeking = [run("Peek", seed, val_exact_match=1.0, val_loss=0.01, **{mark: 1}) for seed in range(6)]
-    for name in "", "loss":
+    peeking = [run("Peek", seed, val_loss=0.01, **{mark: 1}, **own) for seed in range(6)]
+    for name in "", "accuracy", "loss":
         summary = summarise(honest + peeking, choose_metric(honest + peeking, name), baseline)
         assert {row.verdict for row in summary.rows} == {"", "no verdict"} and not summary.rows[1].scores
         assert all("no verdict" in text and "Peek reads ahead" in text for text in every_form(summary))
+
+
+def test_an_accuracy_counts_only_if_the_answers_were_written_to_the_end():
+    def arm(accuracy):
+        """It passes the check with its first weights, and later it does not."""
+        runs = [run("B", seed, val_accuracy=accuracy, val_loss=[1.0, 0.1]) for seed in range(6)]
+        for result in runs:
+            result.curves["val_self_reported"] = {1: 1.0}
+        return runs
+
+    base = runs_of(A=[0.5] * 6)
+    assert verdicts(base + arm([0.9])) == ["no verdict"] and verdicts(base + arm([0.0, 0.9])) == ["better"]
+    assert choose_metric([run("A", 0, val_loss=1.0, val_self_reported=1)]).name == "loss"
 
 
 def test_any_other_column_may_be_the_metric_and_is_marked():
@@ -198,7 +212,7 @@ def test_each_budget_is_judged_on_the_test_split():
 
 
 def test_scores_that_do_not_compare_get_no_verdict_and_no_difference():
-    def sentence(bytes_a_token=1, batch_size=4, val_rows=(None, None)):
+    def sentence(bytes_a_token=1, batch_size=4, val_rows=(None, None), metric="loss"):
         results = []
         for arm, loss, size, batch, rows in (
             ("A", 2, 1, 4, val_rows[0]),
@@ -206,14 +220,16 @@ def test_scores_that_do_not_compare_get_no_verdict_and_no_difference():
         ):
             for seed in range(6):
                 x, config = loss + seed / 99, dict(eval_iters=2, batch_size=batch)
-                results.append(run(arm, seed, config=config, val_loss=x, val_bits_per_byte=x / size))
+                scores = dict(val_loss=x, val_loss_next_token=x, val_bits_per_byte=x / size)
+                results.append(run(arm, seed, config=config, **scores))
                 results[-1].info["val_rows"] = rows
-        return tables.sentences(summarise(results, choose_metric(results, "loss")))[1]
+        return tables.sentences(summarise(results, choose_metric(results, metric)))[1]
 
     assert sentence().startswith("B: better") and sentence(batch_size=8, val_rows=(5, 5)).startswith(
         "B: better"
     )
-    assert sentence(bytes_a_token=3).endswith("so their losses do not compare (metric=bits_per_byte does).")
+    for metric in "loss", "loss_next_token":
+        assert sentence(3, metric=metric).endswith("their losses do not compare (metric=bits_per_byte does).")
     for rows in (8, 16), (None, None):
         assert sentence(batch_size=8, val_rows=rows).endswith("on other rows (eval_iters=0 takes all).")
 

@@ -111,7 +111,7 @@ def test_only_named_files_are_copied_and_with_their_modes(tmp_path):
     copies = {path.name: path.stat().st_mode & 0o777 for path in run.glob("record/*/files/*/*")}
     assert copies == modes | {"model_gpt.py": (ROOT / "model_gpt.py").stat().st_mode & 0o777}
     assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
-    assert "the code of lab_settings.py" in run_record.launches(run)[0].facts
+    assert "the code of its config's lab_settings.py" in run_record.launches(run)[0].facts
 
 
 @pytest.mark.parametrize(
