@@ -97,9 +97,7 @@ def source_of(config: Config, split: str) -> tuple[Any, str]:
 def is_same_data(one: Any, other: Any) -> bool:
     """Files are known by their paths. A task is known by its file's name, as a model is, so it may be moved."""
     if is_task(one) and is_task(other):
-        return (
-            Path(one.removeprefix(user_files.SAVED)).stem == Path(other.removeprefix(user_files.SAVED)).stem
-        )
+        return len({Path(task.removeprefix(user_files.SAVED)).stem for task in (one, other)}) == 1
     return bool(one and other) and anchored(one) == anchored(other)
 
 
@@ -122,11 +120,8 @@ def own_defaults(value: Any, key: str, but: Collection[str]) -> dict[str, Any]:
 
 def keys_after(saved: Config, split: str, named: Any, but: Collection[str]) -> dict[str, Any]:
     """A saved run's val_keys or test_keys, less those given now. A task that is `named` anew keeps its defaults."""
-    if (
-        named is None
-        or is_same_data(named, source_of(saved, split)[0])
-        or named == getattr(saved, DATA_KEY[split])
-    ):
+    is_new = named is not None and named != getattr(saved, DATA_KEY[split])
+    if not is_new or is_same_data(named, source_of(saved, split)[0]):
         return {name: x for name, x in (getattr(saved, f"{split}_keys") or {}).items() if name not in but}
     return {} if is_same_data(named, saved.dataset) else own_defaults(named, DATA_KEY[split], but)
 

@@ -11,10 +11,9 @@ import numpy as np
 from nanobst._text import escaped
 from nanobst.config import Config
 from nanobst.data import dataset_keys, holdout, prepared
-from nanobst.data.corpus import Corpus
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part
-from nanobst.data.sources import choose_tokenizer, find_corpora
+from nanobst.data.sources import Corpus, choose_tokenizer, find_corpora
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
@@ -62,10 +61,9 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     if config.split_like:
         from nanobst.upgrade.splits import like_earlier_run
 
-        fractions, required["split_like"] = like_earlier_run(
-            config, tokenizer, corpora.get("train", []), load_dataset
-        )
-    parts = _open_files(corpora, tokenizer, fractions, list(values), config.block_size)
+        train = corpora.get("train", [])
+        fractions, required["split_like"] = like_earlier_run(config, tokenizer, train, load_dataset)
+    parts = _open_files(corpora, tokenizer, fractions, config)
     if "val" not in parts and "val" not in tasks:
         raise UserError("val_fraction=0 leaves nothing to validate on; raise it, or give a val_dataset")
 
@@ -131,15 +129,14 @@ def load_whole(config: Config, tokenizer: Tokenizer) -> Split:
     ]
     for line in _how_read(parts):
         say(f"data: {line}")
-    return _as_splits({WHOLE: parts}, config, tokenizer, grade_eos=not config.answer_length)[WHOLE]
+    grade_eos = not config.answer_length
+    return _as_splits({WHOLE: parts}, config, tokenizer, grade_eos, has_documents=True)[WHOLE]
 
 
 def eos_of(config: Config, tokenizer: Tokenizer) -> int:
     eos_id = config.eos_id if config.eos_id >= 0 else tokenizer.eos_id
     if eos_id < 0 and config.needs_eos:
-        raise UserError(
-            "this model needs an EOS, and the data has none; set eos_id, to an unused id if need be"
-        )
+        raise UserError("this model needs an EOS, and the data has none; set eos_id, even to an unused id")
     return eos_id
 
 
@@ -162,13 +159,10 @@ def _open_tasks(config: Config) -> dict[str, "Task"]:
 
 
 def _open_files(
-    corpora: dict[str, list[Corpus]],
-    tokenizer: Tokenizer,
-    fractions: Fractions,
-    named: list[str],
-    block_size: int,
+    corpora: dict[str, list[Corpus]], tokenizer: Tokenizer, fractions: Fractions, config: Config
 ) -> dict[str, list[Part]]:
-    """The training data also gives the splits that no key has `named`."""
+    """The training data also gives the splits that no key names."""
+    named = [split for split, key in dataset_keys.DATA_KEY.items() if getattr(config, key)]
     parts: dict[str, list[Part]] = {}
     for role, own in corpora.items():
         for corpus in own:
@@ -177,7 +171,7 @@ def _open_files(
                 found = {role: found.get(role, found.get("val", found["train"]))}
             for split, part in found.items():
                 if split == role or split not in named:
-                    parts.setdefault(split, []).append(_labelled(part, corpus, block_size))
+                    parts.setdefault(split, []).append(_labelled(part, corpus, config.block_size))
     return parts
 
 
@@ -197,10 +191,7 @@ def _items(parts: list[Part]) -> np.ndarray:
 
 def _not_empty(part: Part) -> Part:
     if len(part) <= (part.rows is None):  # a text keeps one EOS
-        raise UserError(
-            f"all of {part.name} is held out, which leaves nothing to train on; give it more "
-            f"{'documents' if part.rows is None else 'prompts'} that differ, or other validation and test data"
-        )
+        raise UserError(f"all of {part.name} is held out, which leaves nothing to train on; add other data")
     return part
 
 
@@ -267,11 +258,7 @@ def _defaults(train: list[Part]) -> dict[str, Any]:
 
 
 def _as_splits(
-    parts: dict[str, list[Part]],
-    config: Config,
-    tokenizer: Tokenizer,
-    grade_eos: bool,
-    has_documents: bool = True,
+    parts: dict[str, list[Part]], config: Config, tokenizer: Tokenizer, grade_eos: bool, has_documents: bool
 ) -> dict[str, Split]:
     indexes = [part.rows for own in parts.values() for part in own if part.rows is not None]
     width = max((int(rows["length"].max(initial=0)) for rows in indexes), default=0)
@@ -305,10 +292,8 @@ def _as_splits(
     for name, own in parts.items():
         if config.checker and name != "train" and all(part.rows is None for part in own):
             raise UserError(f"{own[0].name} is running text, with no answers for --checker to check; drop it")
-        is_checked = name != "train" and any(
-            config.checker or part.meta.get("several_answers") for part in own
-        )
-        sources = [as_split(name, part, is_checked) for part in own]
+        needs_check = config.checker or any(part.meta.get("several_answers") for part in own)
+        sources = [as_split(name, part, bool(needs_check) and name != "train") for part in own]
         if len(sources) == 1:
             splits[name] = sources[0]
         elif name == WHOLE:

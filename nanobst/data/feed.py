@@ -45,9 +45,8 @@ def batches(
     for place in own_places(len(numbers), model.config.batch_size, world):
         chosen, is_real = numbers[place % len(numbers)], place < len(numbers)
         batch, real = read(chosen), torch.from_numpy(is_real)[:, None]
-        batch = Batch(
-            batch.tokens, batch.scored & real, None if batch.graded is None else batch.graded & real
-        )
+        graded = None if batch.graded is None else batch.graded & real
+        batch = Batch(batch.tokens, batch.scored & real, graded)
         yield plan_batch(model, batch, row_seeds(seed, chosen), is_real, trim=True)
 
 

@@ -25,9 +25,8 @@ class Fim:
         is_eos = windows == self.eos_id
         draws = uniform(seeds, int(is_eos.sum(axis=1).max(initial=0)) + 2).tolist()
         for row, window in enumerate(windows):
-            self._rearrange(
-                window, np.flatnonzero(is_eos[row]).tolist(), draws[row], tokens[row], scored[row]
-            )
+            ends = np.flatnonzero(is_eos[row]).tolist()
+            self._rearrange(window, ends, draws[row], tokens[row], scored[row])
         return tokens, np.ascontiguousarray(scored[:, 1:])
 
     def _rearrange(

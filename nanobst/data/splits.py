@@ -191,9 +191,7 @@ class Chain(Split):
 
     @property
     def asked(self) -> float:
-        return sum(
-            part.asked * count / part.size for part, count in zip(self.parts, self.counts, strict=True)
-        )
+        return sum(part.asked * n / part.size for part, n in zip(self.parts, self.counts, strict=True))
 
     @cached_property
     def longest_answer(self) -> int:

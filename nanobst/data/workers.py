@@ -67,9 +67,8 @@ class _Rows(Dataset):
 
     def begin(self, _worker: int) -> None:
         # A scheduler signals every process of a job, and the run needs its workers until it has saved.
-        signal.pthread_sigmask(
-            signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP]
-        )
+        stops = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP]
+        signal.pthread_sigmask(signal.SIG_BLOCK, stops)
         threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
 
         # Each file is opened again. A pipe or a socket cannot be, and is cut.

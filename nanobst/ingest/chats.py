@@ -134,10 +134,8 @@ def _message(turn: dict[str, Any], number: int, padded: bool) -> Message:
 def _are_parts(words: Any) -> bool:
     """Whether a tool's result is a list of text parts, and not the tool's own JSON."""
     parts = words if isinstance(words, list) else [words]
-    return bool(parts) and all(
-        isinstance(part, dict) and (part.get("type") in TEXT_PARTS or list(part) == ["text"])
-        for part in parts
-    )
+    are_texts = (isinstance(p, dict) and (p.get("type") in TEXT_PARTS or list(p) == ["text"]) for p in parts)
+    return bool(parts) and all(are_texts)
 
 
 def _texts(words: Any, number: int) -> tuple[str, str]:

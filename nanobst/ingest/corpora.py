@@ -1,6 +1,5 @@
 """The sources of data that are no prepared folder: token files, and raw files, which are prepared into the cache."""
 
-import difflib
 import glob
 import os
 from collections.abc import Iterable
@@ -12,24 +11,18 @@ from typing import Any
 from nanobst.config import Config
 from nanobst.data import prepared
 from nanobst.data.answers import document_opening
-from nanobst.data.corpus import Corpus
 from nanobst.data.dataset_keys import BUILT_IN, absolute
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part, TokenStream
+from nanobst.data.sources import Corpus
 from nanobst.disk_cache import cache_root, digest, locked, remembered
 from nanobst.errors import UserError, say, warn
 from nanobst.ingest import finding, recipes, token_files, writing
 from nanobst.ingest.raw_file import RawFile, common_layout
 from nanobst.ingest.text_files import refuse_failed_download
 from nanobst.tasks.stargraph import GRAPH_FILES
+from nanobst.tokenizer import kinds
 from nanobst.tokenizer.base import Tokenizer, is_made_from_text
-from nanobst.tokenizer.kinds import (
-    CharTokenizer,
-    IdsTokenizer,
-    StarGraphTokenizer,
-    load_tokenizer,
-    tokenizer_from_state,
-)
 from nanobst.tokenizer.model_files import read_meta_pkl
 
 CACHE_VERSION = 3  # raise it when the same input would give another folder: it renews the cache
@@ -46,9 +39,8 @@ class TokenCorpus(Corpus):
         eos_id = tokenizer.eos_id if self.eos_id < 0 else self.eos_id
         meta = {"opening": tokenizer.bos_ids} if document_opening(tokenizer) else {}
         for split, paths in self.files.items():
-            tokens = TokenStream(
-                [token_files.open_token_file(path, flat_type) for path in paths], tokenizer.plain_size
-            )
+            files = [token_files.open_token_file(path, flat_type) for path in paths]
+            tokens = TokenStream(files, tokenizer.plain_size)
             parts[split] = Part(tokens, token_files.documents_in(tokens, tokenizer, eos_id), meta)
         return parts
 
@@ -64,22 +56,16 @@ class RawCorpus(Corpus):
     def open(self, tokenizer: Tokenizer, fractions: Fractions) -> dict[str, Part]:
         """Of several ranks, one prepares and the others wait."""
         if (self.layout == "graphs") != (tokenizer.kind == "stargraph"):
-            raise UserError(
-                f"{self.name} does not suit the {tokenizer.name} tokenizer; star graphs mix with no text"
-            )
+            raise UserError(f"{self.name} does not suit the {tokenizer.name} tokenizer; give other data")
         fractions, stamp = fractions.unless_in(self.files), _stamp(self.all_files)
         made_with = tokenizer.identity(), tokenizer.conventions_identity(), vars(fractions)
         folder = cache_root() / "prepared" / digest(self.cache_key(), *made_with)
 
-        def cached() -> dict[str, Part] | None:
+        def cached() -> dict[str, Part]:
             with suppress(OSError, UserError):  # missing or damaged: make it again
-                meta = prepared.read_meta(folder)
-                return (
-                    prepared.open_parts(folder, meta, tokenizer.plain_size)
-                    if meta["input"] == stamp
-                    else None
-                )
-            return None
+                if (meta := prepared.read_meta(folder))["input"] == stamp:
+                    return prepared.open_parts(folder, meta, tokenizer.plain_size)
+            return {}
 
         if parts := cached():
             return parts
@@ -90,9 +76,8 @@ class RawCorpus(Corpus):
 
     def cache_key(self) -> list[Any]:
         """Runs that read the same paths in other ways do not evict each other's cache."""
-        ways = {
-            (f.encoding, *((f.choice.template, *f.choice.used) if f.choice else ())) for f in self.all_files
-        }
+        choices = [(f.encoding, f.choice) for f in self.all_files]
+        ways = {(encoding, *((c.template, *c.used) if c else ())) for encoding, c in choices}
         first_names = {split: own[0].path.name for split, own in self.files.items()}
         return [list(map(absolute, self.paths)), first_names, sorted(ways)]
 
@@ -126,9 +111,7 @@ def _located(path: str) -> str:
     """A path that exists is itself; else it is a name under data/, or a glob."""
     literal = Path(os.path.expanduser(path))
     if path in BUILT_IN:
-        raise UserError(
-            f"the generated rows of {path} mix with no other data; use --dataset={path} by itself"
-        )
+        raise UserError(f"generated rows mix with no other data; use --dataset={path} by itself")
     if (literal / "prepare.py").is_file() and literal.absolute().parent.name == "data":
         if any(literal.glob(GRAPH_FILES)):
             return os.path.join(glob.escape(str(literal)), GRAPH_FILES)
@@ -137,9 +120,7 @@ def _located(path: str) -> str:
     elif not os.path.exists(literal) and not any(c in path for c in "*?["):
         if len(path) < 200 and not literal.is_absolute() and (named := recipes.find_named(path)):
             return str(named)
-        near = difflib.get_close_matches(path, [*recipes.RECIPES, *BUILT_IN], 1, 0.75)
-        hint = f"did you mean {near[0]}?" if near else "give a file, a folder, a glob or a name under data/"
-        raise UserError(f"there is no dataset {path}; {hint}")
+        raise UserError(f"there is no dataset {path}; give a path or one of {', '.join(recipes.RECIPES)}")
     return str(literal)
 
 
@@ -154,36 +135,26 @@ def _meta_beside(path: Path) -> dict[str, Any]:
     except (KeyError, TypeError):
         raise UserError(f"the itos in {path.parent / 'meta.pkl'} has gaps; number it from 0") from None
     if chars and all(isinstance(char, str) and len(char) == 1 for char in chars):
-        meta["tokenizer"] = CharTokenizer("".join(chars)).state()
+        meta["tokenizer"] = kinds.CharTokenizer("".join(chars)).state()
     return meta
 
 
 def new_tokenizer(corpora: list[Corpus], config: Config) -> Tokenizer:
     """For a new run, if the data does not bring the tokenizer that the config names."""
-    name = config.tokenizer
-    for corpus in corpora:
-        if corpus.tokenizer and is_made_from_text(name):
-            raise UserError(
-                f"{corpus.name} was prepared with tokenizer {corpus.tokenizer.name}, not {name}; "
-                "drop --tokenizer, or prepare it again"
-            )
+    name, raw = config.tokenizer, [corpus for corpus in corpora if isinstance(corpus, RawCorpus)]
+    tokenized = [corpus for corpus in corpora if not isinstance(corpus, RawCorpus)]
     if corpora[0].layout == "graphs":
-        return StarGraphTokenizer(config.stargraph_max_nodes)
+        return kinds.StarGraphTokenizer(config.stargraph_max_nodes)
     if not is_made_from_text(name):
-        return load_tokenizer(name)
-    for corpus in corpora:
-        if isinstance(corpus, TokenCorpus) and name != "auto":
-            raise UserError(
-                f"{corpus.name} holds tokens, and tokenizer={name} is made from text; drop --tokenizer"
-            )
-        if isinstance(corpus, TokenCorpus):
-            return _presumed_tokenizer(corpus, config)
-    raw = [corpus for corpus in corpora if isinstance(corpus, RawCorpus)]
+        return kinds.load_tokenizer(name)
+    if tokenized and name == "auto" and isinstance(tokenized[0], TokenCorpus):
+        return _presumed_tokenizer(tokenized[0], config)
+    if tokenized:
+        raise UserError(f"{tokenized[0].name} holds the ids of a tokenizer, not {name}; drop --tokenizer")
     name, files = "char" if name == "auto" else name, [file for corpus in raw for file in corpus.all_files]
     key = f"tokenizers/made-{digest(name, [corpus.cache_key() for corpus in raw])}.json"
-    return tokenizer_from_state(
-        remembered(key, lambda: writing.learn_tokenizer(name, files).state(), _stamp(files))
-    )
+    state = remembered(key, lambda: writing.learn_tokenizer(name, files).state(), _stamp(files))
+    return kinds.tokenizer_from_state(state)
 
 
 def _presumed_tokenizer(corpus: TokenCorpus, config: Config) -> Tokenizer:
@@ -192,15 +163,15 @@ def _presumed_tokenizer(corpus: TokenCorpus, config: Config) -> Tokenizer:
     stated = corpus.meta.get("vocab_size")
     size, eos_id = stated if isinstance(stated, int) else config.vocab_size, config.eos_id
     if token_files.shard_header(first)[0] == token_files.LLAMA3_MAGIC:
-        return IdsTokenizer(size or 128256, eos_id if eos_id >= 0 else 128000)
+        return kinds.IdsTokenizer(size or 128256, eos_id if eos_id >= 0 else 128000)
     if size and size not in GPT2_SIZES:
         if eos_id >= size:
             raise UserError(f"eos_id={eos_id} is outside the vocabulary of {size}; lower it")
-        return IdsTokenizer(size, eos_id)
+        return kinds.IdsTokenizer(size, eos_id)
     try:
-        tokenizer = load_tokenizer("gpt2")
+        tokenizer = kinds.load_tokenizer("gpt2")
     except UserError as error:
         warn(f"samples will be ids, not text: {error}")
-        return IdsTokenizer(50257, 50256)
+        return kinds.IdsTokenizer(50257, 50256)
     say(f"{corpus.name} names no tokenizer, so its ids are taken to be GPT-2's")
     return tokenizer

@@ -1,15 +1,12 @@
 """One record of a file as a text, a prompt with its answers, or a chat."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 from nanobst.errors import UserError
 from nanobst.ingest import chats, fields
 from nanobst.ingest.fields import Choice, Record, as_text, is_blank, listed, plain
 from nanobst.tokenizer.base import EOS
-from nanobst.tokenizer.turns import REASONING, REASONING_KEYS
-
-_USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS}
+from nanobst.tokenizer.turns import REASONING
 
 
 class Example(NamedTuple):
@@ -45,10 +42,9 @@ def _turns(record: Record, names: tuple[str, ...]) -> list[chats.Message]:
 
     def half(name: str, role: str) -> list[chats.Message]:
         value = needed(record, name)
-        is_text = len(names) == 2 and not chats.as_turns(value)
-        return (
-            [{"role": role, "content": as_text(value, name)}] if is_text else chats.messages_in(value, name)
-        )
+        if len(names) == 2 and not chats.as_turns(value):
+            return [{"role": role, "content": as_text(value, name)}]
+        return chats.messages_in(value, name)
 
     completion = half(names[-1], "assistant")
     prompt = half(names[0], "user") if len(names) == 2 else []
@@ -63,9 +59,7 @@ def answered_prompt(record: Record, choice: Choice) -> Example:
     if choice.template:
         prompt, lists = fields.fill(choice.template, [record.get(name) for name in choice.prompt]), []
     else:
-        names = [
-            name for name in choice.prompt if name not in choice.optional or not is_blank(record.get(name))
-        ]
+        names = [n for n in choice.prompt if n not in choice.optional or not is_blank(record.get(n))]
         prompt = "\n\n".join(as_text(needed(record, name), name) for name in names)
         lists = [plain(name) for name in names if isinstance(record[name], list)]
     asks_in_a_list = any(name not in fields.CONTEXT_FIELDS for name in lists)
@@ -106,9 +100,8 @@ def _answers(value: Any, name: str, asks_in_a_list: bool) -> list[str]:
 
 def chat_example(record: Record, choice: Choice, messages: list[chats.Message]) -> Example:
     systems = [name for name in choice.optional if plain(name) in fields.SYSTEM_FIELDS]
-    if messages[0]["role"] != "system" and (
-        filled := [name for name in systems if not is_blank(record.get(name))]
-    ):
+    filled = [name for name in systems if not is_blank(record.get(name))]
+    if filled and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": as_text(record[filled[0]], filled[0])}, *messages]
     answered = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     if not answered:
@@ -121,39 +114,12 @@ def chat_example(record: Record, choice: Choice, messages: list[chats.Message]) 
     return example if wanted else example._replace(unwanted="each of their answers has the weight 0")
 
 
-class Omissions:
-    """What of a split's rows does not reach training, counted for the user."""
-
-    def __init__(self, template: str) -> None:
-        self.template, self.rows = template, 0
-        self.left_out: Counter[str] = Counter()  # rows, by the reason
-        self.without_reasoning = 0  # chats that are kept
-        self.keys: set[str] = set()  # of turns
-
-    def admit(self, example: Example, lost: set[str]) -> bool:
-        """Count a row, and say whether to keep it. Its answers may depend on anything that is lost, but reasoning."""
-        self.rows += 1
-        reason = example.unwanted
-        if needed := lost - {REASONING}:
-            what = " or ".join(sorted(needed))
-            fix = "start from a model whose template has one, or write that into the turns' text"
-            reason = f"the chat template has no place for {what}; {fix}"
-        if reason:
-            self.left_out[reason] += 1
-        else:
-            self.without_reasoning += REASONING in lost
-            self.keys.update(*example.messages or ())
-        return not reason
-
-    def lines(self) -> list[str]:
-        lines = [f"{n:,} of {self.rows:,} rows are left out: {why}" for why, n in self.left_out.items()]
-        if n := self.without_reasoning:
-            lines.append(
-                f"{n:,} of {self.rows:,} chats lose reasoning, for which the chat template has no place"
-            )
-        if unread := sorted(key for key in self.keys - _USUAL_KEYS if not self._reads(key)):
-            lines.append(f"the chat template does not read these keys of turns: {listed(unread)}")
-        return lines
-
-    def _reads(self, key: str) -> bool:
-        return any(spelt in self.template for spelt in (f".{key}", f"'{key}'", f'"{key}"'))
+def omission(example: Example, lost: set[str]) -> tuple[bool, str]:
+    """Whether to keep a row of which the template has `lost` these parts, and what to say of such rows."""
+    if needed := lost - {REASONING}:  # its answers may depend on anything else
+        what = " or ".join(sorted(needed))
+        fix = "start from a model whose template has one, or write that into the turns' text"
+        return False, f"rows are left out: the chat template has no place for {what}; {fix}"
+    if example.unwanted:
+        return False, f"rows are left out: {example.unwanted}"
+    return True, "chats lose reasoning, for which the chat template has no place" if lost else ""

@@ -7,6 +7,7 @@ import json
 import re
 import string
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -27,16 +28,9 @@ LABEL_FIELDS = ("label", "kto_tag")  # false marks a bad answer
 CHAT_FIELDS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
 PUZZLE_FIELDS = ("puzzle", "puzzles", "quiz", "quizzes"), ("solution", "solutions")  # if no other rule fits
 USUAL_FIELDS = (*TEXT_FIELDS, *PROMPT_FIELDS, *ANSWER_FIELDS, *CONTEXT_FIELDS, *SYSTEM_FIELDS, *CHAT_FIELDS)
+_OF_A_QUESTION = ("choices", "options", "history")
 # A prompt or an answer would be incomplete without one of these, so they are never left out unasked.
-_ESSENTIAL = (
-    *PROMPT_FIELDS,
-    *ANSWER_FIELDS,
-    *CONTEXT_FIELDS,
-    *SYSTEM_FIELDS,
-    "choices",
-    "options",
-    "history",
-)
+_ESSENTIAL = (*PROMPT_FIELDS, *ANSWER_FIELDS, *CONTEXT_FIELDS, *SYSTEM_FIELDS, *_OF_A_QUESTION)
 ABOUT_THE_ROW = re.compile(
     r"(.*[_ .-])?(id|idx|index|uuid|url|title|name|source|date|time|timestamp|year|lang|language|author|label"
     r"|category|subject|topic|type|tags?|level|difficulty|score|count|length|split|license|meta|metadata)"
@@ -117,16 +111,12 @@ def choose(sample: Sequence[Record], text_field: str, template: str, where: str)
     elif len(puzzles) == len(solutions) == 1 and not _among(filled, PROMPT_FIELDS):
         choice = Choice("rows", tuple(solutions), tuple(puzzles))
     else:
-        empty = [name for name in columns if name not in filled]
-        among = listed(columns) + (f" (empty in the first rows: {listed(empty)})" if empty else "")
         raise UserError(
-            f"{where}: cannot tell what to train on among {among}; pass --text_field=NAME, or "
+            f"{where}: cannot tell what to train on among {listed(columns)}; pass --text_field=NAME, or "
             "--text_field=PROMPT,ANSWER, or --prompt_template='{FIELD} {OTHER}' with --text_field=ANSWER"
         )
-    optional = [
-        *choice.optional,
-        *_among(columns, (*SYSTEM_FIELDS, *TOOL_FIELDS) if choice.has_chats else ()),
-    ]
+    of_chats = (*SYSTEM_FIELDS, *TOOL_FIELDS) if choice.has_chats else ()
+    optional = [*choice.optional, *_among(columns, of_chats)]
     for name in _among(columns, LABEL_FIELDS) if choice.heeds_labels else ():
         if name not in choice.used and None not in map(truth, columns[name]):  # verdicts, and not classes
             optional.append(name)
@@ -157,10 +147,7 @@ def _with_template(columns: dict[str, list[Any]], asked: list[str], template: st
     others = [name for name in columns if name not in prompt and not ABOUT_THE_ROW.fullmatch(plain(name))]
     answers = asked or _among(others, ANSWER_FIELDS) or others
     if len(answers) != 1:
-        raise UserError(
-            f"{where}: prompt_template makes the prompt, and the answer is one of {listed(columns)}; "
-            "name it alone with --text_field=ANSWER"
-        )
+        raise UserError(f"{where}: the answer is one of {listed(columns)}; name it with --text_field=ANSWER")
     return Choice("rows", (answers[0],), prompt, template)
 
 
@@ -238,22 +225,17 @@ def _template_pieces(template: str) -> list[tuple[str, list[str]]]:
     """Each literal text, and the path to the value after it, as in {field[0].key}. No code is run."""
     if "\n" not in template:  # a shell passes \n on as two characters
         template = template.replace("\\n", "\n")
-    try:
+    with suppress(ValueError):
         parsed = list(string.Formatter().parse(template))
-        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-            raise ValueError("braces take a field's name and nothing else")
-    except ValueError as error:
-        raise UserError(
-            f"prompt_template is not valid ({error}); write a field as {{name}} and a brace as {{{{ or }}}}"
-        ) from None
-    return [(text, re.findall(r"[^.\[\]]+", name or "")) for text, name, _, _ in parsed]
+        pieces = [(text, re.findall(r"[^.\[\]]+", name or "")) for text, name, _, _ in parsed]
+        only_names = not any(name == "" or spec or conversion for _, name, spec, conversion in parsed)
+        if only_names and any(path for _, path in pieces):
+            return pieces
+    raise UserError("prompt_template is not valid; name fields as in 'Q: {question} A:', and double a brace")
 
 
 def fields_in(template: str) -> list[str]:
-    names = list(dict.fromkeys(path[0] for _, path in _template_pieces(template) if path))
-    if not names:
-        raise UserError("prompt_template names no field; write it as in 'Q: {question} A:'")
-    return names
+    return list(dict.fromkeys(path[0] for _, path in _template_pieces(template) if path))
 
 
 def fill(template: str, values: list[Any]) -> str:

@@ -2,12 +2,10 @@
 
 import glob
 import json
-import lzma
 import os
 import re
 import shutil
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,14 +20,11 @@ from nanobst.errors import UserError, first_line, say
 from nanobst.ingest import token_files
 from nanobst.ingest.fields import listed
 from nanobst.ingest.raw_file import ROW_SUFFIXES, RawFile, format_of, inspect
-from nanobst.ingest.text_files import check_encoding, is_error_page, refuse_failed_download, suffix
+from nanobst.ingest.text_files import check_encoding, refuse_failed_download, suffix
 from nanobst.ingest.writing import FILE_NAMES, RawSplits
 
 Found = dict[Path, bool]  # each file in order, and whether it was named by itself
-SAMPLE_ROWS, SAMPLE_ROWS_IN_ALL = (
-    1000,
-    20_000,
-)  # the fields are chosen from so many, of one file and of thousands
+SAMPLE_ROWS, SAMPLE_ROWS_IN_ALL = 1000, 20_000  # the fields are chosen from so many: of one file, of all
 _BESIDE_TOKENS = re.compile(r"readme.*|license.*|meta\..*|.*\.(py|json|idx)")
 _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|copying|citation|changelog|notice)([.-].*)?"
@@ -57,9 +52,7 @@ def find_files(paths: Sequence[str]) -> tuple[Found, Counter[str]]:
             elif match.is_dir() and (is_literal or "**" not in path):  # ** has found the files inside already
                 files |= dict.fromkeys(_walk(match, skipped, set()), False)
             elif is_literal:
-                raise UserError(
-                    f"{match} is not a regular file, and data is read more than once; save it first"
-                )
+                raise UserError(f"{match} is not a regular file; save it first, as it is read more than once")
     if token_files_among(files):
         return files, skipped
 
@@ -75,10 +68,10 @@ def find_files(paths: Sequence[str]) -> tuple[Found, Counter[str]]:
 
 
 def _any_case_extension(pattern: str) -> str:
-    def either(extension: re.Match[str]) -> str:
-        return "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in extension[0])
-
-    return re.sub(r"(\.[A-Za-z0-9]+)+$", either, pattern)
+    """*.txt becomes *.[tT][xX][tT]."""
+    extension = match[0] if (match := re.search(r"(\.[A-Za-z0-9]+)+$", pattern)) else ""
+    either = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in extension)
+    return pattern.removesuffix(extension) + either
 
 
 def _walk(folder: Path, skipped: Counter[str], seen: set[Path]) -> Iterator[Path]:
@@ -95,10 +88,9 @@ def _walk(folder: Path, skipped: Counter[str], seen: set[Path]) -> Iterator[Path
             yield path
         elif not path.is_dir():
             skipped["unreadable"] += 1
-        elif not (
-            is_prepared(path) or path.resolve() in seen or folder.resolve().is_relative_to(path.resolve())
-        ):
-            yield from _walk(path, skipped, seen)  # unless a link has led back
+        elif not is_prepared(path):
+            leads_back = path.resolve() in seen or folder.resolve().is_relative_to(path.resolve())  # a link
+            yield from () if leads_back else _walk(path, skipped, seen)
 
 
 def _unzipped(path: Path) -> Path:
@@ -114,23 +106,11 @@ def _unzipped(path: Path) -> Path:
         try:
             with zipfile.ZipFile(path) as archive:
                 members = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
-                if (size := sum(member.file_size for member in members)) > shutil.disk_usage(home).free:
-                    raise UserError(
-                        f"{path} unpacks to {size:,} bytes; set NANOBST_CACHE to a disk with that room"
-                    )
+                if sum(member.file_size for member in members) > shutil.disk_usage(home).free:
+                    raise OSError("the disk of NANOBST_CACHE has too little room")
                 archive.extractall(partial_path(folder), members)  # which keeps every name inside the folder
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            lzma.LZMAError,
-            EOFError,
-            RuntimeError,
-            ValueError,
-            OSError,
-        ) as error:
-            raise UserError(
-                f"{path} cannot be unpacked ({first_line(error)}); get it again, or unpack it and name the folder"
-            ) from None
+        except Exception as error:  # each kind of compression has its own
+            raise UserError(f"{path} cannot be unpacked ({first_line(error)}); unpack it by hand") from None
         publish(partial_path(folder), folder)
     return folder
 
@@ -144,9 +124,8 @@ def _without_documentation(files: Found) -> Found:
     data, texts = other_than(_NOT_ROWS), other_than(_DOCUMENTATION)
     # A table or a package.json among many notes or programs does not make the folder a dataset of rows.
     are_few = sum(path.suffix in (".md", ".py") for path in set(texts) - set(data)) <= max(len(data), 5)
-    are_rows = all(suffix(path) in ROW_SUFFIXES for path in data) and any(
-        suffix(path) != ".json" or format_of(path, "") for path in data
-    )
+    are_rows = all(suffix(path) in ROW_SUFFIXES for path in data)
+    are_rows = are_rows and any(suffix(path) != ".json" or format_of(path, "") for path in data)
     are_splits = all(map(split_in_name, data)) and "train" in map(split_in_name, data)
     if not (are_few and (are_rows or are_splits)):
         data = texts if texts and len(by_split(texts)) > 1 else list(files)
@@ -174,31 +153,19 @@ def raw_files(files: Found, skipped: Counter[str], where: str, keys: Any, role: 
         kind = suffix(path)
         if not named and path.name in FILE_NAMES and is_prepared(path.parent):
             continue
-        may_be_a_page = kind == path.suffix.lower() and kind not in ROW_SUFFIXES
-        if is_error_page(path, may_be_a_page) and kind not in (".html", ".htm", ".xhtml", ".xml"):
-            if named or split_in_name(path) or not (may_be_a_page or kind == ".json"):
-                refuse_failed_download(path)
-            skipped["error page"] += 1  # one among scraped texts
-        elif file := inspect(path, keys.text_field, keys.encoding, keys.prompt_template, sample_rows):
-            if file.choice or (file.format in ("plain", "graphs") and path.stat().st_size):
-                found[path] = file
-            else:
-                skipped["empty"] += 1
-        elif not named:
-            skipped["non-row JSON" if kind == ".json" else "binary"] += 1
-        elif kind in (".xlsx", ".xls", ".ods", ".numbers"):
-            raise UserError(f"{path} is a spreadsheet's binary file; save the sheet as CSV")
+        refuse_failed_download(path, may_be_a_page=kind == path.suffix.lower() and kind not in ROW_SUFFIXES)
+        file = inspect(path, keys.text_field, keys.encoding, keys.prompt_template, sample_rows)
+        if file and (file.choice or (file.format in ("plain", "graphs") and path.stat().st_size)):
+            found[path] = file
+        elif file or not named:
+            skipped["empty" if file else "non-row JSON" if kind == ".json" else "binary"] += 1
         elif kind == ".json":
             raise UserError(f"{path} is not a list of rows; start it with [, or write one JSON object a line")
         else:
-            raise UserError(
-                f"{path} is binary or has NUL bytes; unpack it, save it as UTF-8 or pass --encoding"
-            )
+            raise UserError(f"{path} is binary; save it as UTF-8 text, CSV or Parquet, or pass --encoding")
     counts = ", ".join(f"{count} {kind}" for kind, count in sorted(skipped.items()))
     if not found:
         raise UserError(f"there is no text in {where}{counts and f' (files: {counts})'}; check the path")
-    if (keys.text_field or keys.prompt_template) and not any(file.choice for file in found.values()):
-        say(f"{where} has no fields to choose from, so all of it is read")  # as in a mixture
     if counts:
         say(f"skipped files in {where}: {counts}")
     return {split: [found[path] for path in paths] for split, paths in by_split(list(found), role).items()}
@@ -227,9 +194,8 @@ def by_split(paths: list[Path], role: str = "train") -> dict[str, list[Path]]:
             names = [_bare_split(parts[:1]) if suffix(Path(parts[0])) in suffixes else None for parts in own]
     if not {None, "train"} & set(names):
         return {"train": paths}
-    splits = {
-        s: [path for path, name in zip(paths, names, strict=True) if (name or "train") == s] for s in SPLITS
-    }
+    names = [name or "train" for name in names]
+    splits = {s: [path for path, name in zip(paths, names, strict=True) if name == s] for s in SPLITS}
     return {split: files for split, files in splits.items() if files}
 
 

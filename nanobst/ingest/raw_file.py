@@ -69,10 +69,8 @@ def inspect(path: Path, text_field: str, encoding: str, template: str, sample_ro
     kind = format_of(path, encoding, asked)
     if kind is None:
         return None
-    file = RawFile(
-        path, kind, encoding, tables.find_dialect(path, encoding, asked) if kind == "table" else None
-    )
-    sample, size = [], 0
+    dialect = tables.find_dialect(path, encoding, asked) if kind == "table" else None
+    file, sample, size = RawFile(path, kind, encoding, dialect), [], 0
     for _, record in () if kind in ("plain", "graphs") else itertools.islice(records_in(file), sample_rows):
         sample.append(record)
         if (size := size + len(str(record))) > SAMPLE_CHARS:
@@ -132,9 +130,7 @@ def records_in(file: RawFile) -> Iterator[tuple[str, Record]]:
         if isinstance(record, list) and is_chat(record):
             record = {"messages": record}
         if not isinstance(record, dict | str):
-            raise UserError(
-                f'{file.path}, {where}: a row must be an object such as {{"text": "..."}}; fix it'
-            )
+            raise UserError(f'{file.path}, {where}: a row must be an object; write it as {{"text": "..."}}')
         yield where, {"text": record} if isinstance(record, str) else record
 
 
@@ -156,9 +152,7 @@ def _parse(text: str, file: RawFile, line: int) -> Any:
         return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
-        cause = (
-            f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-        )
+        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         fix = "mend it there" if file.format == "array" else "write one whole object a line"
         raise UserError(f"{file.path}, line {line}: bad JSON ({cause}); {fix}") from None
 
@@ -180,9 +174,7 @@ def examples_in(file: RawFile) -> Iterator[Example]:
         return
     for number, line in _filled_lines(file):
         if not (graph := parse_graph(line)):
-            raise UserError(
-                f"{file.path}, line {number}: this is not a star graph; write it as {GRAPH_EXAMPLE}"
-            )
+            raise UserError(f"{file.path}, line {number}: write a star graph as {GRAPH_EXAMPLE}")
         yield Example(graph[0], [graph[1]], graph_key(graph[0]))
 
 

@@ -83,16 +83,10 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
     out = Path(os.path.abspath(out.expanduser()))
     val, test = options.val_fraction, options.test_fraction
     if not (val >= 0 and test >= 0 and val + test < 1):
-        raise UserError(
-            "val_fraction and test_fraction are shares; make them 0 or more, and under 1 together"
-        )
-    if out.exists() and not out.is_dir():
-        raise UserError(f"{out} is a file; --out takes a folder")
+        raise UserError("make val_fraction and test_fraction 0 or more, and under 1 together")
     foreign = [name for name in writing.FILE_NAMES if (out / name).exists() and not prepared.is_prepared(out)]
     if foreign and not options.overwrite:
-        raise UserError(
-            f"{out / foreign[0]} was not made by nanoBST; choose another --out, or pass --overwrite"
-        )
+        raise UserError(f"{out / foreign[0]} is another tool's; choose another --out, or pass --overwrite")
 
     def raw(paths: list[str], role: str) -> writing.RawSplits:
         return finding.raw_files(*finding.find_files(paths), paths[0], options, role)
@@ -192,9 +186,7 @@ def _install_shards(shards: list[Path], out: Path) -> None:
         except OSError:
             shutil.copyfile(path, staging / path.name)
     publish(staging, out / "shards")
-    for name in (
-        writing.FILE_NAMES if prepared.is_prepared(out) else ()
-    ):  # or an earlier preparation would win
+    for name in writing.FILE_NAMES if prepared.is_prepared(out) else ():  # or the earlier tokens would win
         remove(out / name)
     say(f"{out}: {total:,} tokens in {len(shards)} files")
 
@@ -210,10 +202,9 @@ def find_named(name: str) -> Path | None:
             if not is_ready(folders[-1]):
                 run_recipe(name, ["--out", str(folders[-1])])
         return folders[-1]
-    script = folders[0] / "prepare.py"
-    if name in RECIPES or not script.is_file():
-        script = folders[1] / "prepare.py"
-    if name in RECIPES or script.is_file():
+    scripts = [folder / "prepare.py" for folder in folders[:2] if (folder / "prepare.py").is_file()]
+    if name in RECIPES or scripts:
+        script = folders[1] / "prepare.py" if name in RECIPES else scripts[0]
         shown = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
         raise UserError(f"the dataset {name} is not prepared yet; run python {shown}")
     return None

@@ -16,14 +16,12 @@ from nanobst.ingest.chats import is_chat
 from nanobst.ingest.fields import Record, listed, plain
 from nanobst.ingest.text_files import all_lines, suffix
 
-SUFFIXES, ARROW_SUFFIXES = (".csv", ".tsv", ".tab"), (".parquet", ".arrow", ".feather")
+SUFFIXES, ARROW_SUFFIXES = (".csv", ".tsv", ".tab"), (".parquet", ".arrow")
 MAX_MIB = 16  # of a line or a cell, so that an unclosed quotation mark is soon found
 SAMPLE_LINES, MAX_TITLE_ROWS = 200, 20
 SMALL_FILE_BYTES = 1 << 20  # the quoting of a larger TSV is not judged again at every start
 ROWS_AT_ONCE = 1024
-Row = tuple[
-    int, list[str], list[str]
-]  # the number of its first line, its cells, and its lines that are not blank
+Row = tuple[int, list[str], list[str]]  # its first line's number, its cells, and its lines that are not blank
 
 
 @dataclass(frozen=True)
@@ -124,10 +122,7 @@ def table_rows(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[st
         _, header, header_lines = next(rows, (0, [], []))
         names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise UserError(
-                f"{path}: two columns are named {repeated[0]!r:.30}; give each its own name, "
-                "or add a header if it is missing"
-            )
+            raise UserError(f"{path}: two columns are named {repeated[0]!r:.30}; add a header, or rename one")
         unnamed = {name for name, cell in zip(names, header, strict=True) if not cell.strip()}
         if len(names) > 1 and '"' not in header_lines[0]:
             rows = _without_stray_quotes(rows, header_lines[0], dialect.delimiter, path)
@@ -158,9 +153,8 @@ def _without_stray_quotes(rows: Iterator[Row], header: str, delimiter: str, path
             usual.update(shapes)
         else:
             joined += len(lines)
-            if all(
-                header.count(delimiter) in (n, n - in_prose) for n, in_prose, _ in (shapes[0], shapes[-1])
-            ):
+            ends = shapes[0], shapes[-1]
+            if all(header.count(delimiter) in (n, n - in_prose) for n, in_prose, _ in ends):
                 suspects.update(shapes)
                 longest = max(longest, (len(lines), number))
         yield number, cells, lines
@@ -176,13 +170,9 @@ def require_known_column(path: Path, record: Record, asked: Sequence[str]) -> No
     """`record` is the first row under the header, and `asked` are the names that the user gave."""
     names = [name for name in record if not re.fullmatch(r"column \d+", name)]
     known = {*itertools.chain(*fields.PUZZLE_FIELDS), *map(plain, asked)}
-    if names[1:] and not any(
-        plain(name) in known or _is_usual(name) or is_chat(record[name]) for name in names
-    ):
-        raise UserError(
-            f"{path} starts with {listed(names)}, so its header seems to be missing; add a first line such as "
-            "prompt,answer, or if that is the header, pass --text_field=NAME or --text_field=PROMPT,ANSWER"
-        )
+    if names[1:] and not any(plain(name) in known or is_chat(record[name]) for name in names):
+        usual = next(filter(_is_usual, names), ",".join(names))
+        check_header(path, usual, "add a first line such as prompt,answer, or pass --text_field")
 
 
 def check_header(path: Path, name: str, fix: str, below: Sequence[str] = ()) -> None:
@@ -197,16 +187,14 @@ def is_a_name(cell: str) -> bool:
 
 
 def _is_usual(name: str) -> bool:
-    is_known = set(plain(name).split()) & set(fields.USUAL_FIELDS) or fields.ABOUT_THE_ROW.fullmatch(
-        plain(name)
-    )
-    return is_a_name(name) and bool(is_known)
+    has_usual_word = any(word in fields.USUAL_FIELDS for word in plain(name).split())
+    return is_a_name(name) and (has_usual_word or bool(fields.ABOUT_THE_ROW.fullmatch(plain(name))))
 
 
 def arrow_rows(path: Path, columns: Sequence[str], decode: Callable[[str], Any]) -> Iterator[Record]:
     """Of a Parquet or Arrow file, as they were before Arrow gave them all one shape. `decode` reads JSON."""
     parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
-    is_parquet, types = suffix(path) == ".parquet", arrow.types
+    types = arrow.types
 
     def restored(value: Any, kind: Any) -> Any:
         """A struct has every key that any row has, as a null. `datasets` stores what varies more as JSON."""
@@ -223,7 +211,7 @@ def arrow_rows(path: Path, columns: Sequence[str], decode: Callable[[str], Any])
         return value
 
     try:
-        if is_parquet:
+        if suffix(path) == ".parquet":
             batches = parquet.ParquetFile(path).iter_batches(ROWS_AT_ONCE, columns=list(columns) or None)
         else:
             batches = _arrow_batches(path, columns, arrow)
@@ -232,21 +220,15 @@ def arrow_rows(path: Path, columns: Sequence[str], decode: Callable[[str], Any])
             for row in batch.to_pylist():
                 yield row | {name: restored(row[name], kind) for name, kind in kinds.items()}
     except (ValueError, OSError, OverflowError, RecursionError, arrow.ArrowException) as error:
-        kind = "Parquet" if is_parquet else "Arrow"
-        raise UserError(f"{path} is not a whole {kind} file ({first_line(error)}); get it again") from None
+        raise UserError(f"{path} cannot be read ({first_line(error)}); save it again, as Parquet") from None
 
 
 def _arrow_batches(path: Path, columns: Sequence[str], arrow: Any) -> Iterator[Any]:
-    """`datasets` saves Arrow's stream format, and pandas its file format."""
     data = arrow.memory_map(str(path)).read_buffer()
-    if data[:6].to_pybytes() == b"ARROW1":
-        file = arrow.ipc.open_file(data)
-        batches = map(file.get_batch, range(file.num_record_batches))
-    elif data[-8:].to_pybytes() == b"\xff\xff\xff\xff\0\0\0\0":
-        batches = arrow.ipc.open_stream(data)
-    else:  # the library takes a stream that stops between two batches for a shorter one
-        raise ValueError("it lacks the mark at its end")
-    for batch in batches:
+    # The library takes a stream that stops between two batches for a shorter one.
+    if data[-8:].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0":
+        raise ValueError("it is not a whole Arrow stream, as `datasets` saves")
+    for batch in arrow.ipc.open_stream(data):
         batch = batch.select([name for name in batch.schema.names if name in columns or not columns])
         batch.validate(full=True)  # or a damaged offset would crash the process
         yield from (batch.slice(start, ROWS_AT_ONCE) for start in range(0, len(batch), ROWS_AT_ONCE))

@@ -7,9 +7,8 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -18,15 +17,6 @@ from nanobst.errors import UserError, require
 BLOCK_BYTES = 1 << 18
 MAX_LINE_MIB = 256
 
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {  # by a file's first bytes
-    b"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    # zstandard's own reader would take a file that is cut off for a shorter one.
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: require("pyarrow", "zstd").input_stream(
-        file, "zstd"
-    ),
-}
 _MARKS = {  # UTF-32's starts with UTF-16's, so it goes first
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -47,18 +37,25 @@ def suffix(path: Path) -> str:
     return Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
 
 
+def _unpacked(file: io.BufferedReader) -> io.BufferedIOBase:
+    """By its first bytes, whatever its name."""
+    start = file.peek(16)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(file)
+    if re.match(rb"BZh\d1AY&SY", start):
+        return bz2.open(file)
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.open(file)
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
+        return require("pyarrow", "zstd").input_stream(file, "zstd")  # `zstandard` overlooks a cut-off end
+    return file
+
+
 def byte_blocks(path: Path) -> Iterator[bytes]:
     """Unpacked. A file that takes long gets a progress bar."""
-    with (
-        open(path, "rb") as disk,
-        tqdm(
-            None, path.name, path.stat().st_size, False, unit="B", unit_scale=True, delay=1, disable=None
-        ) as bar,
-    ):
-        unpack = next(
-            (unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, disk.peek(16))), None
-        )
-        file = unpack(disk) if unpack else disk
+    bar = tqdm(None, path.name, path.stat().st_size, False, unit="B", unit_scale=True, delay=1, disable=None)
+    with open(path, "rb") as disk, bar:
+        file = _unpacked(disk)
         try:
             while block := file.read(BLOCK_BYTES):
                 bar.update(disk.tell() - bar.n)
@@ -107,9 +104,7 @@ def all_lines(path: Path, encoding: str, most_mib: int = 0) -> Iterator[str]:
         yield from (line.lstrip("\ufeff") + "\n" for line in lines)
         unfinished.append(rest)
         if (len(unfinished) - 2) * BLOCK_BYTES > most_mib << 20:
-            raise UserError(
-                f"{path}, line {number}: a row is over {most_mib} MiB; save that text as a .txt file"
-            )
+            raise UserError(f"{path}, line {number}: a row is over {most_mib} MiB; save it as a .txt file")
     if any(unfinished):
         yield "".join(unfinished).lstrip("\ufeff") + "\n"
 
@@ -118,9 +113,7 @@ def check_encoding(encoding: str) -> None:
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, UnicodeError):
-        raise UserError(
-            f"encoding={encoding} is unknown; use a Python codec's name, such as cp1252"
-        ) from None
+        raise UserError(f"encoding={encoding} is unknown; name a Python codec, such as cp1252") from None
 
 
 def _marked_encoding(data: bytes) -> str:
@@ -135,21 +128,12 @@ def _is_plainly_utf8(path: Path) -> bool:
         return False
 
 
-def is_error_page(path: Path, may_be_a_page: bool) -> bool:
+def refuse_failed_download(path: Path, may_be_a_page: bool = False) -> None:
     """Where a web page could be the data, only one whose title names an error counts."""
     with open(path, "rb") as file:
         start = file.read(4096).removeprefix(codecs.BOM_UTF8).strip().lower()
     if start.startswith(b"version https://git-lfs.github.com/spec/"):
-        raise UserError(
-            f"{path} is a Git LFS pointer, not the data; run `git lfs pull`, or download the file"
-        )
-    if _PAGE.match(start):
-        return not may_be_a_page or bool(_ERROR_TITLE.search(start))
-    return bool(_ERROR_LINE.fullmatch(start))
-
-
-def refuse_failed_download(path: Path, may_be_a_page: bool = False) -> None:
-    if is_error_page(path, may_be_a_page):
-        raise UserError(
-            f"{path} is an HTML page or a server's error page, not the data; download it again from a direct link"
-        )
+        raise UserError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    is_page = _PAGE.match(start) and (not may_be_a_page or _ERROR_TITLE.search(start))
+    if (is_page or _ERROR_LINE.fullmatch(start)) and suffix(path) not in (".html", ".htm", ".xhtml", ".xml"):
+        raise UserError(f"{path} is a web or error page; download it again from a direct link, or remove it")

@@ -12,7 +12,7 @@ from nanobst.atomic import atomic_file
 from nanobst.data.holdout import document_hash, text_hash
 from nanobst.data.prepared import ITEM, TokenFile, TokenStream, as_items, check_size
 from nanobst.disk_cache import cache_root, digest, locked
-from nanobst.errors import UserError, first_line
+from nanobst.errors import UserError
 from nanobst.ingest.text_files import refuse_failed_download
 from nanobst.tokenizer.base import Tokenizer
 
@@ -44,14 +44,9 @@ def open_token_file(path: Path, flat_type: np.dtype) -> TokenFile:
         known, dtype = SHARD_FORMATS[magic][0], np.dtype(SHARD_FORMATS[magic][1])
         check_size(path, SHARD_HEADER_BYTES + count * dtype.itemsize)
         if version != known:
-            raise UserError(
-                f"{path} is an llm.c shard of version {version}; only version {known} can be read"
-            )
+            raise UserError(f"{path} is an llm.c shard of version {version}; only {known} can be read")
         return TokenFile(path, dtype, count, SHARD_HEADER_BYTES)
-    if size % flat_type.itemsize:
-        raise UserError(
-            f"{path} is cut off: {size:,} bytes are not whole {flat_type.name} ids; copy it again"
-        )
+    check_size(path, size + -size % flat_type.itemsize)  # whole ids
     start = np.fromfile(path, flat_type, 4096)
     if flat_type.itemsize == 2 and len(start) >= 64 and start[::2].max() > 1 >= start[1::2].max():
         raise UserError(f"{path} seems to hold ids wider than uint16; save them as a .npy file instead")
@@ -62,9 +57,7 @@ def _open_npy(path: Path) -> TokenFile:
     try:
         array = np.lib.format.open_memmap(path, mode="r")  # never unpickles
     except Exception as error:  # a damaged header can raise nearly anything
-        raise UserError(
-            f"{path} is cut off or is not an array of ids ({first_line(error)}); use numpy.save"
-        ) from None
+        raise UserError(f"{path} is cut off or is not an array of ids; write it with numpy.save") from error
     if array.dtype.kind not in "iu" or array.squeeze().ndim > 1:
         raise UserError(
             f"{path} holds {array.dtype} {array.shape}, and a token file is one flat array of integers; save "
@@ -81,9 +74,8 @@ def documents_in(tokens: TokenStream, tokenizer: Tokenizer, eos_id: int) -> np.n
         if eos_id < 0 or (file.count > HUGE_FILE_TOKENS and (is_eos.all() or not is_eos.any())):
             items = as_items([0], [document_hash(_ids(file), tokenizer)])
         else:
-            items = cached_items(
-                file, tokenizer, eos_id, functools.partial(_documents, file, tokenizer, eos_id)
-            )
+            find = functools.partial(_documents, file, tokenizer, eos_id)
+            items = cached_items(file, tokenizer, eos_id, find)
         found.append(as_items(items["start"] + at, items["hash"]))
     return np.concatenate(found)
 

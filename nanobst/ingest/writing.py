@@ -9,7 +9,7 @@ import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -22,7 +22,7 @@ from nanobst.data.answers import document_opening, encode_row, opening
 from nanobst.data.holdout import HASHED_BYTES, Fractions, document_hash, text_hash
 from nanobst.data.prepared import ROW, SPLITS, as_items
 from nanobst.errors import UserError, say
-from nanobst.ingest.examples import Example, Omissions
+from nanobst.ingest.examples import Example, omission
 from nanobst.ingest.raw_file import Documents, RawFile, common_layout, examples_in
 from nanobst.ingest.token_files import id_type
 from nanobst.tokenizer.base import EOS, Tokenizer, well_formed
@@ -71,28 +71,25 @@ def learn_tokenizer(name: str, files: Sequence[RawFile]) -> Tokenizer:
     return CharTokenizer("".join(sorted({well_formed(char) for char in chars})))
 
 
-def prepare(
-    files: RawSplits, folder: Path, tokenizer: Tokenizer, fractions: Fractions, stamp: str = ""
-) -> None:
-    """Write `folder`, whose lock the caller holds. `fractions` are taken out of the training files."""
+def prepare(files: RawSplits, folder: Path, tokenizer: Tokenizer, held: Fractions, stamp: str = "") -> None:
+    """Write `folder`, whose lock the caller holds. The fractions `held` come out of the training files."""
     everything = [file for own in files.values() for file in own]
     layout, has_chats = common_layout(everything), any(file.has_chats for file in everything)
     if layout == "rows" and tokenizer.eos_id < 0:
         raise UserError("prompt/answer rows end in an EOS, and this model has none; start from another")
     tokenizer, dtype = for_chats(tokenizer) if has_chats else tokenizer, id_type(tokenizer.plain_size)
-    staging, tally, omitted = folder / PARTIAL, Counter[str](), []
+    staging, tally, omitted = folder / PARTIAL, Counter[str](), list[str]()
     shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
     staging.mkdir(parents=True)
     try:
         for split, own in files.items():
             say(f"tokenizing {_name_of(own)}")
-            path, own_fractions = staging / f"{split}.bin", fractions if split == "train" else Fractions()
+            path, fractions = staging / f"{split}.bin", held if split == "train" else Fractions()
             if layout == "text":
-                _split_text(path, _write_text(own, path, tokenizer, tally), tokenizer, own_fractions)
+                _split_text(path, _write_text(own, path, tokenizer, tally), tokenizer, fractions)
             else:
-                omissions = Omissions(tokenizer.conventions.chat_template)
-                _split_rows(path, _write_rows(own, path, tokenizer, tally, omissions), dtype, own_fractions)
-                omitted += [f"{Path(_name_of(own)).name}: {line}" for line in omissions.lines()]
+                rows = np.fromiter(_write_rows(own, path, tokenizer, tally, omitted), WRITTEN_ROW)
+                _split_rows(path, rows, dtype, fractions)
         paths = [path for split in SPLITS if (path := staging / f"{split}.bin").exists()]
         meta = {
             "format": prepared.FORMAT,
@@ -134,11 +131,10 @@ def _write_text(files: list[RawFile], path: Path, tokenizer: Tokenizer, tally: C
     # In plain text the model's own EOS, such as </s>, parts documents. In a record it is part of one.
     encode = functools.partial(_encode_chunk, tokenizer, all(file.choice for file in files))
     with open(path, "wb") as out:
-        for ids, own in _on_all_cores(encode, enumerate(documents), files):
+        for ids, own in _on_all_cores(encode, enumerate(documents)):
             found.append(as_items(own["start"] + out.tell() // dtype.itemsize, own["hash"]))
-            tally.update(
-                documents=len(own), inner_eos=int(np.count_nonzero(ids == tokenizer.eos_id)) - len(own)
-            )
+            tally["documents"] += len(own)
+            tally["inner_eos"] += int(np.count_nonzero(ids == tokenizer.eos_id)) - len(own)
             out.write(ids.data)
         count = out.tell() // dtype.itemsize
     if count <= 1:
@@ -206,40 +202,35 @@ def _split_text(path: Path, documents: np.ndarray, tokenizer: Tokenizer, fractio
 
 
 def _write_rows(
-    files: list[RawFile], path: Path, tokenizer: Tokenizer, tally: Counter[str], omissions: Omissions
-) -> np.ndarray:
-    """Write each row's ids, and beside them its texts and a chat's scored flags. Returns a WRITTEN_ROW for each."""
+    files: list[RawFile], path: Path, tokenizer: Tokenizer, tally: Counter[str], omitted: list[str]
+) -> Iterator[tuple[int, int, int, int]]:
+    """Write each row's ids, and beside them its texts and a chat's scored flags. Yields a WRITTEN_ROW for each."""
     dtype, are_graphs = id_type(tokenizer.plain_size), files[0].format == "graphs"
+    has_chats, notes = any(file.has_chats for file in files), Counter[str]()
     examples = itertools.chain.from_iterable(map(examples_in, files))
     batches = iter(lambda: list(itertools.islice(examples, ROWS_AT_ONCE)), [])
 
     def encode(batch: list[Example]) -> list[tuple[Example, ChatRow]]:
         return [(example, _encode_example(example, tokenizer, are_graphs)) for example in batch]
 
-    def write(example: Example, ids: list[int], scored: list[bool]) -> tuple[int, int, int, int]:
-        out.write(np.array(ids, dtype).data)
-        if flags:
-            flags.write(bytes(scored))
-        text_bytes = 0
-        if texts:
-            text_bytes = texts.write(json.dumps([example.prompt, *example.answers]).encode() + b"\n")
-            tally["several_answers"] += len(example.answers) > 1
-            tally["inner_eos"] += tokenizer.eos_id in ids[1:-1]
-        return scored.index(True), len(ids), text_bytes, text_hash(example.key)
-
-    with (
-        open(path, "wb") as out,
-        open(path.with_suffix(".scored"), "wb")
-        if any(f.has_chats for f in files)
-        else nullcontext() as flags,
-        nullcontext() if are_graphs else open(path.with_suffix(".texts"), "wb") as texts,
-    ):
-        encoded = itertools.chain.from_iterable(_on_all_cores(encode, batches, files))
-        kept = (write(one, row.ids, row.scored) for one, row in encoded if omissions.admit(one, row.lost))
-        rows = np.fromiter(kept, WRITTEN_ROW)
-    if not len(rows):
-        raise UserError(f"{_name_of(files)} has nothing left to learn: {'; '.join(omissions.lines()[:1])}")
-    return rows
+    with ExitStack() as stack:
+        suffixes = [".bin"] + [".scored"] * has_chats + [".texts"] * (not are_graphs)
+        out = {suffix: stack.enter_context(open(path.with_suffix(suffix), "wb")) for suffix in suffixes}
+        for example, (ids, scored, lost) in itertools.chain.from_iterable(_on_all_cores(encode, batches)):
+            is_kept, note = omission(example, lost)
+            notes[note] += 1
+            if is_kept:
+                texts = json.dumps([example.prompt, *example.answers]).encode() + b"\n"
+                data = {".bin": np.array(ids, dtype).tobytes(), ".scored": bytes(scored), ".texts": texts}
+                for suffix, file in out.items():
+                    file.write(data[suffix])
+                tally["several_answers"] += len(example.answers) > 1
+                tally["inner_eos"] += tokenizer.eos_id in ids[1:-1]
+                yield scored.index(True), len(ids), len(texts), text_hash(example.key)
+    lines = [f"{count:,} of {notes.total():,} {note}" for note, count in notes.items() if note]
+    if not path.stat().st_size:
+        raise UserError(f"{_name_of(files)} has nothing left to learn: {'; '.join(lines[:1])}")
+    omitted += [f"{Path(_name_of(files)).name}: {line}" for line in lines]
 
 
 def _encode_example(example: Example, tokenizer: Tokenizer, is_graph: bool) -> ChatRow:
@@ -270,12 +261,8 @@ def _split_rows(path: Path, rows: np.ndarray, dtype: np.dtype, fractions: Fracti
     for each in filter(Path.exists, map(path.with_suffix, sizes)):
         _deal_out(each, sizes[each.suffix], splits)
     for n in np.unique(splits):
-        own, index = rows[splits == n], np.empty(np.count_nonzero(splits == n), ROW)
-        index["start"], index["answer"], index["length"] = (
-            _starts(own["length"]),
-            own["answer"],
-            own["length"],
-        )
+        own = rows[splits == n]
+        index = np.rec.fromarrays([_starts(own["length"]), own["answer"], own["length"]], dtype=ROW)
         _path_for(path, n).with_suffix(".rows").write_bytes(index.tobytes())
         _path_for(path, n).with_suffix(".keys").write_bytes(as_items(index["start"], own["hash"]).tobytes())
 
@@ -284,19 +271,12 @@ def _starts(lengths: np.ndarray) -> np.ndarray:
     return lengths.cumsum(dtype=np.int64) - lengths
 
 
-def _on_all_cores(work: Callable[[In], Out], items: Iterable[In], files: list[RawFile]) -> Iterator[Out]:
-    """`map` on threads, as the tokenizers let go of the GIL. It reads only a few items of the `files` ahead."""
-
-    def named_work(item: In) -> Out:
-        try:
-            return work(item)
-        except UserError as error:
-            raise UserError(f"{_name_of(files)}: {error}") from None
-
+def _on_all_cores(work: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+    """`map` on threads, as the tokenizers let go of the GIL. It reads only a few items ahead."""
     with ThreadPoolExecutor(cores()) as pool:
         running: deque[Future[Out]] = deque()
         for item in items:
-            running.append(pool.submit(named_work, item))
+            running.append(pool.submit(work, item))
             if len(running) > 2 * cores():
                 yield running.popleft().result()
         yield from (future.result() for future in running)
@@ -315,12 +295,11 @@ def _deal_out(
     What stays is packed in place, behind the reader, so no second copy needs disk space.
     """
     runs = np.flatnonzero(np.diff(splits, prepend=-1))  # neighbours in one split move together
+    run_sizes = np.add.reduceat(sizes, runs, dtype=int)
     with open(path, "rb") as source, ExitStack() as stack:
         files: dict[int, BinaryIO] = {0: stack.enter_context(open(path, "r+b"))}
         source.seek(start)
-        for split, size in zip(
-            splits[runs].tolist(), np.add.reduceat(sizes, runs, dtype=int).tolist(), strict=True
-        ):
+        for split, size in zip(splits[runs].tolist(), run_sizes.tolist(), strict=True):
             for at in range(0, size, COPIED_BYTES):
                 if split not in files:
                     files[split] = stack.enter_context(open(_path_for(path, split), "wb"))

@@ -88,6 +88,7 @@ def test_fields_are_found_and_reported(record, keys, row, left_out, tmp_path):
         ([{"a": "x", "b": "y"}], {"prompt_template": "{c}"}, "no 'c', only 'a', 'b'"),
         ([{"a": "x", "b": "y", "c": "z"}], {"prompt_template": "{a}"}, "--text_field=ANSWER"),
         ([{"a": "x", "b": "y"}], {"prompt_template": "{a"}, "prompt_template is not valid"),
+        ([{"a": "x", "b": "y"}], {"prompt_template": "a"}, "name fields as in"),
         ([{"a": "x", "b": "y"}], {"prompt_template": "{a.__class__}"}, "no 'a.__class__'"),
 
     ],

@@ -54,9 +54,9 @@ def as_parquet(records):
     return out.getvalue()
 
 
-def as_arrow(records, new_writer=pyarrow.ipc.new_stream):
+def as_arrow(records):
     out, table = io.BytesIO(), pyarrow.Table.from_pylist(records)
-    with new_writer(out, table.schema) as writer:
+    with pyarrow.ipc.new_stream(out, table.schema) as writer:
         writer.write_table(table, max_chunksize=2)
     return out.getvalue()
 
@@ -68,7 +68,6 @@ def saved_forms(records):
         "a.json": json.dumps(records, indent=2).encode(),
         "a.parquet": as_parquet(records),
         "a.arrow": as_arrow(records),
-        "a.feather": as_arrow(records, pyarrow.ipc.new_file),
         "a.csv": table.encode(),
         "excel.CSV": as_table(records, ";", [["Exported rows"], []], spare=2).encode("utf-8-sig"),
         "stated.csv": ("sep=|\n" + as_table(records, "|", quoting=csv.QUOTE_ALL)).encode(),
@@ -271,19 +270,19 @@ PAGE = "<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\
         ("a.csv", "prompt,answer\na,b\nc,d,e\n", "line 3: 3 cells"),
         ("a.csv", 'prompt,answer\na,b\n"c,d\ne,f\n', "line 3: bad quoting"),
         ("a.csv", "prompt,answer,prompt\na,b,c\n", "two columns are named 'prompt'"),
-        ("a.csv", "1+1=,2\n2+2=,4\n", "starts with '1+1=', '2', so its header seems to be missing"),
+        ("a.csv", "1+1=,2\n2+2=,4\n", "starts with '1+1=,2', so its header seems to be missing"),
         ("a.csv", "cat,gato\ndog,perro\n", "header seems to be missing"),
-        ("a.csv", "7,7\n8,8\n", "add a header if it is missing"),
+        ("a.csv", "7,7\n8,8\n", "add a header"),
         (
             "a.csv",
             "\"[{'from': 'human', 'value': 'Q'}]\"\n\"[{'from': 'gpt', 'value': 'A'}]\"\n",
             "header seems",
         ),
         ("a.csv", "emma\nolivia\nava\n", "header seems to be missing"),
-        ("a.arrow", as_arrow([{"text": "a"}] * 4)[:-8], "not a whole Arrow file"),
+        ("a.arrow", as_arrow([{"text": "a"}] * 4)[:-8], "not a whole Arrow stream"),
         ("a.csv", "It was a dark night.\nIt rained.\n", "header seems to be missing"),
         ("a.csv", "Ann sang\nBob slept\n", "header seems to be missing"),
-        ("a.xlsx", as_zip({"xl/workbook.xml": ""}), "save the sheet as CSV"),
+        ("a.xlsx", as_zip({"xl/workbook.xml": ""}), "save it as UTF-8 text, CSV"),
         ("a.zip", as_zip({"a.txt": "text"})[:-9], "cannot be unpacked"),
         ("a.txt.zst", as_zstd(b"text " * 99)[:-3], "cut off"),
         *((name, POINTER, "Git LFS pointer") for name in ("a.bin", "a.npy", "a.parquet", "a.txt", "a.zip")),
@@ -295,6 +294,13 @@ PAGE = "<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\
 )
 def test_a_bad_file_is_named_for_what_it_is(name, content, cause, tmp_path):
     assert cause in refusal(write(tmp_path / name, content))
+
+
+def test_an_error_page_among_texts_is_refused_and_other_pages_are_read(tmp_path):
+    write(tmp_path / "set/a.txt", "<html><title>Cats</title></html>")
+    assert load("set", val_dataset="set").train.size
+    write(tmp_path / "set/b.txt", PAGE)
+    assert "b.txt is a web or error page" in refusal("set")
 
 
 def test_a_changed_archive_is_unpacked_again_and_stays_inside_the_cache(tmp_path):

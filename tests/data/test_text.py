@@ -125,7 +125,7 @@ GOOD = '{"text": "some words to train on"}\n'
         ("a.txt", "abc", {"val_dataset": "b*.txt"}, "nothing matches"),
         ("a.txt", "abc", {"val_dataset": "a.txt:-1"}, "positive weights"),
         ("a.txt", "abc", {"val_dataset": ["a.txt", 2]}, "positive weights"),
-        ("a.txt", "abc", {"val_dataset": "shakespear"}, "did you mean shakespeare"),
+        ("a.txt", "abc", {"val_dataset": "shakespear"}, "one of shakespeare_char"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
@@ -232,7 +232,7 @@ def test_prepare_keeps_other_tools_files_and_never_reads_its_own(tmp_path):
 
 def test_reading_stays_a_few_chunks_ahead_of_writing():
     read = []
-    for done in writing._on_all_cores(lambda n: n, (read.append(n) or n for n in range(999)), []):
+    for done in writing._on_all_cores(lambda n: n, (read.append(n) or n for n in range(999))):
         assert 0 < len(read) - done <= 2 * writing.cores() + 1
 
 

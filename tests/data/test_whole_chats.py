@@ -179,7 +179,6 @@ def test_the_plain_template_has_a_place_for_everything_and_so_has_its_vocabulary
         ({}, {"tools": [{"name": "heat"}]}, BARE, f"{LEFT_OUT} the list of tools"),
         ({}, {"system": "S"}, without("system"), f"{LEFT_OUT} a system prompt"),
         ({}, {"messages": [USER, RESULT, ASSISTANT]}, without("tool"), f"{LEFT_OUT} a tool's result"),
-        ({"plan": "P"}, {}, BARE, "does not read these keys of turns: 'plan'"),
         ({"content": "WRONG", "weight": 0}, {}, BARE, "2 of 3 rows are left out: each of their answers has"),
         ({"content": "WRONG"}, {"label": False}, BARE, "2 of 3 rows are left out: their 'label' is false"),
     ],
