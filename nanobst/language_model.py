@@ -116,11 +116,12 @@ class LanguageModel(nn.Module):
         if self.checked.get("fused tokens"):
             return chunked.linear_cross_entropy(x, self.lm_head.weight, targets, weights, config.compile)
 
+        if not config.use_fused_kernels:
+            return chunked.cross_entropy(self.predict(x), targets, weights, compile=False)
+
         def loss(x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
             return chunked.cross_entropy(self.predict(x), targets, weights, config.compile)
 
-        if not config.use_fused_kernels:
-            return loss(x, targets, weights)
         return chunked.sum_in_chunks(self, loss, [x, targets, weights], chunked.rows_per_chunk(x, V))
 
     def measure(self, inputs: Inputs) -> dict[str, Tensor]:

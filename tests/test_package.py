@@ -1,5 +1,6 @@
 """Build the wheel, install it away from the checkout, and use it from an empty folder."""
 
+import graphlib
 import json
 import os
 import shutil
@@ -104,3 +105,11 @@ def test_an_editable_install_runs_the_checkout(source, tmp_path):
     code = "from nanobst.paths import checkout_root as r; from importlib.util import find_spec as f"
     printed = run(tmp_path / "bin/python", "-c", f"{code}; print(r(), f('model_gpt'))", cwd=tmp_path).stdout
     assert printed.split() == [str(source.resolve()), "None"]
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = pytest.importorskip("grimp").build_graph(
+        "nanobst", exclude_type_checking_imports=True, cache_dir=None
+    )
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 50  # a circle raises CycleError

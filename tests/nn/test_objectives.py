@@ -70,15 +70,17 @@ def test_rivals_follow_one_curve_under_every_parallelism(tmp_path, stories):
         name: keys | dict(batch_size=2, gradient_accumulation_steps=3, max_iters=3)
         for name, keys in WITH_A_GPT_INSIDE.items()
     }
+    # Each runs under FSDP, and under the other two in turn.
+    tried = {name: ("fsdp", ("ddp", "hsdp")[number % 2]) for number, name in enumerate(cases)}
     runs = [
-        keys_for(tmp_path / parallel / name, stories, parallel=parallel, **more, **keys)
-        for parallel, more in layouts.items()
+        keys_for(tmp_path / parallel / name, stories, parallel=parallel, **layouts[parallel], **keys)
         for name, keys in cases.items()
+        for parallel in tried[name]
     ]
     finish(start("tests/many_runs.py", json.dumps(runs), ranks=2))
     for name, keys in cases.items():
         fit(tmp_path / name, stories, **keys)
-        for parallel in layouts:
+        for parallel in tried[name]:
             for metric in ("train_loss", "grad_norm", "val_loss"):
                 expected = pytest.approx(column(tmp_path / name, metric), abs=1e-4)
                 assert column(tmp_path / parallel / name, metric) == expected

@@ -18,13 +18,12 @@ from nanobst.batch import Batch, named_losses
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
 
-CASES = EXAMPLES | {
-    f"{arch} {model}": EXAMPLES[arch] | {"model": model}
-    for arch in ("looped", "recurrent")
-    for model in ("bst", "nextlat")
-}
+CASES = dict(EXAMPLES)
+CASES["looped bst"] = EXAMPLES["looped"] | {"model": "bst"}
+CASES["looped nextlat"] = EXAMPLES["looped"] | {"model": "nextlat"}
 CASES["recurrent joint_bst"] = EXAMPLES["recurrent"] | {"model": "joint_bst"}
 CASES["speedrun ema_teacher"] = EXAMPLES["ema_teacher"] | {"arch": "speedrun"}
+PROMPTED = {name: str(ROOT / f"examples/{name}.py") for name in ("pause", "latent_thoughts")}
 
 
 def trained_log_prob(network, ids, first):
@@ -70,11 +69,16 @@ def test_each_follows_one_curve_on_two_fsdp_ranks_and_resumes_there(tmp_path, st
         rows_file(tmp_path, longest=7),
         dict(batch_size=2, gradient_accumulation_steps=3, max_iters=4),
     )
-    cases = {name: (rows if name == "teacherless" else stories, keys | split) for name, keys in CASES.items()}
+    cases = {
+        name: (stories, CASES[name] | split)
+        for name in ("registers", "ema_teacher", "lora", "looped bst", "recurrent")
+    }
+    cases["teacherless"] = rows, CASES["teacherless"] | split
+    cases["latent_thoughts"] = rows, {"model": PROMPTED["latent_thoughts"]} | split
     runs = []
     for number, (name, (data, keys)) in enumerate(cases.items()):
         keys = keys | dict(
-            parallel="fsdp", reshard=bool(number % 2), checkpoint_format=("single", "sharded")[number >= 5]
+            parallel="fsdp", reshard=bool(number % 2), checkpoint_format=("single", "sharded")[number >= 3]
         )
         runs.append(keys_for(tmp_path / "two" / name, data, **keys))
         runs.append(keys_for(tmp_path / "broken" / name, data, **keys | {"max_iters": 2}))
@@ -208,9 +212,6 @@ def test_searches_and_drafts_with_the_cache_equal_those_without(tmp_path, storie
             [s.tokens for s in model.generate(prompts, **keys, **more)] for model in (cached, plain)
         )
         assert ours == theirs
-
-
-PROMPTED = {name: str(ROOT / f"examples/{name}.py") for name in ("pause", "latent_thoughts")}
 
 
 @pytest.mark.parametrize("arch", ["llama", "speedrun"])

@@ -195,11 +195,11 @@ NAMES = [
 ]
 
 
+# Rows are padded, which is where a split can matter. Text is tried on the first few.
 @pytest.mark.parametrize(
-    "number",
-    [pytest.param(n, marks=[] if n in (1,) else pytest.mark.slow) for n in range(len(NAMES))],
+    "number, on_rows", [(n, True) for n in range(len(NAMES))] + [(n, False) for n in (0, 1, 2, 12)]
 )
-@pytest.mark.parametrize("on_rows", [False, True])
+@pytest.mark.mostly_slow(13)
 def test_the_curve_and_the_flops_do_not_depend_on_the_split_into_batches(
     tmp_path, stories, monkeypatch, on_rows, number
 ):
