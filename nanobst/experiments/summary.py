@@ -37,6 +37,7 @@ class Row:
     solved: int | None  # None if there is no accuracy
     costs: dict[str, float]  # means over the whole runs
     no_score: str  # why it has none, if so
+    is_withheld: bool  # that is since the referee could not check it
     baseline: str = ""  # the arm that it is judged against; empty for that arm itself
     difference: Interval = Interval()
     verdict: str = ""  # better, worse, undecided or NO_VERDICT
@@ -116,7 +117,7 @@ def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at
     arm, no_score = runs[0].arm, ""
     ended = [run for run in runs if run.status == "finished" or run.has_diverged]
     missing = len(runs) - len(ended)
-    if any(map(metric.is_withheld, runs)):
+    if is_withheld := any(map(metric.is_withheld, runs)):
         no_score = f"{arm} reads ahead or cannot be decoded as it was trained, so its score is self-reported"
     elif not all(run.has_diverged or metric.column(run, split) for run in ended):
         no_score = f"{arm} has no {metric.title}"
@@ -144,9 +145,20 @@ def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at
     }
     has_accuracy = any(run.has("val_accuracy") for run in ended)
     solved = sum(ACCURACY.last(run, split) >= solved_at for run in whole) if has_accuracy else None
-    is_bound = any(metric.column(run, split) in (run.info.get("bounds") or ()) for run in ended)
-    diverged = len(ended) - len(whole)
-    return Row(arm, runs[0].budget, scores, mean, whole, diverged, missing, is_bound, solved, costs, no_score)
+    return Row(
+        arm,
+        runs[0].budget,
+        scores,
+        mean,
+        whole,
+        diverged=len(ended) - len(whole),
+        missing=missing,
+        is_bound=any(metric.column(run, split) in (run.info.get("bounds") or ()) for run in ended),
+        solved=solved,
+        costs=costs,
+        no_score=no_score,
+        is_withheld=is_withheld,
+    )
 
 
 # ---- Verdicts

@@ -118,6 +118,8 @@ def _with_ends(metric: Metric, interval: Interval, sign: str, unit: str) -> str:
 
 
 def _score(metric: Metric, row: Row) -> str:
+    if row.is_withheld:
+        return "none: it reads ahead or cannot be decoded"
     return _with_ends(metric, row.mean, "", "%" if metric.is_share else ", a bound" if row.is_bound else "")
 
 
@@ -138,7 +140,7 @@ def summary_records(summary: Summary) -> list[Record]:
         record |= zip(("solved_low", "solved_high"), row.solved_share[1:], strict=True)
         record |= {name: row.costs.get(name) for name in ("steps", *COSTS) if name != "seconds"}
         record |= {
-            "self_reported": int(not summary.metric.is_refereed),
+            "self_reported": int(row.is_withheld or not summary.metric.is_refereed),
             "cause": row.no_score or row.obstacle,
         }
         found.append({name: None if x != x else x for name, x in record.items()})  # NaN is an empty cell

@@ -143,6 +143,8 @@ def test_a_score_that_the_referee_withholds_wins_nothing_and_every_table_says_wh
         summary = summarise(honest + peeking, choose_metric(honest + peeking, name), baseline)
         assert {row.verdict for row in summary.rows} == {"", "no verdict"} and not summary.rows[1].scores
         assert all("no verdict" in text and "Peek reads ahead" in text for text in every_form(summary))
+        assert "none: it reads ahead" in tables.markdown(tables.records(summary))
+        assert [record["self_reported"] for record in tables.summary_records(summary)] == [0, 1]
 
 
 def test_an_accuracy_counts_only_if_the_answers_were_written_to_the_end():
