@@ -89,7 +89,7 @@ def check_scores(arguments, out):
 
 def check_verdicts(arguments, out):
     rows = [line for line in out.splitlines() if line.startswith(f"| {Path(flag(arguments, 'model')).name} ")]
-    rivals = [re.findall(r"\| (\w+) +\| (?:better|worse|undecided)", row) for row in rows]
+    rivals = [re.findall(r"\| (\w+) +\| [-+].*?\| (?:better|worse|undecided)", row) for row in rows]
     assert rivals == [["GPT"], ["MTP"]], out
 
 
