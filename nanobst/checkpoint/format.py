@@ -7,7 +7,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -124,9 +123,8 @@ class ShardedCheckpoint(Checkpoint):
         else:
             shapes = self.shapes(section)
             targets = {name: target for name, target in targets.items() if name in shapes}
-            saved = {
-                name: torch.empty(shapes[name]) for name, x in targets.items() if x.shape != shapes[name]
-            }
+            to_crop = [name for name in targets if targets[name].shape != shapes[name]]
+            saved = {name: torch.empty(shapes[name]) for name in to_crop}
             self.shards.read_into(section, targets | saved)
         for name in filter(saved.__contains__, targets):
             fill(targets[name], cropped(name, saved[name], targets[name]))
@@ -207,9 +205,7 @@ def read_header(path: Path, verify: bool) -> dict[str, Any]:
                     raise ValueError(f"wrong checksum of {name}")
     header = load_file(path / HEADER if path.is_dir() else path, verify)
     if not isinstance(header, dict) or not isinstance(header.get("format_version"), int):
-        raise UserError(
-            f"{path} is not a nanoBST checkpoint; --init_from=PATH starts from other projects' weights"
-        )
+        raise UserError(f"{path} is not a nanoBST checkpoint; --init_from=PATH starts from others' weights")
     if header["format_version"] > FORMAT_VERSION:
         raise NewerFormat(f"{path} has format {header['format_version']}, newer than this nanoBST; update it")
     return header
@@ -236,14 +232,9 @@ def is_sharded(path: Path | str) -> bool:
 
 
 def _saved_config(saved: dict[str, Any], path: Path) -> Config:
-    if unknown := sorted(saved.keys() - {spec.name for spec in fields(Config)}):
-        raise NewerFormat(
-            f"{path} has the config key {', '.join(unknown)}, which this nanoBST lacks; use the code that wrote "
-            "it, or add the key to Config in nanobst/config.py"
-        )
     try:
         return Config(**saved)
-    except UserError as error:
+    except (TypeError, UserError) as error:  # the first is for a key that Config lacks
         raise NewerFormat(
             f"{path} has a setting that this nanoBST refuses ({error}); use the code that wrote it"
         ) from None

@@ -1,6 +1,5 @@
 """A run's folder: its checkpoints, the pointer files that name them, run_info.json and the lock."""
 
-import functools
 import json
 import os
 import re
@@ -16,7 +15,7 @@ from nanobst._text import as_resaved
 from nanobst.atomic import PARTIAL, remove, write_text
 from nanobst.checkpoint.format import Checkpoint, NewerFormat, read_checkpoint, read_header
 from nanobst.checkpoint.metrics_file import is_our_metrics_file, stand_in
-from nanobst.errors import UserError, say, warn
+from nanobst.errors import UserError, warn
 from nanobst.run_record import FOLDER, LAUNCH, launch_folders, read_json
 
 LATEST, BEST, RECOVERY = POINTERS = ("latest_ckpt", "best_ckpt", "recovery_ckpt")
@@ -44,7 +43,7 @@ def holds_a_run(folder: Path) -> bool:
 
 def read_pointer(folder: Path, pointer: str) -> Path | None:
     """The checkpoint that a pointer names, if it exists. microsoft/BST's pointers hold the folder's old path too."""
-    missing = ""
+    missing = ""  # a pointer is dead only if it names the same missing file twice
     while (folder / pointer).is_file():
         with open(folder / pointer, "rb") as file:
             line = as_resaved(file.read(4096)).strip().partition("\n")[0].strip("\"'\r ")
@@ -78,7 +77,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
         except NewerFormat:
             raise
         except UserError as error:
-            if not os.path.lexists(path):
+            if not os.path.lexists(path):  # a live run has just deleted it
                 return newest_checkpoint(folder)
             passed_over.append(str(error).removesuffix("; use another copy"))
             continue
@@ -104,7 +103,7 @@ def best_checkpoint(folder: Path) -> Checkpoint | None:
                 checkpoint.hold_weights()
             return checkpoint
         except (UserError, OSError):
-            if set(checkpoints_in(folder)) == before:
+            if set(checkpoints_in(folder)) == before:  # else a live run has rotated meanwhile
                 raise
 
 
@@ -113,10 +112,10 @@ def newest_run(folder: Path) -> Path | None:
     written = {}
     for depth in "", "*/", "*/*/":
         for path in folder.glob(f"{depth}*ckpt_iter_*.pt"):
-            with suppress(FileNotFoundError):
-                written[path] = path.stat().st_mtime
-    checkpoints = [path for path in written if step_in_name(path) >= 0]
-    return max(checkpoints, key=written.__getitem__).parent if checkpoints else None
+            with suppress(FileNotFoundError):  # a live run has just deleted it
+                if step_in_name(path) >= 0:
+                    written[path] = path.stat().st_mtime
+    return max(written, key=written.__getitem__).parent if written else None
 
 
 def _loop_state(path: Path) -> dict[str, Any]:
@@ -161,9 +160,7 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise UserError(
-            f"another process is training in {folder}; stop it, or use another --out_dir"
-        ) from None
+        raise UserError(f"another process is training in {folder}; stop it, or change --out_dir") from None
     except (OSError, NotImplementedError):  # some clusters' file systems have no locks
         warn(f"{folder} cannot be locked, so a second run in it would not be noticed")
     try:
@@ -178,15 +175,13 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def foreign_file(folder: Path) -> Path | None:
     """A file of someone else's under a name that a run writes, such as a Hugging Face model's config.json."""
-    has_our_config = {"out_dir", "init_from", "use_bst"} <= read_json(folder / "config.json").keys()
+    config, info, metrics = folder / "config.json", folder / INFO, folder / "metrics.csv"
     is_ours = {
-        "config.json": has_our_config,
-        INFO: {"model", "parameters", "finished"} <= read_info(folder).keys(),
-        "metrics.csv": (has_our_config and holds_a_run(folder))
-        or is_our_metrics_file(folder / "metrics.csv"),
+        config: {"out_dir", "init_from", "use_bst"} <= read_json(config).keys(),
+        info: {"model", "parameters", "finished"} <= read_json(info).keys(),
     }
-    theirs = [folder / name for name in is_ours if not is_ours[name]]
-    return next((path for path in theirs if path.exists() and path.stat().st_size), None)
+    is_ours[metrics] = (is_ours[config] and holds_a_run(folder)) or is_our_metrics_file(metrics)
+    return next((x for x, ours in is_ours.items() if not ours and x.exists() and x.stat().st_size), None)
 
 
 def is_disposable(path: Path, run_id: str) -> bool:
@@ -197,13 +192,8 @@ def is_disposable(path: Path, run_id: str) -> bool:
 
 def remove_unless_open(path: Path) -> None:
     """Windows deletes no file that another program has open, such as a checkpoint that is being sampled."""
-    try:
+    with suppress(PermissionError):  # the next save tries again
         remove(path)
-    except PermissionError:
-        _say_once(f"{path} is in use or protected, so it stays until a later save can delete it")
-
-
-_say_once = functools.cache(say)
 
 
 def clear(folder: Path, checkpoints: bool = True) -> None:
@@ -232,9 +222,12 @@ def tidy_after_kill(folder: Path, resumed: Checkpoint | None) -> dict[str, str]:
         remove(path)
     loop, moves = resumed.loop if resumed else {}, {}
     for pointer in POINTERS:
-        name, now = loop.get("pointers", {}).get(pointer), read_pointer(folder, pointer)
+        now = read_pointer(folder, pointer)
         if now is None:
             remove(folder / pointer)
+        # A checkpoint lists where the pointers should be once it is saved. One that is dead is restored, and
+        # a live one moves only to that checkpoint itself, since a later save may have set it.
+        name = loop.get("pointers", {}).get(pointer)
         is_owed = name and (folder / name).exists() and now != folder / name
         if is_owed and (now is None or name == loop["file_name"]):
             moves[pointer] = name

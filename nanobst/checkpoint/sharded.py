@@ -24,11 +24,8 @@ from nanobst.errors import UserError, first_line
 _MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
 # How a tensor's layout, an enum (in Python 3.11.2) and the folder's first path are pickled.
 _OTHER_NAMES = ("_get_layout", "getattr", "PosixPath", "WindowsPath")
-_FAILED_WRITE = (
-    "unexpected pos",
-    "file write failed",
-    "failed writing file",
-)  # how torch.save words an OSError
+# How torch.save words an OSError.
+_FAILED_WRITE = ("unexpected pos", "file write failed", "failed writing file")
 
 
 def start_saving(
@@ -76,9 +73,8 @@ class ShardReader(dcp.FileSystemReader):
                 dcp.load(named, storage_reader=self, no_dist=alone or not dist.is_initialized())
 
     def read_whole(self, section: str) -> dict[str, Tensor]:
-        whole = {
-            name: torch.empty(x.size, dtype=x.properties.dtype) for name, x in self.section(section).items()
-        }
+        saved = self.section(section)
+        whole = {name: torch.empty(x.size, dtype=x.properties.dtype) for name, x in saved.items()}
         self.read_into(section, whole, alone=True)
         return whole
 
@@ -103,9 +99,8 @@ class _Unpickler(pickle.Unpickler):
 
 def _tensor(saved: dict[str, Any]) -> dcp.TensorStorageMetadata:
     chunks = [dcp.ChunkStorageMetadata(x.state["offsets"], x.state["sizes"]) for x in saved["chunks"]]
-    return dcp.TensorStorageMetadata(
-        TensorProperties(dtype=saved["properties"].state[0]), saved["size"], chunks
-    )
+    properties = TensorProperties(dtype=saved["properties"].state[0])
+    return dcp.TensorStorageMetadata(properties, saved["size"], chunks)
 
 
 def _place(saved: dict[str, Any]) -> _StorageInfo:
@@ -123,9 +118,7 @@ def _plain_errors(folder: object) -> Iterator[None]:
     except dcp.CheckpointException as failure:
         error = next(iter(failure.failures.values()))[0]
         if isinstance(error, pickle.UnpicklingError):  # torch reads each tensor with weights_only=True
-            error = UserError(
-                f"{folder} is not plain tensors, and loading it could run code; use another copy"
-            )
+            error = UserError(f"{folder} is not plain tensors, so loading could run code; use another copy")
         elif any(sign in str(error) for sign in _FAILED_WRITE):
             error = OSError(errno.EIO, "the write failed, as on a full disk")
         raise error from None

@@ -5,8 +5,10 @@ The model runs on fake tensors, which have shapes and no contents, so this follo
 
 import math
 import weakref
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -35,40 +37,50 @@ TRACED_TOKENS, TRACED_CHUNKS = 2**14, 16
 class Costs:
     def __init__(self, config: Config, dtype: torch.dtype, for_gpu: bool, length: int = 0) -> None:
         self.dtype, self.for_gpu, self.length = dtype, for_gpu, length or config.block_size
-        most = min(PAIRS_PER_CHUNK["other"], LOGITS_PER_CHUNK["other"] // (2 * config.vocab_size))
-        pairs = config.pair_batch_size or (most if for_gpu else 0)  # fake tensors pass for a CPU's
-        config, self.fake = (
-            replace(config, compile=False, pair_batch_size=pairs),
-            FakeTensorMode(allow_non_fake_inputs=True),
-        )
-        self.model = fake_model(config, self.fake)
+        if for_gpu and not config.pair_batch_size:  # fake tensors pass for a CPU's, whose chunks are smaller
+            pairs = min(PAIRS_PER_CHUNK["other"], LOGITS_PER_CHUNK["other"] // (2 * config.vocab_size))
+            config = replace(config, pair_batch_size=pairs)
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self.model = fake_model(replace(config, compile=False), self.fake)
         freeze(self.model, config.freeze)
         self.parameters, self.blocks = count(self.model.parameters()), self.model.blocks()
         self.muon, *adamw = sort_parameters(self.model, config)
         self.trained = count(self.muon) + sum(map(count, adamw))
         self.traced = {0: 0}  # rows -> bytes
 
+    def fastest_that_fits(
+        self, layouts: list["Layout"], passes: int, rows: int, memory: float
+    ) -> tuple["Layout", float]:
+        """With the bytes that it needs. If none fits, the smallest."""
+        if (weights := self.peak_bytes(layouts[-1], 1, rows=0)) > memory:  # no pass need be run to know that
+            return layouts[-1], weights
+        for layout in layouts:
+            if (needed := self.peak_bytes(layout, passes, rows)) <= memory:
+                break
+        return layout, needed
+
+    def largest_batch(self, layout: "Layout", passes: int, memory: float) -> int:
+        """The most rows that a pass can have, or 0."""
+        return bisect_left(range(1, 2**40), True, key=lambda n: self.peak_bytes(layout, passes, n) > memory)
+
     def peak_bytes(self, layout: "Layout", passes: int, rows: int) -> float:
         """The most bytes of tensors that a rank holds at once in a step. With no rows: what any batch needs."""
         shards, width, activations = layout.shard_size, self.dtype.itemsize, self.pass_bytes(rows)
         state = 4 * (self.parameters + 2 * self.trained - count(self.muon)) / shards  # weights and moments
         gradients = 4 * self.trained
-        stacks = Counter(
-            p.shape for p in self.muon
-        )  # Muon works on five copies of each stack of like matrices
-        updating = (
-            gradients + max((20 * n * shape.numel() for shape, n in stacks.items()), default=0)
-        ) / shards
+        # Muon works on five copies of each stack of like matrices.
+        stacks = [n * shape.numel() for shape, n in Counter(p.shape for p in self.muon).items()]
+        updating = (gradients + 5 * 4 * max(stacks, default=0)) / shards
         if not layout.is_sharded:
             grow_late = passes == 1 and layout.parallel == "single"  # gradients come as the activations go
             return state + max(activations + (0 if grow_late else gradients), updating)
 
         blocks = [count(block.parameters(), shards) for block in self.blocks]
-        root, largest = count(self.model.parameters(), shards) - sum(blocks), max(blocks, default=0)
+        root = count(self.model.parameters(), shards) - sum(blocks)  # the embedding and the head
         if width == 2:  # blocks are gathered in 16 bits, so autocast keeps no copies of them
             activations = max(0, activations - width * sum(blocks))
-        gathered = width * (2 * largest if layout.reshard else sum(blocks))
-        held = 0 if passes == 1 else gradients / shards if layout.reshard else gradients
+        gathered = width * (2 * max(blocks, default=0) if layout.reshard else sum(blocks))
+        held = 0 if passes == 1 else gradients / shards if layout.reshard else gradients  # of earlier passes
         in_backward = gathered + held + activations
         at_the_end = gradients / shards + 8 * root + held * layout.reshard  # the root's, and a copy to send
         return state + max(4 * root + max(in_backward, at_the_end), updating)
@@ -83,24 +95,22 @@ class Costs:
             if rows > 2 * few:
                 low, high = self.pass_bytes(few), self.pass_bytes(2 * few)
                 return high + (rows - 2 * few) * (high - low) / few
-            self.traced[rows] = self._at_full_depth(lambda model: self._trace(model, rows))
+            self.traced[rows] = self._at_full_depth(rows)
         return self.traced[rows]
 
-    def _at_full_depth(self, measure: Callable[[Any], int]) -> int:
+    def _at_full_depth(self, rows: int) -> int:
         """Blocks are alike, and each takes time to run. So the second layer's cost stands for all later ones."""
-        one, two = (len(model.blocks()) for model in self._shallow_models)
-        if not one < two < len(self.blocks):
-            return measure(self.model)
-        low, high = map(measure, self._shallow_models)
-        return high + (high - low) * (len(self.blocks) - two) // (two - one)
+        with suppress(Exception):  # a user's model may refuse to be shallow
+            one, two = (len(model.blocks()) for model in self._shallow_models)
+            if one < two < len(self.blocks):
+                low, high = (self._trace(model, rows) for model in self._shallow_models)
+                return high + (high - low) * (len(self.blocks) - two) // (two - one)
+        return self._trace(self.model, rows)
 
     @cached_property
     def _shallow_models(self) -> list[Any]:
-        config, frozen = (
-            self.model.config,
-            {name for name, p in self.model.named_parameters() if not p.requires_grad},
-        )
-        shallow = []
+        config, shallow = self.model.config, []
+        frozen = {name for name, p in self.model.named_parameters() if not p.requires_grad}
         for depth in 1, 2:
             depths = {name: min(getattr(config, name), depth) for name in ("n_layer", "bst_backward_layers")}
             shallow.append(model := fake_model(replace(config, **depths), self.fake))

@@ -1,6 +1,5 @@
 """Choose the fastest way to lay a model on the ranks that fits in memory, and refuse a run that cannot fit."""
 
-from bisect import bisect_left
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,9 +18,7 @@ if TYPE_CHECKING:
     from nanobst.memory.costs import Costs
 
 USABLE_SHARE = 0.85  # of a device's memory; the rest is for kernels, buffers and fragmentation
-HOPELESS = (
-    2  # compiled blocks hold less than the estimate, so a run is refused only at this many times the memory
-)
+HOPELESS = 2  # a run is refused only at this many times the memory, since compiled blocks need less
 HOST_BYTES_PER_TOKEN = 18  # ids and masks, of this step and of the next
 
 
@@ -58,29 +55,19 @@ def choose(config: Config, data: Split, world: World, dtype: torch.dtype) -> Lay
     if not is_small(config, rows, memory):
         from nanobst.memory.costs import Costs
 
-        sample = data.training_rows(
-            config.seed, np.arange(16)
-        )  # answers are often far shorter than block_size
-        length = max(
-            config.context_length + 1,
-            int(unpadded_lengths(sample.tokens, sample.scored, config.eos_id).max()),
-        )
+        sample = data.training_rows(config.seed, np.arange(16))  # answers are often shorter than block_size
+        longest = int(unpadded_lengths(sample.tokens, sample.scored, config.eos_id).max())
         try:
-            costs = Costs(config, dtype, world.device.type != "cpu", length)
-            layout, needed = fastest_that_fits(costs, layouts, passes, rows, memory)
+            costs = Costs(config, dtype, world.device.type != "cpu", max(longest, config.context_length + 1))
+            layout, needed = costs.fastest_that_fits(layouts, passes, rows, memory)
             reason = f"which needs about {gigabytes(needed)} of a rank's {gigabytes(memory)}"
             if needed > memory and not config.eval_only:
                 object_to_size(costs, layout, needed, memory)
         except UserError:
             raise
         except Exception as error:  # a model of the user's may need real numbers to be built or run
-            layout, reason = (
-                layouts[-1],
-                f"since its memory cannot be worked out beforehand ({first_line(error)})",
-            )
-    held = (
-        HOST_BYTES_PER_TOKEN * passes * rows * config.block_size
-    )  # all passes are read before the first runs
+            layout, reason = layouts[-1], f"since its memory cannot be estimated ({first_line(error)})"
+    held = HOST_BYTES_PER_TOKEN * passes * rows * config.block_size  # all passes are read before one runs
     if held > hardware.total_memory(torch.device("cpu")) and not config.eval_only:
         raise UserError(
             f"the {passes * rows:,} sequences of a rank's step take {gigabytes(held)} just to hold; "
@@ -121,25 +108,6 @@ def usable_memory(config: Config, total: float) -> float:
     return config.memory_limit * 1e9 or USABLE_SHARE * total
 
 
-def fastest_that_fits(
-    costs: "Costs", layouts: list[Layout], passes: int, rows: int, memory: float
-) -> tuple[Layout, float]:
-    """With the bytes that it needs. If none fits, the smallest."""
-    if (weights := costs.peak_bytes(layouts[-1], 1, rows=0)) > memory:  # no pass need be run to know that
-        return layouts[-1], weights
-    for layout in layouts:
-        if (needed := costs.peak_bytes(layout, passes, rows)) <= memory:
-            break
-    return layout, needed
-
-
-def largest_batch(costs: "Costs", layout: Layout, passes: int, memory: float) -> int:
-    """The most rows that a pass can have, or 0."""
-    return bisect_left(
-        range(1, 2**40), True, key=lambda rows: costs.peak_bytes(layout, passes, rows) > memory
-    )
-
-
 def object_to_size(costs: "Costs", layout: Layout, needed: float, memory: float) -> None:
     config, there = costs.model.config, f"there are {gigabytes(memory)}"
     if (weights := costs.peak_bytes(layout, 1, rows=0)) > memory / USABLE_SHARE:
@@ -148,12 +116,9 @@ def object_to_size(costs: "Costs", layout: Layout, needed: float, memory: float)
             f"training {costs.parameters:,} parameters takes {gigabytes(weights)} a rank before any batch, and "
             f"{there}; {fix}, or shard over more ranks (memory_limit overrides this)"
         )
-    most = largest_batch(costs, layout, 2, memory)
-    fix = (
-        f"lower batch_size to {most} and raise gradient_accumulation_steps to match"
-        if most
-        else "lower block_size"
-    )
+    fix = "lower block_size"
+    if most := costs.largest_batch(layout, 2, memory):
+        fix = f"lower batch_size to {most} and raise gradient_accumulation_steps to match"
     fix += "" if config.activation_checkpointing else ", or set activation_checkpointing=True"
     problem = f"a step needs about {gigabytes(needed)} a rank, and {there}"
     if needed > HOPELESS * memory:

@@ -157,9 +157,7 @@ class StarGraphs(Split):
             nodes[n + 1 :] += nodes[n + 1 :] >= nodes[n]
         if self.shortest:
             extra = (uniform(~seeds, self.degree) * (self.length + 1 - self.shortest)).astype(int)
-            is_beyond = (
-                np.arange(1, self.length) >= self.shortest + extra[:, :, None]
-            )  # (B, arms, length - 1)
+            is_beyond = np.arange(1, self.length) >= self.shortest + extra[:, :, None]  # (B, arms, l - 1)
             nodes.T[:, 1:][is_beyond.reshape(len(seeds), -1)] = self.blank
         return nodes.T.astype(np.int64)
 

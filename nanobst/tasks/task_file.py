@@ -153,7 +153,6 @@ def function_in(module: ModuleType, file: str, config: Config, name: str, *param
     """The file's function `name`, or None. If it has a parameter `keys`, that is filled in."""
     if (function := getattr(module, name, None)) is None:
         return None
-    plain, with_keys = ", ".join(parameters), ", ".join([*parameters, "keys"])
     if inspect.iscoroutinefunction(function):
         raise UserError(f"{name} in {file} is async; make it a plain function")
     try:
@@ -163,7 +162,6 @@ def function_in(module: ModuleType, file: str, config: Config, name: str, *param
             function = partial(function, keys=config.own(schema))
         inspect.signature(function).bind(*parameters)
     except (TypeError, ValueError):
-        raise UserError(
-            f"{name} in {file} must be a function {name}({plain}) or {name}({with_keys})"
-        ) from None
+        call = f"{name}({', '.join(parameters)})"
+        raise UserError(f"{name} in {file} must be a function {call}, which may also take keys") from None
     return function

@@ -14,7 +14,7 @@ from nanobst.data.answers import encode_row, load_checker, opening, some_to_chec
 from nanobst.data.holdout import NONE_LEFT, text_hash
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
 from nanobst.disk_cache import digest
-from nanobst.errors import UserError, say
+from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.tasks.interface import Settings, Task
 from nanobst.tasks.task_file import Example, TaskFile
@@ -61,8 +61,6 @@ class ExampleTask(Task):
     def settings(self, splits: Mapping[str, Split]) -> Settings:
         own = [split for split in splits.values() if isinstance(split, TaskRows)]
         required = {"answer_length": own[0].answer_length} if own[0].answer_length else {}
-        if self.file.answer_length and not required:
-            say(f"ANSWER_LENGTH counts the task's own tokens, so {own[0].tokenizer.name} ignores it")
         is_short = max(split.longest_answer for split in own) <= SHORT_ANSWER_TOKENS
         return Settings(required, {"bst_pairs_per_token": 0} if is_short else {})
 
@@ -103,10 +101,8 @@ class ExampleTask(Task):
         """The same examples in every run, whatever its seed."""
         for seed in range(50):  # resuming, and running on several ranks, make a row again from its seed
             before = random.getstate()
-            if (
-                self.make(random.Random(seed)) != self.make(random.Random(seed))
-                or random.getstate() != before
-            ):
+            once, again = (self.make(random.Random(seed)) for _ in range(2))
+            if once != again or random.getstate() != before:
                 raise UserError(
                     f"{self.maker} in {self.file.name} depends on more than its rng; draw with rng.choice, rng.randint "
                     "and so on, not from the global random or numpy.random, and keep no state between calls"
@@ -123,11 +119,10 @@ class ExampleTask(Task):
             raise UserError(f"val_fraction=0 holds out no prompts of {self.file.name}; raise it")
         examples = self.survey if name == "train" else self._held_out(name, side)
         if not any(self.side(example.prompt) == side for example in examples):
-            different = len({self.file.hold_out_key(example.prompt) for example in self.survey})
             fix = "lower val_fraction" if side == "train" else f"raise {side}_fraction"
             raise UserError(
-                f"{self.file.name} has too few different prompts to hold some out: {SURVEY_ROWS:,} examples gave "
-                f"{different:,}, and none falls in the {side} split; make {self.maker} vary more, or {fix}"
+                f"{self.file.name} has too few different prompts to hold some out, and none falls in the {side} "
+                f"split; make {self.maker} vary more, or {fix}"
             )
         return examples
 

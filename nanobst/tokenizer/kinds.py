@@ -190,7 +190,6 @@ class WordTokenizer(Tokenizer):
         # A text of only these can be read in one way, a character at a time, which is faster.
         initials = {word[0] for word in self._ids if len(word) > 1}
         self._letters = {word for word in words if len(word) == 1} - initials
-        self._word_bytes = {token: self._bytes(token) for token in range(len(words))}
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
         if self._letters.issuperset(text):
@@ -218,8 +217,7 @@ class WordTokenizer(Tokenizer):
         return (" " * self.spaced + self.words[token]).encode(errors="replace")
 
     def decode(self, ids: Iterable[int]) -> str:
-        parts = [self._word_bytes.get(token) or self.token_bytes(int(token)) for token in ids]
-        return b"".join(parts).decode(errors="replace").removeprefix(" " * self.spaced)
+        return super().decode(ids).removeprefix(" " * self.spaced)
 
 
 class IdsTokenizer(Tokenizer):

@@ -149,14 +149,11 @@ class RenderedChat:
 
     def lost(self, last_turn: int) -> set[str]:
         """The kinds of part, up to this turn, that the template has no place for."""
-        said = [
-            (n, part) for n, part in enumerate(self.parts) if part.text.strip() and part.turn <= last_turn
-        ]
-        lost = {part.kind for n, part in said if part.kind and self._is_lost(n)}
+        said = [n for n, part in enumerate(self.parts) if part.text.strip() and part.turn <= last_turn]
+        lost = {self.parts[n].kind for n in said if self._is_lost(n)} - {""}
         has_calls = any(message.get("tool_calls") for message in self.messages)
-        if has_calls and all(
-            part.kind != CALL for part in self.parts
-        ):  # in a form of their own, with no mark
+        # Calls in a form of their own have no marks. They are lost if the text is the same without them.
+        if has_calls and all(part.kind != CALL for part in self.parts):
             without = [{**message, "tool_calls": None} for message in self.messages]
             with suppress(UserError):
                 lost |= {CALL} if self.render(without, self.tools) == self.text else set()

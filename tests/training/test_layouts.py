@@ -231,6 +231,31 @@ def test_a_dry_run_of_what_cannot_fit_still_ends_well(capsys):
     assert (report["fits"], report["largest_batch_size"]) == (False, 0)
 
 
+def model_file(folder, body):
+    head = "from model_gpt import GPT\nfrom nanobst.errors import UserError\nclass Mine(GPT):\n"
+    (folder / "mine.py").write_text(head + body)
+    return f"--model={folder / 'mine.py'}"
+
+
+def test_a_dry_run_refuses_a_model_that_reads_values(capsys, tmp_path):
+    body = "    def predict(self, x):\n        return super().predict(x) if x.sum() else x\n"
+    with pytest.raises(UserError, match="no values in its tensors.*--max_iters=2"):
+        dry_run(capsys, "config/text_cpu.py", "--dry_run", model_file(tmp_path, body))
+
+
+def test_a_model_that_refuses_to_be_shallow_is_estimated_at_its_own_depth(tmp_path):
+    body = (
+        "    def __init__(self, config):\n"
+        "        if config.n_layer < 3:\n"
+        "            raise UserError('too shallow')\n"
+        "        super().__init__(config)\n"
+    )
+    plain = replace(SMALL, n_layer=4)
+    own = replace(plain, model=model_file(tmp_path, body).removeprefix("--model="))
+    deep, usual = (Costs(config, torch.float32, False).pass_bytes(2) for config in (own, plain))
+    assert deep == pytest.approx(usual, rel=0.15)
+
+
 @pytest.mark.parametrize(
     "keys, named",
     [

@@ -303,7 +303,7 @@ def test_another_kind_may_add_and_drop_tensors_and_lists_them(
         (lambda saved: saved["model"].pop("encoder.norm.weight"), "lacks encoder.norm.weight"),
         (lambda saved: saved["model"].update(spare=torch.ones(1)), "has spare"),
         (lambda saved: saved["model"].update({"encoder.norm.weight": torch.ones(1)}), r"of shape \(1,\)"),
-        (lambda saved: saved["config"].update(lora_rank=8), "config key lora_rank"),
+        (lambda saved: saved["config"].update(lora_rank=8), "setting that this nanoBST refuses.*lora_rank"),
     ],
 )
 @pytest.mark.mostly_slow(4)

@@ -61,7 +61,7 @@ def in_excel(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
 @pytest.mark.mostly_slow(2)
-def test_a_run_rotates_beside_readers_and_resumes(tmp_path, stories, in_excel, capsys, kind):
+def test_a_run_rotates_beside_readers_and_resumes(tmp_path, stories, in_excel, kind):
     run, readers, keys = tmp_path / "run", [], dict(eval_interval=2, checkpoint_format=kind)
     fit(run, stories, max_iters=2, **keys)
     [first] = names(run)
@@ -72,7 +72,6 @@ def test_a_run_rotates_beside_readers_and_resumes(tmp_path, stories, in_excel, c
 
     fit(run, stories, max_iters=8, init_from="resume", callbacks=[At([4], read_a_pointer_slowly)], **keys)
     assert first in names(run) and len(names(run)) == 2
-    assert capsys.readouterr().err.count(f"{first} is in use") == 1
     readers.pop().generate("the", max_new_tokens=2) if kind == "single" else readers.pop().close()
 
     fit(run, stories, init_from="resume", **keys)
