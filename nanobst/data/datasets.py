@@ -11,9 +11,10 @@ import numpy as np
 from nanobst._text import escaped
 from nanobst.config import Config
 from nanobst.data import dataset_keys, holdout, prepared
+from nanobst.data.corpus import Corpus
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part
-from nanobst.data.sources import Corpus, choose_tokenizer, find_corpora
+from nanobst.data.sources import choose_tokenizer, find_corpora
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say

@@ -11,10 +11,10 @@ from typing import Any
 from nanobst.config import Config
 from nanobst.data import prepared
 from nanobst.data.answers import document_opening
+from nanobst.data.corpus import Corpus
 from nanobst.data.dataset_keys import BUILT_IN, absolute
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part, TokenStream
-from nanobst.data.sources import Corpus
 from nanobst.disk_cache import cache_root, digest, locked, remembered
 from nanobst.errors import UserError, say, warn
 from nanobst.ingest import finding, recipes, token_files, writing

@@ -12,10 +12,11 @@ import numpy as np
 
 from nanobst import run_record, upgrade
 from nanobst.config import Config
+from nanobst.data.corpus import Corpus
 from nanobst.data.dataset_keys import is_same_data, parse
 from nanobst.data.holdout import TEST, VAL, Fractions, packed, text_hash, unpacked
 from nanobst.data.prepared import Part
-from nanobst.data.sources import Corpus, find_corpora
+from nanobst.data.sources import find_corpora
 from nanobst.errors import UserError
 from nanobst.ingest.corpora import RawCorpus
 from nanobst.tokenizer.base import Tokenizer

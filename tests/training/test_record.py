@@ -231,7 +231,7 @@ def test_the_commit_and_a_diff_up_to_the_limit(tmp_path, monkeypatch, capsys):
 
 
 def test_runs_of_a_notebooks_code_are_not_taken_for_the_same(tmp_path, stories, monkeypatch):
-    monkeypatch.delattr(sys.modules["__main__"], "__file__")
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
     for name in "ab":
         fit(tmp_path / name, stories, max_iters=1, prepare_batch=lambda batch: None)
     one, other = (run_record.launches(tmp_path / name)[0].facts for name in "ab")
