@@ -32,7 +32,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
-from nanobst import atomic, hardware, models
+from nanobst import atomic, hardware, models, user_files
 from nanobst.batch import Inputs, named_losses
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.run_folder import BEST, LATEST, POINTERS, RECOVERY
@@ -435,6 +435,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     if world.rank == 0 and not is_resumed:
         run_folder.clear(config.run_dir, checkpoints=not starts_in_place)
     with (
+        user_files.pinned(),  # the user may go on editing them
         stop_requests() as stop,
         closing(Log(config, world, progress)) as log,
         closing(Saver(config.checkpoint_format, world)) as saver,

@@ -33,6 +33,8 @@ _DEFINES_EXAMPLE = re.compile(
     re.MULTILINE,
 )
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
+_latest: dict[Path, ModuleType] = {}
+_pinned: dict[Path, ModuleType] = {}
 _classes: dict[str, type] = {}  # given from Python, in place of a file
 _our_models: dict[str, ModuleType] = {}
 # The modules that were imported from beside a user's file, each with its own file's name and text.
@@ -114,6 +116,8 @@ def load(name: str, key: str) -> ModuleType:
             f"if you trust that file, name it with --{key}={name.removeprefix(SAVED)}"
         )
     path = locate(name).resolve()
+    if path in _pinned:
+        return _pinned[path]
     if not path.is_file():
         raise UserError(f"there is no file {name}; check --{key}")
     if path.stat().st_size > MAX_SOURCE_BYTES:
@@ -125,7 +129,20 @@ def load(name: str, key: str) -> ModuleType:
         with _our_model_files():
             run_source(source, path, vars(module))
         _loaded[path, source] = module
-    return _loaded[path, source]
+    _latest[path] = _loaded[path, source]
+    return _latest[path]
+
+
+@contextmanager
+def pinned() -> Iterator[None]:
+    """Inside, files stay as they were last loaded, so that a copy of a model is built from the same code."""
+    paths = _latest.keys() - _pinned.keys()
+    _pinned.update({path: _latest[path] for path in paths})
+    try:
+        yield
+    finally:
+        for path in paths:
+            del _pinned[path]
 
 
 def is_a_copy(path: Path) -> bool:

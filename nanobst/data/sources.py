@@ -1,4 +1,4 @@
-"""The sources of data behind a dataset key, the splits that each comes with, and the tokenizer that they share."""
+"""Find the sources of data behind a dataset key, and the one tokenizer that they share."""
 
 import os
 from pathlib import Path

@@ -79,7 +79,9 @@ def find_metrics(run: str) -> list[Path]:
 def _as_in_its_experiment(folder: Path, paths: list[Path], options: Options) -> tuple[list[Path], Options]:
     """An experiment's folder says which of its runs count and how they were judged. Flags come first."""
     facts, by_name = read_json_object(folder / EXPERIMENT), {path.parent.name: path for path in paths}
-    if not (counted := [by_name.pop(name) for name in facts.get("runs", []) if name in by_name]):
+    runs = [name for name in facts.get("runs", []) if (folder / name).is_dir()]
+    # A run that failed before it logged a row counts too, or the table would give a verdict without it.
+    if not (counted := [by_name.pop(name, folder / name / "metrics.csv") for name in runs]):
         return paths, options
     if by_name:
         say(f"leaving out {len(by_name)} runs that this experiment does not count, such as {min(by_name)}")

@@ -153,6 +153,16 @@ def test_the_table_counts_the_seeds_that_solved_the_task(seeds, capsys, undrawn)
     assert "would replace" in refusal(report.main, [str(seeds), f"--table={seeds}/b/metrics.csv"])
 
 
+def test_a_run_of_an_experiment_that_logged_nothing_still_counts(seeds, capsys, undrawn):
+    (seeds / "experiment.json").write_text(json.dumps({"runs": ["a0", "a1", "a2", "b"]}))
+    for name in "a0", "a1", "a2", "b":
+        (seeds / name / "compare.json").write_text(json.dumps({"label": name[0]}))
+    for name in "metrics.csv", "run_info.json", "config.json":
+        (seeds / "a2" / name).unlink()
+    report.main([str(seeds), f"--out={seeds}/x.svg"])
+    assert "b: no verdict against a, since 1 of their runs did not finish" in capsys.readouterr().out
+
+
 def test_users_text_stays_text(seeds, undrawn):
     labels = ['=HYPERLINK("x")', "@a|<b>", "-1e-3", "+a\nb"]
     for kind in "csv", "md":

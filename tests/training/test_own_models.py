@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from own_models import IMPORTS, model_file
-from runs import ROOT, assert_same_run, column, finish, fit, flags, keys_for, start
+from runs import ROOT, At, assert_same_run, column, finish, fit, flags, keys_for, start
 from small_models import is_fused
 
 import convert
@@ -410,3 +410,14 @@ def test_the_example_task_trains(tmp_path):
         [*flags(tmp_path, ROOT / "examples/sort_task.py", max_iters=20, batch_size=16), "--digits=3"]
     )
     assert final["val_loss"] < column(tmp_path, "val_loss")[0] - 0.3 and "val_accuracy" in final
+
+
+def test_a_model_file_may_be_edited_while_it_trains(tmp_path, stories):
+    path = model_file(tmp_path, "class Mine(GPT): pass")
+    spoil = At([1], lambda **_: model_file(tmp_path, "raise RuntimeError('half written')"))
+    assert (
+        fit(tmp_path / "run", stories, model=path, print_samples=True, max_iters=2, callbacks=[spoil])["step"]
+        == 2
+    )
+    with pytest.raises(UserError, match="half written"):
+        nanobst.load(tmp_path / "run", model=path)
