@@ -93,7 +93,8 @@ class SpeedrunBlock(Block):
             taps = layout.earlier.read(mixed, self.taps, cache, "normed")
             for earlier, weight in zip(taps, self.conv.view(self.taps, -1), strict=True):
                 mixed = mixed.addcmul(earlier, weight)
-        x = x + self.dropout(self.attn(mixed, layout, cache, values))
+        attended = self.attn(mixed, layout, cache, values)
+        x = x[:, -attended.size(1) :] + self.dropout(attended)
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 

@@ -37,8 +37,9 @@ elif __name__ == "__main__":
 
 from nanobst.experiments import outputs, pictures, runner, suite, tables
 from nanobst.experiments.arms import Arm, read_arms
+from nanobst.experiments.inference import scipy_stats
 from nanobst.experiments.results import EXPERIMENT, Result
-from nanobst.experiments.summary import scipy_stats, summarise
+from nanobst.experiments.summary import summarise
 from nanobst.overrides import literal, read_overrides
 
 FILES = ("results.md", "results.tex", "results.csv", "summary.csv", "results.png")
@@ -54,7 +55,7 @@ def main(argv: list[str]) -> None:
     if not is_grid:
         scipy_stats()  # to ask for it now, and not after the runs
 
-    trials, results, metric = runner.run(arms, options, seeds, out_dir, options)
+    results, metric, trials, tune_metric = runner.run(arms, options, seeds, out_dir, options)
     summary = summarise(results, metric, options.baseline, options.solved_at)
     if trials and summary.split == "val":
         summary.notes.append(
@@ -62,9 +63,9 @@ def main(argv: list[str]) -> None:
         )
 
     files: dict[str, str | bytes | None] = {
-        "results.md": f"{tables.as_markdown(summary)}\n{tables.tuning_table(trials, metric)}",
+        "results.md": f"{tables.as_markdown(summary)}\n{tables.tuning_table(trials, results, tune_metric)}",
         "results.tex": tables.as_latex(summary),
-        "results.csv": tables.as_csv(tables.run_records(results, options.solved_at)),
+        "results.csv": tables.as_csv(tables.run_records(results, metric, options.solved_at)),
         "summary.csv": tables.as_csv(tables.summary_records(summary)),
         "results.png": None,
     }
@@ -76,6 +77,7 @@ def main(argv: list[str]) -> None:
             "baseline": options.baseline,
             "metric": metric.name,
             "higher_is_better": metric.higher_is_better,
+            "target": metric.target,
         }
         facts |= {"solved_at": options.solved_at, "runs": [result.folder.name for result in results]}
         files[EXPERIMENT] = json.dumps(facts, indent=2) + "\n"

@@ -114,7 +114,10 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x), layout, cache))
+        attended = self.attn(self.attn_norm(x), layout, cache)
+        x = x[:, -attended.size(1) :] + self.dropout(
+            attended
+        )  # all of x, unless the mask asks only for its end
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -123,6 +126,7 @@ class Encoder(nn.Module):
 
     reads_tokens = False  # True in a subclass whose forward also takes `tokens`, the (B, T) ids
     block_inputs: list[tuple[Tensor, Layout]] | None = None  # set it to a list to collect them
+    first_read = 0  # set it if no earlier state will be read; the last block then leaves those out
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -172,6 +176,8 @@ class Encoder(nn.Module):
     ) -> Tensor:
         if self.block_inputs is not None:
             self.block_inputs.append((x, layout))
+        if self.first_read and block is self.blocks[-1]:
+            layout = layout._replace(mask=attention.last_queries(layout.mask, x, self.first_read))
         if self.config.activation_checkpointing and self.training:
             return checkpoint(block, x, layout, use_reentrant=False, **more)
         return block(x, layout, cache, **more)
@@ -188,6 +194,7 @@ def make_encoder(config: Config) -> Encoder:
 
 class GPT(LanguageModel):
     fused_loss = True  # `predict` is one matrix, so the loss has a hand-written backward pass
+    skips_prompts = True  # its loss reads no state that is not scored
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)  # makes token_embedding and lm_head
@@ -201,4 +208,4 @@ class GPT(LanguageModel):
         return self.lm_head(forward)
 
     def forward(self, inputs: Inputs, scale: Tensor | float = 1.0) -> Loss:
-        return self.next_token_loss(self.states(inputs), inputs, scale)
+        return self.next_token_loss(self.scored_states(inputs), inputs, scale)

@@ -95,7 +95,10 @@ class NextLat(GPT):
                 mask * inputs.scale_for(name, scale) / len(self.offsets)
                 for name, mask in self.counted(inputs, i).items()
             )
-            guessed, distance = guess(self.dynamics, guessed, shifted(embedded, i), true, state_weights)
+            given = [guessed, shifted(embedded, i), true, state_weights]
+            if self.config.compile and h.is_cpu:  # where each batch has a width of its own
+                of_any_length(given, dim=1)
+            guessed, distance = guess(self.dynamics, *given)
             state = state + distance
             first = max(self.config.context_length - i, 0)  # no earlier position reaches a scored one
             rows = [x[:, first:].flatten(0, 1) for x in (guessed, true, kl_weights)]

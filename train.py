@@ -38,7 +38,7 @@ from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.run_folder import BEST, LATEST, POINTERS, RECOVERY
 from nanobst.checkpoint.saving import Saver
 from nanobst.data.datasets import Dataset
-from nanobst.data.feed import training_steps
+from nanobst.data.feed import takes_any_width, training_steps
 from nanobst.errors import run_script, say, warn
 from nanobst.evaluation.referee import Stopped
 from nanobst.keys import Setting
@@ -327,7 +327,11 @@ def join_ranks(config: Config) -> World:
 
 
 def build(
-    config: Config, world: World, dtype: torch.dtype, pretrained: dict[str, Tensor] | None = None
+    config: Config,
+    world: World,
+    dtype: torch.dtype,
+    pretrained: dict[str, Tensor] | None = None,
+    any_width: bool = False,  # each batch has a width of its own
 ) -> tuple[LanguageModel, nn.Module]:
     """The model, spread over the ranks, and the module to call for a training step."""
     parallel, shard_size = choose_parallelism(config, world)
@@ -339,7 +343,7 @@ def build(
         limit_waits(mesh.get_all_groups(), config.rank_timeout)
     # Every rank builds the whole model on the host before it keeps its share, so large ones take turns.
     model = world.build_in_turns(
-        lambda: place(models.build_model(config, pretrained), world.device, dtype, mesh),
+        lambda: place(models.build_model(config, pretrained), world.device, dtype, mesh, any_width),
         host_bytes=hardware.total_memory(torch.device("cpu")),
     )
     if parallel != "ddp":
@@ -351,7 +355,7 @@ def build(
 
 
 def place(
-    model: LanguageModel, device: torch.device, dtype: torch.dtype, mesh: DeviceMesh | None
+    model: LanguageModel, device: torch.device, dtype: torch.dtype, mesh: DeviceMesh | None, any_width: bool
 ) -> LanguageModel:
     """Freeze and compile the model, and move it to the device or shard it over the mesh."""
     config = model.config
@@ -360,7 +364,7 @@ def place(
         models.warn_of_loose_layers(model)
     if config.compile:
         for block in model.blocks():  # the blocks are alike, so they share one graph
-            block.compile(dynamic=False)
+            block.compile(dynamic=any_width)
         if config.cuda_graphs:
             from nanobst.nn import cuda_graphs
 
@@ -412,7 +416,8 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
 
     # The model and the optimizers.
     dtype = hardware.pick_dtype(config.dtype, world.device)
-    model, wrapped = build(config, world, dtype, pretrained)
+    any_width = dataset.train.has_answers and takes_any_width(config, world.device)
+    model, wrapped = build(config, world, dtype, pretrained, any_width)
     model.tokenizer, validator = dataset.tokenizer, Validator(model, dataset, dtype, world)
     optimizers = []
     if not config.eval_only:

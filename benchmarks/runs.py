@@ -3,11 +3,11 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -32,6 +32,8 @@ from benchmarks.timing import (
 )
 from nanobst import hardware
 from nanobst.checkpoint.metrics_file import last_row
+from nanobst.experiments.inference import mean_interval
+from nanobst.experiments.local import cores
 from nanobst.paths import checkout_root
 
 NANOGPT_CPU_RECIPE = """config/train_shakespeare_char.py --compile=False --eval_iters=20 --log_interval=1
@@ -85,40 +87,77 @@ def small_run(setup: Setup) -> Figures:
     if not setup.before:
         raise Skipped("it needs a checkout to compare with; pass --before=PATH")
 
-    def start(name: str, root: Path) -> subprocess.Popen:
-        own = flags(setup, out_dir=setup.scratch / name, device="cpu", dtype="float32")
-        env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)}
-        command = [sys.executable, "train.py", "config/maze_cpu.py", *own]
-        return subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.DEVNULL)
+    def command(name: str) -> list[str]:
+        keys = flags(setup, out_dir=setup.scratch / name, device="cpu", dtype="float32")
+        return ["train.py", "config/maze_cpu.py", *keys]
 
-    starts = [partial(start, "before", Path(setup.before).resolve()), partial(start, "now", checkout_root())]
-    before, now = processes_take_turns(starts)
-    with one_thread():
-        peak = hardware.peak_flops(torch.device("cpu"), torch.float32)
+    before, now = checkouts_take_turns(setup, command)
     flops = float(last_row(setup.scratch / "now/metrics.csv")["flops"])
-    return {"small_run_speedup": ratio([before], [now], share_of_peak=flops / now / peak)}
+    return {"small_run_speedup": ratio([before], [now], share_of_peak=flops / now / one_cores_peak())}
 
 
-def processes_take_turns(starts: Sequence[Callable[[], subprocess.Popen]], turn: float = 0.5) -> list[float]:
-    """The seconds that each whole command takes. One runs while the others are paused, as a machine's speed wanders."""
-    processes: dict[int, subprocess.Popen] = {}
-    spent, going = [0.0] * len(starts), list(range(len(starts)))
+def suite_runs(setup: Setup) -> Figures:
+    """Runs an hour over another checkout's, as a renamed GPT joins the suite's mazes with a warm compile cache."""
+    if not setup.before:
+        raise Skipped("it needs a checkout to compare with; pass --before=PATH")
+    maze = dict(dataset="tasks/maze.py", block_size=64, device="cpu", compile=True, max_iters=100)
+    brief_run(setup, "config/suite.py", **maze)
+    for name, root in ("before", Path(setup.before)), ("now", checkout_root()):
+        shutil.copy(root / "model_gpt.py", setup.scratch / f"{name}.py")
+
+    def command(name: str) -> list[str]:
+        own = [f"--model={setup.scratch / name}.py", f"--out_dir={setup.scratch / name}", "--device=cpu"]
+        return ["compare.py", "--suite", "--tasks=maze", *own]
+
+    def runs(name: str, pattern: str) -> list[dict[str, str]]:
+        paths = (setup.scratch / name).glob(f"maze/{pattern}/metrics.csv")
+        return [last_row(path) for path in sorted(paths, key=lambda path: path.parent.name[-1])]  # by seed
+
+    spent = checkouts_take_turns(setup, command, turn=5)
+    before, now = (
+        3600 * len(runs(name, "**")) / each for name, each in zip(("before", "now"), spent, strict=True)
+    )
+    pairs = zip(runs("before", "arm=*"), runs("now", "arm=*"), strict=True)
+    points = mean_interval(
+        [100 * (float(new["test_accuracy"]) - float(old["test_accuracy"])) for old, new in pairs]
+    )
+    share = sum(float(row["flops"]) for row in runs("now", "**")) / spent[1] / (cores() * one_cores_peak())
+    return {"suite_runs_speedup": ratio([now], [before], share_of_peak=share, points_gained=points)}
+
+
+def one_cores_peak() -> float:
+    with one_thread():
+        return hardware.peak_flops(torch.device("cpu"), torch.float32)
+
+
+def checkouts_take_turns(setup: Setup, command: Callable[[str], list[str]], turn: float = 0.5) -> list[float]:
+    """The seconds of a whole command, "before" and "now". One runs while the other is paused, as speeds wander."""
+
+    def start(name: str, root: Path) -> subprocess.Popen:
+        env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)}
+        words = [sys.executable, *command(name)]
+        return subprocess.Popen(words, cwd=root, env=env, stdout=subprocess.DEVNULL, process_group=0)
+
+    roots, processes = {"before": Path(setup.before).resolve(), "now": checkout_root()}, {}
+    spent, going = dict.fromkeys(roots, 0.0), list(roots)
     try:
         while going:
-            number, began = going.pop(0), perf_counter()
-            process = processes[number] = processes.get(number) or starts[number]()
-            process.send_signal(signal.SIGCONT)
+            name, began = going.pop(0), perf_counter()
+            if name not in processes:
+                processes[name] = start(name, roots[name])
+            os.killpg(processes[name].pid, signal.SIGCONT)
             try:
-                if status := process.wait(turn):
-                    raise subprocess.CalledProcessError(status, process.args)
+                if status := processes[name].wait(turn):
+                    raise subprocess.CalledProcessError(status, processes[name].args)
             except subprocess.TimeoutExpired:
-                process.send_signal(signal.SIGSTOP)
-                going.append(number)
-            spent[number] += perf_counter() - began
+                os.killpg(processes[name].pid, signal.SIGSTOP)
+                going.append(name)
+            spent[name] += perf_counter() - began
     finally:
         for process in processes.values():
-            process.kill()
-    return spent
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    return list(spent.values())
 
 
 def shared_cores(setup: Setup) -> Figures:
@@ -239,5 +278,5 @@ def random_tokens(folder: Path) -> dict[str, Any]:
     return dict(dataset=str(folder), eos_id=0)
 
 
-BENCHMARKS = [time_to_loss, small_run, shared_cores, host_time, parallel_speed, sharding_memory]
+BENCHMARKS = [time_to_loss, small_run, suite_runs, shared_cores, host_time, parallel_speed, sharding_memory]
 BENCHMARKS += [gpu_configs, cuda_graphs]

@@ -16,5 +16,5 @@ tune = {
     "learning_rate": [2.5e-3, 5e-3, 1e-2, 2e-2],
     "bst_head_width": [64, 128],
 }
-trials = 4
+trials = 8
 seeds = range(6)

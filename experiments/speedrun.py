@@ -10,4 +10,4 @@ arms: dict[str, dict] = {
     "no value embeddings": dict(value_embeddings=False),
     "none": dict(arch="llama"),
 }
-seeds = range(3)
+seeds = range(5)

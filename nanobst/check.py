@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanobst.batch import Batch, PlannedPairs, unpadded_lengths
+from nanobst.batch import Batch, Inputs, PlannedPairs, unpadded_lengths
 from nanobst.errors import UserError, say
 from nanobst.nn.layers import compute_dtype
 
@@ -90,6 +90,29 @@ def choose_losses(model: Any) -> None:
             say("this model's pairs run under autograd; if its head is the BST's, declare fused_loss = True")
         if not model.has_own_predict():
             _try_path(model, "one head pass", pair_loss)
+
+
+def choose_to_skip_prompts(model: Any) -> None:
+    """Let the last block leave out the positions before the answers, if the class declares that and no state moves."""
+    config, weights = model.config, {p: p.data for p in model.parameters()}
+    if not vars(type(model)).get("skips_prompts") or config.dropout or config.block_size < ROWS:
+        return
+    tokens, is_answer = (
+        torch.arange(ROWS + 1)[None] % config.vocab_size,
+        torch.arange(ROWS)[None] >= ROWS // 2,
+    )
+    inputs, model.checked["skips prompts"] = Inputs(tokens, is_answer, None, 0, (False,)), True
+    with no_side_effects(model), torch.no_grad():
+        try:
+            for p in weights:  # a layer that starts at zero would hide an edit for now
+                p.data = p.data if p.any() else 0.1 * torch.randn_like(p)
+            is_same = agree(model.scored_states(inputs)[is_answer], model.states(inputs)[is_answer], 1e-4)
+        except Exception:  # an edited block may need all its positions
+            is_same = False
+        finally:
+            for p, data in weights.items():
+                p.data = data
+    model.checked["skips prompts"] = is_same
 
 
 def _try_path(model: Any, name: str, loss: Callable[[Tensor], Tensor]) -> bool:

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanobst.atomic import write_text
+from nanobst.atomic import atomic_file, write_text
 from nanobst.errors import UserError
+
+SAME_DATA = "NANOBST_SAME_DATA"  # compare.py sets it to a private folder that lasts as long as its command
 
 
 def cache_root() -> Path:
@@ -44,6 +47,17 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def drawn_once(name: str, draw: Callable[[], Any]) -> Any:
+    """`draw()`, which under compare.py only the first of the runs on the same data has to call."""
+    if not (folder := os.environ.get(SAME_DATA)):
+        return draw()
+    with locked(path := Path(folder, name)):
+        if not path.exists():
+            with atomic_file(path) as file:
+                pickle.dump(draw(), file)
+    return pickle.loads(path.read_bytes())
 
 
 def remembered(name: str, make: Callable[[], Any], stamp: str = "") -> Any:

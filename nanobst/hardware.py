@@ -120,6 +120,8 @@ def can_compile(device: torch.device) -> bool:
         return False
     # Rows come in up to a dozen widths, each with and without a mask and for either encoder.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # In a graph for any width, only the tensors' sizes are to vary, and not the config's numbers.
+    torch._dynamo.config.specialize_int = torch._dynamo.config.specialize_float = True
     return True
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nanobst.batch import Batch, Inputs, Loss, token_sums
@@ -17,6 +18,7 @@ from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.nn import attention, chunked
 from nanobst.nn.attention import Causal, LayerCache, MaskFunction
+from nanobst.nn.flop_counter import is_counting
 from nanobst.nn.layers import OutputLayer
 from nanobst.randomness import derive_seed
 
@@ -104,6 +106,17 @@ class LanguageModel(nn.Module):
     def states(self, inputs: Inputs) -> Any:
         """`encode` for a batch: (B, T, C). State t has read the tokens up to and including t."""
         return self.encode(inputs.tokens[:, :-1], False, None, None, Causal(inputs.masked[0]))
+
+    def scored_states(self, inputs: Inputs) -> Tensor:
+        """`states`, with zeros before the first scored column if that is known to be safe and saves time."""
+        if not (self.checked.get("skips prompts") and inputs.scored.is_cpu) or is_counting():
+            return self.states(inputs)
+        encoder, first = self.encoders()[0], int(inputs.scored.any(dim=0).byte().argmax())
+        try:
+            encoder.first_read = first
+            return F.pad(self.states(inputs), (0, 0, first, 0))
+        finally:
+            encoder.first_read = 0
 
     def next_token_loss(self, states: Tensor, inputs: Inputs, scale: Tensor | float) -> Tensor:
         x, targets, scored = self.flat(states, inputs.tokens[:, 1:], inputs.scored)

@@ -143,6 +143,7 @@ def build_model(config: Config, pretrained: Mapping[str, Tensor] | None = None) 
     _after_load(model)
     if not model.token_embedding.weight.is_meta:
         check.choose_losses(model)
+        check.choose_to_skip_prompts(model)
     return model
 
 

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import difflib
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field
@@ -108,6 +109,7 @@ def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Gi
     others: list[Setting] = []
     owed: list[Setting] = []
     rest: list[Any] = [word for word in argv if not asks_for_help(word)]
+    rest[:0] = _budget_flag(rest) if "max_flops" in keys else []
     while rest:
         argument = rest.pop(0)
         if isinstance(argument, Setting):
@@ -135,6 +137,17 @@ def _apply(keys: Mapping[str, Field], argv: Sequence[str | Setting]) -> tuple[Gi
         if setting.name not in given:
             raise UserError(setting.value.complaint)
     return given, others
+
+
+def _budget_flag(words: Sequence[Any]) -> list[Any]:
+    """The last --max_flops. It is applied first as well, so that any config file can size the run by it."""
+    for place, word in reversed(list(enumerate(words))):
+        if isinstance(word, Setting):
+            if word.name == "max_flops":
+                return [word]
+        elif found := re.fullmatch("--max[-_]flops(=.*)?", word):
+            return list(words[place : place + (1 if found[1] else 2)])
+    return []
 
 
 def _take_value(spec: Field | None, rest: list[str]) -> str:

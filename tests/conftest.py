@@ -3,8 +3,8 @@ import gc
 import os
 import random
 import sys
-import time
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +13,9 @@ import torch
 
 import train
 from nanobst import hardware, user_files
+from nanobst.checkpoint.run_folder import holds_a_run
 from nanobst.errors import UserError
-from nanobst.experiments import board, launching, suite
+from nanobst.experiments import board, local, suite
 from nanobst.tasks import task_rows
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
@@ -71,31 +72,33 @@ def runs_in_process(monkeypatch):
     """compare.py's runs train here. Gives their `arguments`; `before` and `after` are called around the next."""
     seen = SimpleNamespace(arguments=[], before=[], after=[])
 
-    def popen(command, stdout, **_):
-        seen.arguments.append(command[5:])
+    def start(worker, job):
+        arguments = job["arguments"] + ["--init_from=resume"] * holds_a_run(Path(job["folder"]))
+        seen.arguments.append(arguments)
         seen.before and seen.before.pop()()
         for name in list(user_files._neighbours):  # as in a new process
             sys.modules.pop(name, None)
         user_files._loaded.clear()
-        status = 0
-        try:
-            train.main(command[5:])
-        except UserError as error:
-            status = stdout.write(f"error: {error}\n".encode()) and 1
+        with open(job["log"], "a") as log:
+            print("\n$ python train.py", file=log)
+            try:
+                train.main(arguments)
+            except UserError as error:
+                print(f"error: {error}", file=log)
         seen.after and seen.after.pop()()
-        return SimpleNamespace(poll=lambda: status, returncode=status, communicate=lambda: None)
 
-    monkeypatch.setattr(launching, "subprocess", SimpleNamespace(Popen=popen, PIPE=None))
-    monkeypatch.setattr(launching, "time", SimpleNamespace(sleep=lambda _: None, monotonic=time.monotonic))
+    monkeypatch.setattr(local.Worker, "start", start)
+    monkeypatch.setattr(local.Worker, "status", lambda _: 0)
     return seen
 
 
 @pytest.fixture
 def tiny_suite(tmp_path, monkeypatch, runs_in_process):
-    """A folder in place of experiments/suite, with two seeds and no tasks yet."""
+    """A folder in place of experiments/suite, with five seeds and no tasks yet."""
     (folder := tmp_path / "suite").mkdir()
     monkeypatch.setattr(board, "FOLDER", folder)
-    monkeypatch.setattr(suite, "USUAL_SEEDS", (0, 1))
+    monkeypatch.setattr(suite, "USUAL_SEEDS", range(5))
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
     monkeypatch.setattr(suite, "LONGER_SEEDS", (0,))
+    monkeypatch.setattr(hardware, "can_compile", lambda _: False)
     return folder

@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -124,14 +123,14 @@ def test_the_mfu_bar_needs_no_tokenizer_and_has_a_mask_in_every_pass(tmp_path, c
 
 
 def test_processes_that_take_turns_all_get_to_their_end_and_a_failure_is_raised(tmp_path):
-    def python(code):
-        return lambda: subprocess.Popen([sys.executable, "-S", "-c", code], cwd=tmp_path)
+    def write(name):
+        return ["-S", "-c", f"import time; time.sleep(0.1); open({str(tmp_path / name)!r}, 'w')"]
 
-    writers = [python(f"import time; time.sleep(0.1); open({name!r}, 'w')") for name in "ab"]
-    assert len(runs.processes_take_turns(writers, turn=0.02)) == 2
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+    setup = timing.Setup(torch.device("cpu"), None, tmp_path, before=str(tmp_path))
+    assert len(runs.checkouts_take_turns(setup, write, turn=0.02)) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["before", "now"]
     with pytest.raises(subprocess.CalledProcessError):
-        runs.processes_take_turns([python("raise SystemExit(3)")])
+        runs.checkouts_take_turns(setup, lambda _: ["-S", "-c", "raise SystemExit(3)"])
 
 
 @pytest.mark.parametrize(

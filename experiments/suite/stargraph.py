@@ -4,6 +4,8 @@ Find the path from the centre of G(2,5) to a tip. Guessing the arm gets 50%, and
 GPT does no better. Every arm has the same curriculum, and NextLat and MTP look three tokens further ahead.
 """
 
+from nanobst.experiments.board import pinned_trials
+
 config = "config/suite.py"
 keys = dict(
     dataset="stargraph",
@@ -22,12 +24,16 @@ keys = dict(
 budgets = [1e12]
 metric = "accuracy"
 
+rates = [1.5e-3, 3e-3, 6e-3, 1.2e-2]
 arms: dict[str, dict] = {
     "GPT": dict(model="gpt"),
-    "BST": dict(model="bst", bst_backward_layers=1, tune={"bst_head_width": [64, 128]}),
-    "Joint BST": dict(model="joint_bst", tune={"joint_weight": [0.3, 1.0]}),
-    "NextLat": dict(model="nextlat", nextlat_horizon=3, tune={"nextlat_state_weight": [0.5, 2.0]}),
-    "MTP": dict(model="mtp", mtp_horizon=3, tune={"mtp_weight": [0.3, 1.0]}),
+    "BST": dict(model="bst", bst_backward_layers=1, tune=pinned_trials("bst_head_width", rates, 64, 128)),
+    "Joint BST": dict(model="joint_bst", tune=pinned_trials("joint_weight", rates, 0.3, 1.0)),
+    "NextLat": dict(
+        model="nextlat", nextlat_horizon=3, tune=pinned_trials("nextlat_state_weight", rates, 0.5, 2.0)
+    ),
+    "MTP": dict(model="mtp", mtp_horizon=3, tune=pinned_trials("mtp_weight", rates, 0.3, 1.0)),
     "Diffusion": dict(model="diffusion"),
 }
-tune = {"muon_learning_rate": [1.5e-3, 3e-3, 6e-3, 1.2e-2]}
+tune = {"muon_learning_rate": rates}
+trials = 4

@@ -47,7 +47,13 @@ def batches(
         batch, real = read(chosen), torch.from_numpy(is_real)[:, None]
         graded = None if batch.graded is None else batch.graded & real
         batch = Batch(batch.tokens, batch.scored & real, graded)
-        yield plan_batch(model, batch, row_seeds(seed, chosen), is_real, trim=True)
+        yield plan_batch(model, batch, row_seeds(seed, chosen), is_real, trim_for=world.device)
+
+
+def takes_any_width(config: Config, device: torch.device) -> bool:
+    """Then a batch ends with its longest row. Otherwise its width is a power of two, so that few are compiled."""
+    is_ours = config.arch.isidentifier()  # and not a file, which may loop over the positions
+    return device.type == "cpu" and (is_ours or not config.compile)
 
 
 def plan_batch(
@@ -55,15 +61,19 @@ def plan_batch(
     batch: Batch,
     seeds: np.ndarray,
     is_real: np.ndarray | bool = True,
-    trim: bool = False,
+    trim_for: torch.device | None = None,
 ) -> Planned:
     config = model.config
     if config.prepare_batch is not None:
         batch = config.prepare_batch(batch) or batch
-    if trim and batch.graded is not None:  # running text fills its windows
-        # T becomes a power of two. A row keeps the EOS after its last token: a backward encoder starts there.
-        longest = int(unpadded_lengths(batch.tokens, batch.scored, config.eos_id).max())
-        batch = batch.cut(1 << (max(config.context_length + 1, SHORTEST_BATCH, longest) - 1).bit_length())
+    if trim_for is not None and batch.graded is not None:  # running text fills its windows
+        # A row keeps the EOS after its last token: a backward encoder starts there.
+        T = max(
+            config.context_length + 1, int(unpadded_lengths(batch.tokens, batch.scored, config.eos_id).max())
+        )
+        batch = batch.cut(
+            T if takes_any_width(config, trim_for) else 1 << (max(SHORTEST_BATCH, T) - 1).bit_length()
+        )
     batch = model.with_longer_prompts(batch)
     B, lengths = len(batch.tokens), unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
     # The model gets a copy, since the referee scores this batch whatever a plan does to it.
@@ -94,13 +104,15 @@ def training_steps(
         numbers = numbers_from(first)
         return len(numbers), list(batches(numbers, lambda _: next(rows), model, seed, world))
 
+    # A user's prepare_batch may depend on the step's seed or on callbacks, so it cannot run early.
+    # On a CPU with no core to spare, a second thread would only hold up the first.
+    looks_ahead = config.prepare_batch is None and (world.device.type != "cpu" or config.data_workers != 0)
     with ThreadPoolExecutor(1) as background:
         ahead = None
         while start < limit:
             sequences, passes = load(start) if ahead is None else ahead.result()
             start += sequences
-            # A user's prepare_batch may depend on the step's seed or on callbacks, so it cannot run early.
-            ahead = background.submit(load, start) if config.prepare_batch is None and start < limit else None
+            ahead = background.submit(load, start) if looks_ahead and start < limit else None
             yield sequences, passes
 
 

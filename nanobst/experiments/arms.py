@@ -2,10 +2,9 @@
 
 import contextlib
 import itertools
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,14 @@ from nanobst.disk_cache import digest
 from nanobst.errors import UserError
 from nanobst.experiments import tuning
 from nanobst.experiments.experiment import Experiment
-from nanobst.experiments.results import spelled
+from nanobst.experiments.results import require_accuracy, spelled
 from nanobst.experiments.runs import Run, given_by, planned_facts
 from nanobst.key_help import groups_of
 from nanobst.keys import checked, keys_of
 from nanobst.overrides import IGNORE, declared_keys, nearest
 
-MAX_RUNS = MAX_COMBINATIONS = 10_000
+MAX_RUNS = MAX_CHOICES = 10_000
+TARGET_INTERVAL = 25  # steps between validations, if a target needs some and the config has none
 ONLY_ARM = "all"  # of a grid that varies nothing
 NO_OTHER_LIMIT = {"max_iters": 10**9, "max_epochs": 0, "max_tokens": 0, "max_seconds": 0}
 
@@ -32,8 +32,9 @@ class Arm:
     arguments: list[str]  # of train.py
     own: dict[str, Any]  # the keys that set it apart
     known: set[str]  # the keys of train.py, and of the arm's model, architecture and tasks
-    candidates: list[dict[str, Any]]  # values of the keys that it tunes, one for each trial
     in_grid: bool
+    choices: tuning.Choices = field(default_factory=dict)  # of the keys that it tunes
+    keys_by_budget: dict[float, dict[str, Any]] = field(default_factory=dict)
 
     def runs(
         self,
@@ -44,13 +45,14 @@ class Arm:
         is_trial: bool = False,
     ) -> list[Run]:
         """One for each seed, or with no seeds for the config's own."""
-        arguments = self.arguments + _flags(tuned | ({"max_flops": budget} if budget else {}))
+        brought = {key: x for key, x in self.keys_by_budget.get(budget, {}).items() if key not in self.own}
+        arguments = self.arguments + _flags(brought | tuned | ({"max_flops": budget} if budget else {}))
         at_budget = {"max_flops": f"{budget:g}"} if budget else {}
         # The folder's name holds the tuned keys, so that a new winner does not displace the old one's runs.
         named = self.own if self.in_grid else {"arm": self.name} | tuned | at_budget
         varied = {name: str(value) for name, value in (self.own | named).items()}
         label = ", ".join(filter(None, [self.name, spelled(tuned if is_trial else {}), spelled(at_budget)]))
-        arguments = _shown_to_config_files(arguments, varied)
+        arguments = _shown_to_config_files(arguments, brought | varied)
         with _blaming(self.name):
             facts = planned_facts(arguments)
         return [
@@ -66,7 +68,7 @@ def read_arms(
     vary: Mapping[str, Sequence[str]] | None = None,  # each combination is an arm, if the experiment has none
     in_grid: bool = False,
 ) -> list[Arm]:
-    """Later ones win: config files, `keys`, the `shared` flags, an arm's own keys, then the tuned ones."""
+    """Later ones win: config files, `keys`, the `shared` flags, a budget's keys, an arm's, the tuned ones."""
     specs = _combinations(vary or {}) if vary or in_grid else experiment.arms or {}
     are_arms = [isinstance(name, str) and name.strip() and isinstance(x, dict) for name, x in specs.items()]
     if not (specs and all(are_arms)):
@@ -84,10 +86,10 @@ def read_arms(
         with _blaming(name):
             arguments = files + _files(spec.get("config")) + flags + _flags(own)
             declared = declared_keys(Config, _shown_to_config_files(arguments, own), ALIASES)
-        drafts.append(Arm(name, arguments, own, {*keys_of(Config), *ALIASES, *declared}, [{}], in_grid))
+        drafts.append(Arm(name, arguments, own, {*keys_of(Config), *ALIASES, *declared}, in_grid))
 
     arms: dict[str, Arm] = {}
-    everyones, unused = set().union(*(arm.known for arm in drafts)), set(experiment.tune or {})
+    everyones, unused = set().union(*(arm.known for arm in drafts)), _names(experiment.tune or {})
     for arm, spec in zip(drafts, specs.values(), strict=True):
         foreign = everyones - arm.known  # the keys of the other arms' files
         if vary:  # combinations that differ only in those are one arm
@@ -104,6 +106,8 @@ def read_arms(
         near = nearest(str(name), everyones - {name}, cutoff=0.8)
         fix = f"did you mean {near}?" if near else "drop it"
         raise UserError(f"tune names {name}, which no arm has; {fix}")
+    if experiment.target:
+        require_accuracy(experiment.metric)
     if experiment.baseline not in ("", *arms):
         names = ", ".join(map(repr, arms))
         raise UserError(f"there is no arm {experiment.baseline!r} for a baseline; use one of {names}")
@@ -113,20 +117,28 @@ def read_arms(
 def _add_protocol(arm: Arm, experiment: Experiment, own_choices: Mapping[str, Any]) -> set[str]:
     """Give the arm its trials, and the keys that make its runs comparable. Returns the keys that it can tune."""
     usable = arm.known - _keys_with_no_effect(_shown_to_config_files(arm.arguments, arm.own))
-    choices = {key: values for key, values in (experiment.tune or {}).items() if key in usable}
-    choices |= own_choices
-    arm.candidates = tuning.spread(choices, experiment.trials) or [{}]
+    replaced = _names(own_choices) - own_choices.keys()  # by keys of its own that change together
+    shared = {key: x for key, x in (experiment.tune or {}).items() if _names([key]) <= usable - replaced}
+    arm.choices = shared | dict(own_choices) if experiment.trials else {}
+    arm.keys_by_budget = budgets = experiment.keys_by_budget
+    varying = _names(arm.choices).union(*budgets.values())
 
     flags = [word[2:].partition("=")[0].replace("-", "_") for word in arm.arguments if word.startswith("--")]
-    names = {ALIASES.get(name, name) for name in (*flags, *choices)}
+    names = {ALIASES.get(name, name) for name in (*flags, *varying)}
     for name in names & {"seed", "out_dir", "experiment_name", "save_best_checkpoint"}:
         raise UserError(f"an experiment sets each run's {name} itself; drop it, or use --seeds or --out_dir")
-    if "max_flops" in (names if experiment.budgets else choices):
+    if "max_flops" in (names if budgets else varying):
         raise UserError("max_flops is an experiment's budget; give its values in `budgets` alone")
-    if experiment.budgets:  # a config's own limit would end the larger runs early
+    if experiment.target and given_by(arm.arguments).get("eval_interval", 0) == 0:
+        arm.arguments.append(f"--eval_interval={TARGET_INTERVAL}")
+    if budgets:  # a config's own limit would end the larger runs early
         arm.arguments += _flags({key: value for key, value in NO_OTHER_LIMIT.items() if key not in names})
     arm.arguments.append("--save_best_checkpoint=False")  # so the test split is scored at the last step
     return usable
+
+
+def _names(choices: Iterable[str]) -> set[str]:
+    return {name.strip() for names in choices for name in str(names).split(",")}
 
 
 def _keys_with_no_effect(arguments: list[str]) -> set[str]:
@@ -146,28 +158,29 @@ def _combinations(vary: Mapping[str, Sequence[str]]) -> dict[str, dict[str, Any]
 
 def _refuse_too_many_runs(experiment: Experiment, specs: Mapping[str, Any], seeds: int) -> None:
     """Before any arm's files are read, so each counts as having every key of `tune`."""
-    budgets, runs = max(len(set(experiment.budgets)), 1), 0
-    shared = _counts(experiment.tune)
+    budgets, runs = max(len(experiment.keys_by_budget), 1), 0
     for spec in specs.values():
-        if (combinations := math.prod((shared | _counts(spec.get("tune"))).values())) > MAX_COMBINATIONS:
-            raise UserError(f"tune has over {MAX_COMBINATIONS:,} combinations, the limit; list fewer values")
-        trials = min(experiment.trials, combinations)
-        runs += seeds * budgets + (trials if trials > 1 else 0) * (1 if experiment.tune_once else budgets)
+        choices = _checked_choices(experiment.tune) | _checked_choices(spec.get("tune"))
+        trials = experiment.trials * tuning.has_a_choice(choices, experiment.trials)
+        runs += seeds * budgets + trials * (1 if experiment.tune_once else budgets)
         if runs > MAX_RUNS:
             raise UserError(f"this makes over {MAX_RUNS:,} runs, the limit; use fewer arms, seeds or trials")
 
 
-def _counts(choices: Mapping[str, Any] | None) -> dict[str, int]:
-    """How many values each key has, counted only to just past the limit."""
-    if not isinstance(choices or {}, dict):
+def _checked_choices(choices: Any) -> dict[str, Any]:
+    if not isinstance(choices := choices or {}, dict):
         raise UserError(f'tune={choices!r:.100} is no dict; write it as {{"learning_rate": [0.1, 0.3]}}')
-    counts = {}
-    for name, values in (choices or {}).items():
-        first = values[: MAX_COMBINATIONS + 1] if isinstance(values, list | tuple | range) else ()
-        if not 0 < len(first) == len(set(map(repr, first))):
+    for name, values in choices.items():
+        is_a_list, together = isinstance(values, list | tuple | range), len(_names([name]))
+        if is_a_list and values[MAX_CHOICES:]:
+            raise UserError(f"tune gives {name} over {MAX_CHOICES:,} values, the limit; list fewer")
+        if not (is_a_list and 0 < len(values) == len(set(map(repr, values)))):
             raise UserError(f"tune gives {name} {values!r:.100}; list its values once each, as in [0.1, 0.3]")
-        counts[name] = len(first)
-    return counts
+        if not isinstance(name, str) or (
+            "," in name and not all(isinstance(x, list | tuple) and len(x) == together for x in values)
+        ):
+            raise UserError(f'tune cannot read {name!r}; write keys that change together as "a,b": [(1, 2)]')
+    return choices
 
 
 @contextlib.contextmanager

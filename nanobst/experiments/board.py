@@ -90,6 +90,11 @@ class Board:
         return [run for run in runs if arm in ("", run.arm)]
 
 
+def pinned_trials(name: str, rates: list[float], low: float, high: float) -> dict[str, Any]:
+    """The four that version 1 gave an arm with a key of its own."""
+    return {f"muon_learning_rate,{name}": list(zip(rates, (high, low, low, high), strict=True))}
+
+
 def experiment_file(task: str) -> Path:
     return FOLDER / f"{task}.py"
 

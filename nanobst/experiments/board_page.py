@@ -16,24 +16,26 @@ from nanobst.atomic import write_text
 from nanobst.errors import UserError, run_script
 from nanobst.experiments import board, outputs, pictures, tables
 from nanobst.experiments.board import Board
-from nanobst.experiments.summary import Summary, scipy_stats, summarise
+from nanobst.experiments.inference import scipy_stats
+from nanobst.experiments.summary import Summary, summarise
 from nanobst.keys import key
 from nanobst.overrides import read_command
 from nanobst.paths import checkout_root
 
 MARKS = {"better": " ▲", "worse": " ▼"}
-LEFT_OUT = ("Seeds", "Solved", "Parameters", "FLOPs", "Passes an answer")  # of the usual columns
+LEFT_OUT = ("Seeds", "Parameters", "FLOPs", "Passes an answer")  # of the usual columns
 INTRODUCTION = """# The leaderboard
 
 These are the results of suite version {version}. In each task, all arms have the same trunk, data and training FLOPs,
-and four tuning trials. A score is the mean of six fresh seeds on test problems. ▲ marks an arm that is better than
-the GPT with 95% confidence, and ▼ one that is worse. [leaderboard.md](leaderboard.md) gives the method, its limits
-and the way to join. `python -m nanobst leaderboard` writes this page.
+and four tuning trials. A score is the mean of six fresh seeds on test problems or, where seeds either solve a task or
+do not, the number that reach 90%. ▲ marks an arm that is better than the GPT by an exact rank test, and ▼ one that is
+worse. [leaderboard.md](leaderboard.md) gives the method, its limits and the way to join.
+`python -m nanobst leaderboard` writes this page.
 
 {overview}
 Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone,
 on one thread of the machine that is named above each table. A bound that is above the GPT's loss gets no verdict,
-since the true loss may be lower.
+since the true loss may be lower, and three seeds are too few for one.
 """
 
 
@@ -57,10 +59,14 @@ def _description(task: str) -> tuple[str, str]:
 def overview(boards: Sequence[Board]) -> str:
     records = []
     for stored in boards:
-        title, is_share = _description(stored.task)[0], stored.metric.is_share
-        records.append({"Task": title if is_share else f"{title}, {stored.metric.title}"})
-        for row in _summary(stored).rows:
+        title, is_share, rows = _description(stored.task)[0], stored.metric.is_share, _summary(stored).rows
+        unit = (
+            ", seeds solved" if rows[0].is_solved_or_not else "" if is_share else f", {stored.metric.title}"
+        )
+        records.append({"Task": title + unit})
+        for row in rows:
             score = f"{row.mean.value:.1%}" if is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
+            score = f"{row.solved} of {len(row.scores)}" if row.is_solved_or_not else score
             records[-1][row.arm] = score + MARKS.get(row.verdict, "")
     return tables.markdown(records)
 
@@ -70,7 +76,8 @@ def _table(stored: Board, budget: float) -> str:
     for row, record in zip(summary.rows, tables.records(summary), strict=True):
         flags = f"--tasks={stored.task} --rerun={shlex.quote(row.arm)}"
         flags += " --longer" if budget > stored.budgets[0] else ""
-        record["Each seed"] = ", ".join(tables.number(stored.metric, x) for x in row.scores.values())
+        record["Solved"] *= any(each.solved for each in summary.rows)
+        record["Each seed"] = ", ".join(tables.number(stored.metric, x) for x in row.scores)
         record["To run it again"] = f"`python compare.py --suite {flags}`"
         records.append({heading: cell for heading, cell in record.items() if heading not in LEFT_OUT})
     machines = dict.fromkeys(run.machine for run in stored.reported(budget))
@@ -87,7 +94,8 @@ def page(boards: Sequence[Board]) -> str:
             text,
             f"A run has {base:g} FLOPs, and [`{file}`](../{file}) has its keys.\n",
         ]
-        trials = tables.tuning_table([run.result({}) for run in stored.runs if run.is_trial], stored.metric)
+        tried = [run.result({}) for run in stored.runs if run.is_trial]
+        trials = tables.tuning_table(tried, [run.result({}) for run in stored.reported(base)], stored.metric)
         parts += [_table(stored, base), f"<details><summary>The trials</summary>\n\n{trials}\n</details>\n"]
         for budget in longer:
             parts += [
@@ -107,7 +115,7 @@ def draw(boards: Sequence[Board]) -> Any:
         rows = _summary(stored).rows
         axes.axvline(scale * rows[0].mean.value, color="C0", linestyle=":", linewidth=1)
         for place, (row, colour) in enumerate(zip(rows, pictures.colours(len(rows)), strict=True)):
-            seeds = [scale * x for x in row.scores.values()]
+            seeds = [scale * x for x in row.scores]
             axes.plot(seeds, [place] * len(seeds), ".", color=colour, alpha=0.35)
             axes.plot([scale * row.mean.low, scale * row.mean.high], [place] * 2, "|-", color=colour)
             axes.plot(scale * row.mean.value, place, ">" if row.is_bound else "o", color=colour)

@@ -15,6 +15,7 @@ from nanobst._text import encodable
 from nanobst.atomic import atomic_file
 from nanobst.errors import UserError, require
 from nanobst.experiments.experiment import Axis
+from nanobst.experiments.inference import Interval
 from nanobst.experiments.results import Result
 from nanobst.experiments.summary import Summary
 
@@ -95,26 +96,52 @@ def _on_one_axis(runs: Sequence[Result], column: str, against: Axis) -> tuple[np
 
 
 def draw_scores(summary: Summary) -> Any:
-    """The final score against the FLOPs spent: each seed, and the mean with its interval."""
-    figure, scale = new_figure(6.4, 4.2), 100 if summary.metric.is_share else 1
-    axes = figure.add_subplot(xscale="log", xlabel="training FLOPs, with the arms set a little apart")
+    """The final score against the FLOPs spent, and beside it the compute multiples if there are any."""
+    metric, has_multiples = summary.metric, any(math.isfinite(row.compute_multiple) for row in summary.rows)
+    panels, scale = 1 + has_multiples, 100 if metric.is_share and not metric.target else 1
+    figure = new_figure(2 + 4.4 * panels, 4.2)
+    axes = figure.add_subplot(
+        1, panels, 1, xscale="log", xlabel="training FLOPs, with the arms set a little apart"
+    )
+    if has_multiples:
+        multiples = figure.add_subplot(
+            1, 2, 2, sharex=axes, xlabel="training FLOPs", ylabel="compute multiple"
+        )
+        multiples.set_title("The FLOPs that the baseline needs to match an arm, over its own", fontsize=10)
+        multiples.axhline(1, color="gray", linestyle=":")
     arms, handles = defaultdict(list), []
     for row in summary.rows:
         if row.scores and row.costs.get("flops"):
             arms[row.arm + " (a bound)" * row.is_bound].append(row)
     for number, (rows, colour) in enumerate(zip(arms.values(), colours(len(arms)), strict=True)):
         shift = 1.2 ** ((number + 0.5) / len(arms) - 0.5)  # or the arms would hide each other
-        x = [shift * row.costs["flops"] for row in rows]
-        mean, low, high = scale * np.array([row.mean for row in rows]).T
-        handles += axes.plot(x, mean, "o-", color=colour)
-        axes.vlines(x, low, high, color=colour)
-        for place, row in zip(x, rows, strict=True):
-            seeds = scale * np.array(list(row.scores.values()))
+        flops = np.array([row.costs["flops"] for row in rows])
+        centres = [Interval(row.flops_to_solve) if metric.target else row.mean for row in rows]
+        centre, low, high = scale * np.array(centres).T
+        handles += axes.plot(shift * flops, centre, "o-", color=colour)
+        axes.vlines(shift * flops, low, high, color=colour)
+        for place, row in zip(shift * flops, rows, strict=True):
+            seeds = scale * np.array(row.to_solve or row.scores)
             axes.plot([place] * len(seeds), seeds, ".", color=colour, alpha=0.35)
+            if never := np.isinf(seeds).sum():
+                axes.text(place, 1, never, color=colour, ha="center", transform=axes.get_xaxis_transform())
+        if has_multiples:
+            multiples.plot(flops, [row.compute_multiple for row in rows], "o-", color=colour)
     if spent := [row.costs["flops"] for rows in arms.values() for row in rows]:
         axes.set_xlim(min(spent) / 1.6, max(spent) * 1.6)
-    axes.set_ylabel(f"final {summary.score_title}{', %' * summary.metric.is_share}", parse_math=False)
-    axes.set_title("Each seed, and the mean with its 95% interval", fontsize=10)
+        ticks = sorted({float(f"{flops:.2g}") for flops in spent})
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.set_xticks([], minor=True)
+    if has_multiples:
+        multiples.set_ylim(bottom=0)
+    if metric.target:
+        axes.set_ylabel(f"FLOPs to reach {100 * metric.target:g}% accuracy")
+        axes.set_title(
+            "Each seed and the median, below the count of those that never did", fontsize=10, pad=16
+        )
+    else:
+        axes.set_ylabel(f"final {summary.score_title}{', %' * metric.is_share}", parse_math=False)
+        axes.set_title("Each seed, and the mean with its 95% interval", fontsize=10)
     finish(figure, handles, list(arms), columns=4)
     return figure
 

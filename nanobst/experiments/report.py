@@ -34,6 +34,7 @@ class Options:
     baseline: str = key("", "the label that the others are compared with; left out, the first")
     metric: str = key("", "a score without its val_; left out, accuracy or else the next-token loss")
     higher_is_better: bool | None = key(None, "for that score; None = only for an accuracy")
+    target: float = key(0.0, "judge by the FLOPs to reach this accuracy; 0 = off", least=0, most=1)
     solved_at: float = key(SOLVED_AT, "a seed has solved the task at this accuracy", least=0, most=1)
     accept_changes: bool = key(False, "let runs share a row though their code differs")
 
@@ -52,13 +53,13 @@ def main(argv: list[str]) -> None:
         paths[0], options = _as_in_its_experiment(Path(folders[0]).expanduser(), paths[0], options)
 
     results = read_runs(paths, options.labels, options.accept_changes)
-    metric = choose_metric(results, options.metric, options.higher_is_better)
+    metric = choose_metric(results, options.metric, options.higher_is_better, target=options.target)
     summary = summarise(results, metric, options.baseline, options.solved_at)
     tables.show(summary)
     forms = {
         ".md": tables.as_markdown(summary),
         ".tex": tables.as_latex(summary),
-        ".csv": tables.as_csv(tables.run_records(results, options.solved_at)),
+        ".csv": tables.as_csv(tables.run_records(results, metric, options.solved_at)),
     }
     if options.table:
         outputs.write({table: forms[table.suffix.lower()]})
@@ -86,7 +87,7 @@ def _as_in_its_experiment(folder: Path, paths: list[Path], options: Options) -> 
     if by_name:
         say(f"leaving out {len(by_name)} runs that this experiment does not count, such as {min(by_name)}")
     names = ["solved_at"] + ([] if options.labels else ["baseline"])
-    names += [] if options.metric else ["metric", "higher_is_better"]
+    names += [] if options.metric else ["metric", "higher_is_better", "target"]
     unset = [name for name in names if name in facts and getattr(options, name) == getattr(Options, name)]
     return counted, replace(options, **{name: checked(keys_of(Options)[name], facts[name]) for name in unset})
 

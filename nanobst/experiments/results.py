@@ -48,8 +48,7 @@ class Result:
 
     @property
     def arm(self) -> str:
-        """Its label, less the budget that tells an arm's runs apart."""
-        return re.sub(r", max_flops=[-+.\deE_]+|\bmax_flops=[-+.\deE_]+(, |$)", "", self.label) or "all"
+        return arm_of(self.label)
 
     @property
     def has_diverged(self) -> bool:
@@ -86,6 +85,11 @@ class Result:
         if self.has("peak_memory"):  # a resumed run starts again from a low one
             figures["peak_memory"] = max(self.curves["peak_memory"].values())
         return figures
+
+
+def arm_of(label: str) -> str:
+    """A label, less the budget that tells an arm's runs apart."""
+    return re.sub(r", max_flops=[-+.\deE_]+|\bmax_flops=[-+.\deE_]+(, |$)", "", label) or "all"
 
 
 def read_result(metrics: Path) -> Result:
@@ -143,6 +147,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
 class Metric(NamedTuple):
     name: str  # a column of metrics.csv, without its val_ or test_
     higher_is_better: bool
+    target: float = 0.0  # if set, seeds rank by the FLOPs at which they reached this accuracy
 
     @property
     def title(self) -> str:
@@ -171,6 +176,15 @@ class Metric(NamedTuple):
         column = self.column(result, split)
         return result.last(column) if column and not result.has_diverged else math.nan
 
+    def flops_to_solve(self, result: Result) -> float:
+        """Those spent by the first validation that reached the target. Infinite if none did, or if it diverged."""
+        steps = [step for step, x in result.curves.get("val_accuracy", {}).items() if x >= self.target]
+        if not steps or result.has_diverged:
+            return math.inf
+        if steps[0] and steps[0] not in result.curves.get("flops", {}):
+            raise UserError(f"{result.folder} logged no FLOPs at step {steps[0]:g}; drop target")
+        return result.curves["flops"][steps[0]] if steps[0] else 0.0
+
     def is_withheld(self, result: Result) -> bool:
         """Whether the referee could not check this run's score, so that there is only the model's word for it."""
         for split in "val", "test":
@@ -192,13 +206,25 @@ def has_unlike_tokens(results: Sequence[Result]) -> bool:
     return bool(sizes) and max(sizes) > 1.02 * min(sizes)
 
 
+def require_accuracy(name: str) -> None:
+    if name not in ("", "accuracy", "val_accuracy", "test_accuracy"):
+        raise UserError(f"target is an accuracy, so it cannot go with metric={name}; drop one of the two")
+
+
 def choose_metric(
-    results: Sequence[Result], name: str = "", higher_is_better: bool | None = None, required: bool = False
+    results: Sequence[Result],
+    name: str = "",
+    higher_is_better: bool | None = None,
+    required: bool = False,
+    target: float = 0.0,
 ) -> Metric:
     """The named one, or else the first of accuracy, next-token loss and bits per byte that compares these runs.
 
     If none does, it is the loss, unless one is named or `required`.
     """
+    if target:
+        require_accuracy(name)
+        return choose_metric(results, "accuracy")._replace(target=target)
     scored = [result for result in results if result.status == "finished" and not result.has_diverged]
     usual = ["accuracy", "bits_per_byte", "loss"] if has_unlike_tokens(scored) else ["accuracy", "loss"]
     if scored and not any({"val_accuracy", "val_exact_match"} & result.curves.keys() for result in scored):

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import math
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,19 +15,24 @@ from nanobst import run_record
 from nanobst.atomic import write_text
 from nanobst.checkpoint import run_folder
 from nanobst.config import ALIASES, Config
+from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
 from nanobst.experiments.results import PLAN, Result, read_json_object, read_result
 from nanobst.key_help import groups_of
+from nanobst.memory.layouts import ample_bytes
 from nanobst.overrides import Given, read_overrides
+from nanobst.paths import checkout_root
 from nanobst.run_record import Facts, describe, differences
-from nanobst.training.startup import foreseen_data
+from nanobst.training.startup import foresee
 from nanobst.upgrade.grids import facts_of
 
+LOG = "train.log"
+_DIVERGED = re.compile(r"(stopped|the weights) at step \d+.* not finite")  # train.py's last line
 NEEDED = {"log_to_file": True, "eval_only": False, "dry_run": False}  # the table is read from metrics.csv
 DATA_FACTS = (run_record.DATA, run_record.TEST_DATA, run_record.BASE)  # only opening the files can tell these
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     label: str  # the runs of one label are seeds of one arm
     varied: dict[str, str]  # the keys that set it apart, as the user spelled them
@@ -36,7 +43,10 @@ class Run:
     facts: Facts  # the keys that the user set, and digests of its code and data
     known: set[str]  # the keys that its model and data have a use for
     threads: int = 0  # they decide the order in which a CPU adds numbers up, so a run keeps its count
+    data_name: str = ""  # the same for runs that open the same data in the same way
+    ample_bytes: float = math.inf  # of a GPU's memory
     finished: bool = False
+    has_error: bool = False  # train.py said what was wrong, so it would fail again
     diverged: bool = False  # training stopped because the loss was not finite
     failure: str = ""
 
@@ -48,6 +58,32 @@ class Run:
         plan = {name: getattr(self, name) for name in ("label", "varied", "seed", "threads")}
         self.folder.mkdir(parents=True, exist_ok=True)
         write_text(self.folder / PLAN, json.dumps(plan | {"keys": self.facts, "format_version": 2}, indent=2))
+
+    def job(self, slot: dict[str, str], ranks: int = 1) -> dict[str, Any]:
+        """For worker.py."""
+        paths = {"script": checkout_root() / "train.py", "folder": self.folder, "log": self.folder / LOG}
+        environment = slot | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(self.threads))
+        job = {"arguments": self.arguments, "environment": environment, "ranks": ranks}
+        return job | {name: str(path) for name, path in paths.items()}
+
+    def last_lines(self) -> list[str]:
+        """Of its latest launch. There is at least one, which may be empty."""
+        with contextlib.suppress(FileNotFoundError), open(self.folder / LOG, "rb") as file:
+            file.seek(max(0, file.seek(0, io.SEEK_END) - 2**15))
+            return file.read().decode(errors="replace").rpartition("\n$ python ")[2].strip().splitlines() or [
+                ""
+            ]
+        return [""]
+
+    def note_end(self, cause: str = "") -> None:
+        """`cause` is what its launcher knows. An exit status of 0 says little, as it may mean "stopped and saved"."""
+        self.finished, lines = run_folder.is_finished_run(self.folder), self.last_lines()
+        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        if not self.finished:
+            self.has_error, self.failure = bool(errors), errors[0] if errors else cause or lines[-1]
+            self.diverged = bool(_DIVERGED.match(self.failure))
+        if self.diverged:
+            run_folder.write_info(self.folder, run_folder.read_info(self.folder) | {"diverged": True})
 
     def result(self) -> Result:
         if self.finished or self.diverged:
@@ -71,19 +107,21 @@ def planned_facts(arguments: list[str]) -> Facts:
     return run_record.given_keys(given) | run_record.code_digests(given, given.files)
 
 
-def add_data(runs: Sequence[Run]) -> None:
-    """Open each arm's data and base model as train.py will. If that fails, train.py will say why."""
+def add_data(runs: Sequence[Run], opened: dict[str, tuple[Facts, float]]) -> None:
+    """Open each arm's data and base model as train.py will, once. If that fails, train.py will say why."""
     groups = groups_of(Config)
     unrelated = {spec.name for heading in ("Optimizer and schedule", "Stopping") for spec in groups[heading]}
-    found: dict[str, Facts] = {}
     for run in runs:
-        arm = repr({name: value for name, value in run.facts.items() if name not in unrelated})
-        if arm not in found:
-            progress = io.StringIO() if found else sys.stderr  # only the first shows how its data is prepared
-            found[arm] = {}
+        run.data_name = arm = digest({name: x for name, x in run.facts.items() if name not in unrelated})
+        if arm not in opened:
+            progress = (
+                io.StringIO() if opened else sys.stderr
+            )  # only the first shows how its data is prepared
+            opened[arm] = {}, math.inf
             with contextlib.suppress(UserError, OSError), contextlib.redirect_stderr(progress):
-                found[arm] = foreseen_data(given_by(run.arguments))
-        run.facts = run.facts | found[arm]
+                config, digests = foresee(given_by(run.arguments))
+                opened[arm] = digests, ample_bytes(config, config.batch_size)
+        run.facts, run.ample_bytes = run.facts | opened[arm][0], opened[arm][1]
 
 
 def edits_since_planned(run: Run) -> str:

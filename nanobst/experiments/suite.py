@@ -15,14 +15,16 @@ from nanobst.experiments import board, outputs, runner, tables
 from nanobst.experiments.arms import read_arms
 from nanobst.experiments.board import Board, StoredRun
 from nanobst.experiments.experiment import USUAL_SEEDS, Experiment, SuiteOptions
+from nanobst.experiments.inference import scipy_stats
 from nanobst.experiments.runs import add_data, given_by
-from nanobst.experiments.summary import Summary, scipy_stats, summarise
+from nanobst.experiments.summary import Summary, summarise
 from nanobst.key_help import groups_of
 from nanobst.keys import keys_of
 from nanobst.overrides import read_overrides
 from nanobst.user_files import shipped_schemas
 
 LONGER_SEEDS = USUAL_SEEDS[:3]
+MACHINE_KEYS = ("device", "compile", "data_workers")  # they go with any command of the suite
 
 
 def main(options: SuiteOptions, flags: list[str]) -> None:
@@ -32,18 +34,19 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
     tasks = list(dict.fromkeys(named or board.TASKS))
     for task in set(tasks) - set(board.TASKS):
         raise UserError(f"the suite has no task {task!r}; use some of {','.join(board.TASKS)}")
-    if [bool(flags), bool(options.rerun), options.remake].count(True) != 1:
+    has_newcomer = bool(given_by(flags).keys() - set(MACHINE_KEYS))
+    if [has_newcomer, bool(options.rerun), options.remake].count(True) != 1:
         raise UserError(
             "--suite takes one of a newcomer (--model=mine.py or --arch=mine.py), --rerun=ARM and --remake"
         )
-    if options.longer and flags:
+    if options.longer and has_newcomer:
         raise UserError(
             "--longer goes with --rerun or --remake, as a newcomer runs at the base budget; drop it"
         )
     if options.remake:
-        remake(tasks, options)
+        remake(tasks, flags, options)
     elif options.rerun:
-        rerun([board.read(task) for task in tasks], options)
+        rerun([board.read(task) for task in tasks], flags, options)
     else:
         join([board.read(task) for task in tasks], flags, options)
 
@@ -62,7 +65,7 @@ def shared_facts(task: str) -> run_record.Facts:
     """What the stored arms and a newcomer must have in common: the suite's keys, and the digests of its data."""
     experiment = replace(experiment_of(task), arms={task: {}}, tune=None)
     [arm] = read_arms(experiment, [])
-    add_data(runs := arm.runs({}, min(experiment.budgets), [0], Path()))
+    add_data(runs := arm.runs({}, min(experiment.budgets), [0], Path()), {})
     return {name: value for name, value in runs[0].facts.items() if not name.startswith(run_record.CODE)}
 
 
@@ -100,7 +103,7 @@ def join(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> No
             f"{page} holds other results than those of {name}; give it a folder of its own, as in "
             f"--out_dir={page.parent}-{Path(name.partition(' on ')[0]).stem}"
         )
-    alone = {}
+    alone, is_our_trunk = {}, "arch" not in given_by(flags)  # another may take minutes to compile
     for stored in boards:
         _refuse_outdated(stored)
         experiment = experiment_of(stored.task)
@@ -112,7 +115,9 @@ def join(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> No
     for number, stored in enumerate(boards, start=1):
         say(f"\n{stored.task}, task {number} of {len(boards)}")
         try:
-            outcome = _run(alone[stored.task], flags, USUAL_SEEDS, stored.task, options)
+            outcome = _run(
+                alone[stored.task], [f"--compile={is_our_trunk}", *flags], USUAL_SEEDS, stored.task, options
+            )
         except UserError as error:
             failures.append(f"{stored.task}: {error}")
             warn(f"{name} gets no verdict on {failures[-1]}")
@@ -120,7 +125,7 @@ def join(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> No
         summary = _against_each_arm(stored, outcome)
         tables.show(summary)
         parts += [f"## {stored.task}\n", tables.as_markdown(summary)]
-        parts.append(tables.tuning_table(outcome.trials, stored.metric))
+        parts.append(tables.tuning_table(outcome.trials, outcome.results, outcome.tune_metric))
         for row, record in zip(summary.rows, tables.summary_records(summary), strict=True):
             records.append({"task": stored.task, "rival": row.baseline} | record)
         outputs.write({page: "\n".join(parts), csv: tables.as_csv(records)})
@@ -173,7 +178,7 @@ def _in_one_line(summary: Summary) -> str:
 # ---- The stored arms
 
 
-def rerun(boards: Sequence[Board], options: SuiteOptions) -> None:
+def rerun(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> None:
     for stored in boards:
         if options.rerun not in stored.arms:
             names = ", ".join(map(repr, stored.arms))
@@ -186,16 +191,20 @@ def rerun(boards: Sequence[Board], options: SuiteOptions) -> None:
     for stored in boards:
         before = stored.reported(stored.budgets[-1 if options.longer else 0], options.rerun)
         experiment = with_stored_keys(stored.task, before, before[0].budget)
-        outcome = _run(experiment, [], [run.seed for run in before], f"{stored.task}/rerun", options)
+        outcome = _run(experiment, flags, [run.seed for run in before], f"{stored.task}/rerun", options)
         results = [run.result(stored.shared, "the stored runs") for run in before] + outcome.results
         summary = summarise(results, stored.metric)
         tables.show(summary)
-        old, new = (", ".join(f"{score:.4f}" for score in row.scores.values()) for row in summary.rows)
+        old, new = (", ".join(f"{score:.4f}" for score in row.scores) for row in summary.rows)
         print(f"\n{stored.task}, stored on {before[0].machine}: {old}\n{stored.task}, now: {new}")
-        print("Every seed has its stored score." if old == new else "Another processor may round otherwise.")
+        print(
+            "Every seed has its stored score."
+            if old == new
+            else "Another processor or release may round otherwise."
+        )
 
 
-def remake(tasks: Sequence[str], options: SuiteOptions) -> None:
+def remake(tasks: Sequence[str], flags: list[str], options: SuiteOptions) -> None:
     """Each task is stored as soon as it is done, and the larger budgets come last."""
     with_longer = [task for task in tasks if len(experiment_of(task).budgets) > 1]
     if options.longer and not with_longer:
@@ -205,14 +214,14 @@ def remake(tasks: Sequence[str], options: SuiteOptions) -> None:
     for task in () if options.longer else tasks:
         say(f"\n{task}")
         experiment = replace(experiment_of(task), budgets=(min(experiment_of(task).budgets),))
-        outcome = _run(experiment, [], USUAL_SEEDS, task, options)
+        outcome = _run(experiment, flags, USUAL_SEEDS, task, options)
         board.write(Board(task, outcome.metric, shared_facts(task), _stored_runs(experiment, outcome)))
     for stored in map(board.read, with_longer):  # each arm keeps the keys that won, and runs fewer seeds
         say(f"\n{stored.task}, at the larger budget")
         _refuse_outdated(stored)
         base, larger = stored.budgets[0], max(experiment_of(stored.task).budgets)
         experiment = with_stored_keys(stored.task, stored.reported(base), larger)
-        outcome = _run(experiment, [], LONGER_SEEDS, stored.task, options)
+        outcome = _run(experiment, flags, LONGER_SEEDS, stored.task, options)
         kept = [run for run in stored.runs if run.budget == base]
         board.write(replace(stored, runs=kept + _stored_runs(experiment, outcome)))
     say("`python -m nanobst leaderboard` makes the page and the picture from these")

@@ -1,34 +1,28 @@
-"""From the runs of several arms to a mean, a 95% interval and a verdict for each arm and budget."""
+"""From the runs of several arms to a score, its interval and a verdict for each arm and budget."""
 
-import importlib.util
 import math
 import statistics
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from nanobst.errors import UserError, require
+from nanobst.errors import UserError
+from nanobst.experiments import inference
 from nanobst.experiments.experiment import SOLVED_AT
+from nanobst.experiments.inference import Interval, has_scipy
 from nanobst.experiments.results import ACCURACY, LIKELIHOODS, LOSSES, Metric, Result, has_unlike_tokens
 from nanobst.run_record import DATA, TEST_DATA
 
-ALPHA, ENOUGH_SEEDS = 0.05, 6
 NO_VERDICT = "no verdict"
-
-
-class Interval(NamedTuple):
-    value: float = math.nan
-    low: float = math.nan  # the ends are NaN where there are too few seeds
-    high: float = math.nan
+JUMP = 0.25  # of accuracy; with a seed this far below a solved one of its arm, a task is solved or not
 
 
 @dataclass
 class Row:
     arm: str
     budget: float  # max_flops, or 0
-    scores: dict[object, float]  # by seed
+    scores: list[float]  # of each seed
+    to_solve: list[float]  # likewise its FLOPs to reach the target, if there is one
     mean: Interval
     whole: list[Result]  # the runs that got to their end
     diverged: int
@@ -39,17 +33,21 @@ class Row:
     no_score: str  # why it has none, if so
     is_withheld: bool  # that is since the referee could not check it
     baseline: str = ""  # the arm that it is judged against; empty for that arm itself
+    against: "Row | None" = None  # that arm's row
+    is_solved_or_not: bool = False  # its seeds either solve the task or stay far from that
     difference: Interval = Interval()
+    compute_multiple: float = math.nan  # the FLOPs that the baseline needs to match it, over its own
     verdict: str = ""  # better, worse, undecided or NO_VERDICT
     obstacle: str = ""  # the cause of NO_VERDICT
 
     @property
     def solved_share(self) -> Interval:
-        """With the exact interval of Clopper and Pearson."""
-        if self.solved is None or not has_scipy():
-            return Interval()
-        ends = scipy_stats().binomtest(self.solved, len(self.scores)).proportion_ci(1 - ALPHA, method="exact")
-        return Interval(self.solved / len(self.scores), *map(float, ends))
+        return Interval() if self.solved is None else inference.share_interval(self.solved, len(self.scores))
+
+    @property
+    def flops_to_solve(self) -> float:
+        """The median. It is infinite unless over half of the seeds got there."""
+        return statistics.median(self.to_solve) if self.to_solve else math.nan
 
 
 @dataclass
@@ -87,14 +85,16 @@ def summarise(
         by_budget[row.budget if len(rows) > len(places) else 0].append(row)
     for peers in by_budget.values():
         base = next((row for row in peers if row.arm == baseline), None)
+        _drop_untrue_intervals(peers, metric)
         for row in peers:
             if row is not base:
-                row.baseline = baseline
+                row.baseline, row.against = baseline, base
                 row.verdict, row.obstacle = _judge(row, base, len(peers) - 1, metric, split)
         spent = [row.costs["flops"] for row in peers if "flops" in row.costs]
         if spent and max(spent) > 1.1 * min(spent):
             spread = f"from {min(spent):.3g} to {max(spent):.3g} FLOPs"
             summary.notes.append(f"The arms did not get equal compute: they spent {spread}.")
+    _add_compute_multiples(summary, baseline)
     summary.notes[:0] = _notes(summary, whole, worst, solved_at)
     return summary
 
@@ -124,14 +124,9 @@ def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at
     if no_score:
         ended = []
 
-    scores: dict[object, float] = {}
-    whole, seeds = [], Counter(run.seed for run in ended)
-    for number, run in enumerate(ended):
-        has_own_seed = run.seed is not None and seeds[run.seed] == 1  # or else it is paired with no other run
-        score = metric.last(run, split)
-        scores[run.seed if has_own_seed else (arm, number)] = score if math.isfinite(score) else worst
-        whole += [run] * math.isfinite(score)
-    mean = mean_interval(list(scores.values()))
+    whole = [run for run in ended if math.isfinite(metric.last(run, split))]
+    scores = [x if math.isfinite(x := metric.last(run, split)) else worst for run in ended]
+    mean = inference.mean_interval(scores)
     if metric.is_share and math.isfinite(mean.low):
         mean = Interval(mean.value, max(mean.low, 0.0), min(mean.high, 1.0))
 
@@ -145,10 +140,13 @@ def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at
     }
     has_accuracy = any(run.has("val_accuracy") for run in ended)
     solved = sum(ACCURACY.last(run, split) >= solved_at for run in whole) if has_accuracy else None
+    if to_solve := [metric.flops_to_solve(run) for run in ended if metric.target]:
+        solved = sum(map(math.isfinite, to_solve))
     return Row(
         arm,
         runs[0].budget,
         scores,
+        to_solve,
         mean,
         whole,
         diverged=len(ended) - len(whole),
@@ -159,6 +157,32 @@ def _row(runs: list[Result], metric: Metric, split: str, worst: float, solved_at
         no_score=no_score,
         is_withheld=is_withheld,
     )
+
+
+def _drop_untrue_intervals(rows: Sequence[Row], metric: Metric) -> None:
+    """A few seeds cannot bound a mean accuracy if the next one may well fall back to chance."""
+    if metric.name == "accuracy":
+        jumps = any(row.solved and max(row.scores) - min(row.scores) > JUMP for row in rows)
+        for row in rows:
+            row.is_solved_or_not = jumps or metric.target > 0
+            if row.is_solved_or_not or row.solved:
+                row.mean = Interval(row.mean.value)
+
+
+def _add_compute_multiples(summary: Summary, baseline: str) -> None:
+    """From the baseline's curve of mean scores, if it has three budgets or more."""
+    metric, sign = summary.metric, 1 if summary.metric.higher_is_better else -1
+    rows = [row for row in summary.rows if row.costs.get("flops") and not (row.missing or row.is_bound)]
+    base = [row for row in rows if row.arm == baseline]
+    if len(base) < 3 or metric.target or not has_scipy():
+        return
+    curve = [(row.costs["flops"], sign * row.mean.value) for row in base]
+    for row in rows:
+        if row.against and not math.isnan(row.difference.value):  # their scores compare
+            runs = [each.whole[0] for each in (row, *base)]
+            if not (metric.name in LOSSES and has_unlike_tokens(runs)):
+                needed = inference.flops_to_reach(sign * row.mean.value, curve)
+                row.compute_multiple = needed / row.costs["flops"]
 
 
 # ---- Verdicts
@@ -173,14 +197,25 @@ def _judge(row: Row, base: Row | None, rivals: int, metric: Metric, split: str) 
     if row.whole and base.whole and (cause := _what_is_unlike([row.whole[0], base.whole[0]], metric, split)):
         return NO_VERDICT, cause
     if row.scores and base.scores:
-        row.difference = difference_interval(row.scores, base.scores, rivals)
+        row.difference = inference.difference_interval(row.scores, base.scores, rivals)
+        if row.is_solved_or_not:
+            row.difference = Interval(row.difference.value)
     if missing := row.missing + base.missing:  # they need not be like those that did finish
         return NO_VERDICT, f"{missing} of their runs did not finish"
-    if math.isnan(row.difference.low):
-        return NO_VERDICT, "an interval needs " + ("two seeds or more" if has_scipy() else "SciPy")
-    if row.difference.low <= 0 <= row.difference.high:
+    if not inference.can_differ(len(row.scores), len(base.scores), rivals):
+        return NO_VERDICT, f"a verdict needs {inference.seeds_needed(rivals)} seeds of each arm"
+    if not has_scipy():
+        return NO_VERDICT, "a verdict needs SciPy"
+    if metric.target:
+        direction = inference.direction(base.to_solve, row.to_solve, rivals)
+    else:
+        direction = inference.direction(row.scores, base.scores, rivals)
+        direction *= (
+            direction * row.difference.value > 0
+        )  # winning most seeds does not make up for a collapse
+    if not direction:
         return "undecided", ""
-    is_better = (row.difference.value > 0) == metric.higher_is_better
+    is_better = (direction > 0) == metric.higher_is_better
     if (base if is_better else row).is_bound:
         return NO_VERDICT, "the higher loss is only an upper bound"
     return "better" if is_better else "worse", ""
@@ -210,55 +245,26 @@ def _notes(summary: Summary, runs: Sequence[Result], worst: float, solved_at: fl
     if not has_scipy():
         yield 'Intervals and verdicts need SciPy: run pip install ".[stats]" in the nanoBST checkout.'
     elif rivals:
-        yield "A difference has a t interval, paired if the arms have the same seeds, with Bonferroni's correction."
-    if any(row.solved is not None for row in rows):
-        yield f"A seed has solved the task at {solved_at * 100:g}% accuracy. That share has an exact interval."
+        yield "A verdict comes from an exact rank test of the seeds, corrected for the number of arms."
+    if metric.target:
+        yield (
+            f"Seeds rank by the FLOPs at which a validation first reached {metric.target * 100:g}% accuracy, and "
+            "those that never did rank last. The table gives the median."
+        )
+    elif any(row.solved is not None for row in rows):
+        yield f"A seed has solved the task at {solved_at * 100:g}% accuracy."
+    if metric.name == "accuracy" and any(row.solved or row.is_solved_or_not for row in rows):
+        yield "Where seeds solve a task, the share of those has an exact interval, and the mean has none."
+    if any(math.isfinite(row.compute_multiple) for row in rows):
+        yield (
+            "The compute multiple is the FLOPs that the baseline needs for an arm's mean score, over the arm's own. "
+            "It is left out beyond the baseline's curve."
+        )
     if any(row.diverged for row in rows):
         shown = f"{worst:.0%}" if metric.is_share else f"{worst:.4g}, the worst that any run had at any step"
         yield f"A seed that diverged scores {shown}."
     if any(row.is_bound for row in rows):
         yield "A loss marked as a bound may be above the true one, so it is never called worse than another."
-    if any(1 < len(row.scores) < ENOUGH_SEEDS for row in rivals):
-        yield f"With fewer than {ENOUGH_SEEDS} seeds, an interval is too narrow if seeds either solve the task or fail."
     digests = [run.launches[0].info["digests"] for run in runs if run.launches]
     if rivals and len({(own.get(DATA), own.get(TEST_DATA)) for own in digests}) > 1:
         yield "The arms do not have the same data, or it is tokenized in other ways."
-
-
-# ---- Intervals
-
-
-def has_scipy() -> bool:
-    """A grid and a report give their means without it."""
-    return importlib.util.find_spec("scipy") is not None
-
-
-def scipy_stats() -> Any:
-    return require("scipy.stats", "stats")
-
-
-def mean_interval(scores: Sequence[float], alpha: float = ALPHA) -> Interval:
-    """Student's t interval."""
-    mean = statistics.fmean(scores) if scores else math.nan
-    if len(scores) < 2 or not has_scipy():
-        return Interval(mean)
-    with warnings.catch_warnings(action="ignore"):  # SciPy warns when all scores are alike
-        ends = scipy_stats().ttest_1samp(scores, 0).confidence_interval(1 - alpha)
-    return Interval(mean, *map(float, ends))
-
-
-def difference_interval(scores: Mapping[Any, float], baseline: Mapping[Any, float], rivals: int) -> Interval:
-    """An arm's mean less the baseline's, from their scores by seed. The intervals of all `rivals` hold together.
-
-    Runs of one seed saw the same data, so they are paired. Arms with other seeds get Welch's interval.
-    """
-    alpha = ALPHA / rivals  # Bonferroni's correction
-    if scores.keys() == baseline.keys():
-        return mean_interval([scores[seed] - baseline[seed] for seed in scores], alpha)
-    samples = list(scores.values()), list(baseline.values())
-    difference = statistics.fmean(samples[0]) - statistics.fmean(samples[1])
-    if min(map(len, samples)) < 2 or not has_scipy():
-        return Interval(difference)
-    with warnings.catch_warnings(action="ignore"):
-        ends = scipy_stats().ttest_ind(*samples, equal_var=False).confidence_interval(1 - alpha)
-    return Interval(difference, *map(float, ends))

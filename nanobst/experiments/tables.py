@@ -5,13 +5,15 @@ import io
 import math
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nanobst._text import encodable
 from nanobst.experiments import tuning
+from nanobst.experiments.inference import Interval
 from nanobst.experiments.results import Metric, Result, aligned, spelled
-from nanobst.experiments.summary import NO_VERDICT, Interval, Row, Summary
+from nanobst.experiments.summary import NO_VERDICT, Row, Summary
 
 Record = dict[str, Any]  # a table's row, by heading
 COSTS = {  # name -> heading, format
@@ -78,6 +80,8 @@ def records(summary: Summary) -> list[Record]:
             "Difference, points" if metric.is_share else "Difference": _difference(metric, row),
             "Verdict": row.verdict or (NO_VERDICT if row.no_score else "baseline"),
             "Solved": "" if row.solved is None else f"{row.solved} of {len(row.scores)}{ends}",
+            "FLOPs to solve": _flops_to_solve(row),
+            "Compute multiple": "" if math.isnan(row.compute_multiple) else f"{row.compute_multiple:.2f}",
         }
         for name, (heading, form) in COSTS.items():
             record[heading] = format(row.costs[name], form) if name in row.costs else ""
@@ -92,14 +96,20 @@ def sentences(summary: Summary) -> list[str]:
     for row in summary.rows:
         in_points = metric.is_share and metric.is_refereed
         gap = _difference(metric, row, " points" if in_points else f" in {metric.title}")
+        if row.is_solved_or_not and gap and row.against:
+            gap = f"{_solved(row)}, against {_solved(row.against)}"
         if row.obstacle:
             text = f"{OUTCOMES[NO_VERDICT]} {row.baseline}, since {row.obstacle}" + (gap and f": {gap}")
         elif row.verdict:
             text = f"{OUTCOMES[row.verdict]} {row.baseline}: {gap}"
         elif row.no_score:
             text = f"no verdict, since {row.no_score}"
+        elif row.is_solved_or_not:
+            text = f"the baseline, with {_solved(row)}"
         else:
             text = f"the baseline, with {metric.title} {_score(metric, row) or 'unknown'}"
+        if math.isfinite(row.compute_multiple):
+            text += f"; {row.baseline} needs {row.compute_multiple:.2f} times its FLOPs to match it"
         name = f"{row.arm} at {row.budget:g} FLOPs" if has_budgets else row.arm
         diverged = f"; {row.diverged} of its {len(row.scores)} seeds diverged" if row.diverged else ""
         lines.append(f"{name}: {text}{diverged}.")
@@ -127,6 +137,17 @@ def _difference(metric: Metric, row: Row, unit: str = "") -> str:
     return _with_ends(metric, row.difference, "+", unit)
 
 
+def _flops_to_solve(row: Row) -> str:
+    return (
+        "" if not row.to_solve else "never" if math.isinf(row.flops_to_solve) else f"{row.flops_to_solve:.3g}"
+    )
+
+
+def _solved(row: Row) -> str:
+    cost = f" (median {row.flops_to_solve:.3g} FLOPs)" if math.isfinite(row.flops_to_solve) else ""
+    return f"{row.solved or 0} of {len(row.scores)} seeds solved{cost}"
+
+
 def summary_records(summary: Summary) -> list[Record]:
     """For summary.csv. They leave out the seconds, so that the same runs give the same file."""
     found = []
@@ -142,12 +163,14 @@ def summary_records(summary: Summary) -> list[Record]:
         record |= {
             "self_reported": int(row.is_withheld or not summary.metric.is_refereed),
             "cause": row.no_score or row.obstacle,
+            "flops_to_solve": row.flops_to_solve,
+            "compute_multiple": row.compute_multiple,
         }
         found.append({name: None if x != x else x for name, x in record.items()})  # NaN is an empty cell
     return found
 
 
-def run_records(results: Sequence[Result], solved_at: float) -> list[Record]:
+def run_records(results: Sequence[Result], metric: Metric, solved_at: float) -> list[Record]:
     """For results.csv, which has every score of every run."""
     varied, found = dict.fromkeys(name for result in results for name in result.varied), []
     for result in results:
@@ -155,24 +178,39 @@ def run_records(results: Sequence[Result], solved_at: float) -> list[Record]:
         record["folder"] = result.folder
         if result.status == "finished" and result.has("val_accuracy"):
             record["solved"] = int(result.last("val_accuracy") >= solved_at)
+            if metric.target:
+                flops = metric.flops_to_solve(result)
+                record |= {"solved": int(flops < math.inf), "flops_to_solve": flops}
         found.append(record | ({} if result.status == "failed" else result.figures()) | result.varied)
     return found
 
 
-def tuning_table(trials: Sequence[Result], metric: Metric) -> str:
+def tuning_table(trials: Sequence[Result], reported: Sequence[Result], metric: Metric) -> str:
+    """A line for each set of keys that an arm tried, with the score of each of its runs."""
+
+    def score(trial: Result) -> str:
+        if trial.has_diverged or trial.status != "finished":
+            return "diverged" if trial.has_diverged else "failed"
+        if metric.is_withheld(trial):
+            return "self-reported"
+        flops = metric.flops_to_solve(trial) if metric.target else math.inf
+        return number(metric, metric.last(trial, "val")) + f" (solved at {flops:.3g})" * math.isfinite(flops)
+
+    kept = {(result.varied.get("arm"), result.budget): result.tuned for result in reported}
+    searches: dict[tuple[str, float], dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for trial in trials:
+        searches[trial.varied["arm"], trial.budget][spelled(trial.tuned)].append(trial)
     found = []
-    for (arm, budget), own in tuning.by_arm(trials).items():
-        best = tuning.best_trial(own, metric)
-        for trial in own:
-            score = number(metric, metric.last(trial, "val"))
-            score = "self-reported" if metric.is_withheld(trial) else score
-            record = {"Arm": arm, "Budget": f"{budget:g}" if budget else "", "Keys": spelled(trial.tuned)}
-            record[f"Validation {metric.title}"] = "diverged" if trial.has_diverged else score
-            record["Kept"] = "; ".join(["yes", *tuning.edges(own, best)]) if trial is best else ""
-            found.append(record)
+    for (arm, budget), by_keys in searches.items():
+        tried = [runs[0].tuned for runs in by_keys.values()]
+        for keys, runs in zip(tried, by_keys.values(), strict=True):
+            record = {"Arm": arm, "Budget": f"{budget:g}" if budget else "", "Keys": spelled(keys)}
+            record[f"Validation {metric.title}"] = ", ".join(map(score, runs))
+            is_kept = keys == kept.get((arm, budget))
+            found.append(record | {"Kept": "; ".join(["yes", *tuning.edges(tried, keys)]) * is_kept})
     if not found:
         return "No arm was tuned.\n"
-    return f"Each trial is a whole run on seed {trials[0].seed}, which is not reported.\n\n{markdown(found)}"
+    return f"Each score is from a whole run, on a seed that is not reported.\n\n{markdown(found)}"
 
 
 # ---- Its forms

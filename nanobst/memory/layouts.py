@@ -52,7 +52,7 @@ def choose(config: Config, data: Split, world: World, dtype: torch.dtype) -> Lay
     layouts, memory = candidates(config, world), usable_memory(config, hardware.total_memory(world.device))
     passes, rows = passes_and_rows(config.sequences_per_step, config.batch_size, world.size)
     layout, reason = layouts[0], "the fastest layout, since memory is ample"
-    if not is_small(config, rows, memory):
+    if ample_bytes(config, rows) > memory:
         from nanobst.memory.costs import Costs
 
         sample = data.training_rows(config.seed, np.arange(16))  # answers are often shorter than block_size
@@ -78,12 +78,12 @@ def choose(config: Config, data: Split, world: World, dtype: torch.dtype) -> Lay
     return layout
 
 
-def is_small(config: Config, rows: int, memory: float) -> bool:
-    """Whether the run would fit several times over, which spares it the seconds that an estimate takes."""
+def ample_bytes(config: Config, rows: int) -> float:
+    """Several times what the run needs. If there is that much, it is spared the seconds that an estimate takes."""
     C, blocks = config.n_embd, 2 * config.n_layer + 2  # two encoders, and heads
     widths = blocks * (4 * C + config.mlp_width) + config.vocab_size
     scores = blocks * config.n_head * config.block_size / 4  # of attention, for each token
-    return 64 * C * widths + 32 * rows * config.block_size * (widths + scores) <= memory
+    return 64 * C * widths + 32 * rows * config.block_size * (widths + scores)
 
 
 def candidates(config: Config, world: World, node_size: int = 0) -> list[Layout]:

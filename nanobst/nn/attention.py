@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from nanobst.config import Config
 from nanobst.nn.flop_counter import is_counting
+from nanobst.nn.layers import compute_dtype
 
 FLEX_FROM_LENGTH = 1024  # below this a dense mask is small
 MATMUL_UP_TO_LENGTH = 256
@@ -124,6 +125,13 @@ def make_mask(
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
+def last_queries(mask: Any, x: Tensor, first: int) -> Tensor:
+    """A dense mask for the (B, T, C) x, with rows only for the queries from `first` on. Only those are answered."""
+    if mask is None:
+        mask = x.new_full((x.size(1), x.size(1)), -torch.inf, dtype=compute_dtype(x)).triu(1)
+    return mask[..., first:, :].clone()
+
+
 @functools.cache
 def _block_mask_builder() -> Callable[..., Any]:
     return torch.compile(create_block_mask)  # uncompiled, it would build the dense mask first
@@ -138,6 +146,7 @@ def self_attention(
             raise NotImplementedError("the cache knows only causal attention")
         return cache.attend(q, k, v).transpose(1, 2)
     if not layout.lone_last:
+        q = q[:, :, -layout.mask.size(-2) :] if isinstance(layout.mask, Tensor) else q
         return attend(q, k, v, layout.mask, dropout).transpose(1, 2)
     y = attend(q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], layout.mask, dropout)
     lone = v[:, :, -1:].repeat_interleave(q.size(1) // v.size(1), dim=1)  # it sees only itself
@@ -177,7 +186,7 @@ def _is_quicker_by_matmul(q: Tensor, mask: Tensor | None) -> bool:
     In float32 it takes up to 1.4 times as long, on many rows that end in the middle of a vector register.
     """
     B, heads, T, _ = q.shape
-    is_ragged = mask is None and T < 64 and T % 16 > 0 and B * heads >= 128
+    is_ragged = T < 64 and B * heads >= 128 and (T % 16 > 0 if mask is None else T < mask.size(-1))
     return T <= MATMUL_UP_TO_LENGTH and (q.dtype == torch.bfloat16 or is_ragged)
 
 

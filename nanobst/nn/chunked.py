@@ -108,10 +108,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
-def of_any_length(tensors: list[Tensor]) -> list[Tensor]:
+def of_any_length(tensors: list[Tensor], dim: int = 0) -> list[Tensor]:
     """One compiled graph then serves every chunk, and none is padded."""
     for tensor in tensors:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
     return tensors
 
 
@@ -168,11 +168,13 @@ def linear_cross_entropy(
         for rows, wanted, share in zip(
             *(t.chunk(chunks) for t in (x.to(dtype), targets, weights)), strict=True
         ):
-            part, d_logits = step(logits_of(rows, w, len(weight)), wanted, share)
+            chunk = [logits_of(rows, w, len(weight)), wanted, share]
+            # On a CPU, each batch of prompts and answers has a width of its own.
+            part, d_logits = step(*of_any_length(chunk) if compile and x.is_cpu else chunk)
             loss += part
             d_x.append(d_logits @ w)
             d_weight = (d_logits.T @ rows).float() if d_weight is None else d_weight.add_(d_logits.T @ rows)
-            del d_logits  # before the next chunk's logits are made
+            del chunk, d_logits  # before the next chunk's logits are made
     if len(w) > len(weight):  # autograd adds a tied embedding's gradient in place, but not into a slice
         d_weight = d_weight[: len(weight)]
     return WithGradients.apply(loss, [torch.cat(d_x), d_weight], x, weight)

@@ -165,8 +165,8 @@ def pair_cross_entropy(model: Any, f: Tensor, b: Tensor, pairs: Pairs, scale: Te
     backward, dtype = torch.is_grad_enabled(), tables[0].dtype
 
     step = compiled(_tile_chunk) if config.compile else _tile_chunk
-    if config.compile and len(f) != len(b):  # f holds only the prefixes that were drawn
-        of_any_length(tables[:2])
+    if config.compile and (f.is_cpu or len(f) != len(b)):  # widths vary, or f has only the prefixes drawn
+        of_any_length(tables[:4])
     with torch.no_grad(), torch.autocast(f.device.type, enabled=False):
         w = parameters._replace(
             down=down.weight.to(dtype),

@@ -13,7 +13,7 @@ from nanobst.config import Config
 from nanobst.data.answers import encode_row, load_checker, opening, some_to_check
 from nanobst.data.holdout import NONE_LEFT, text_hash
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
-from nanobst.disk_cache import digest
+from nanobst.disk_cache import digest, drawn_once
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.tasks.interface import Settings, Task
@@ -107,9 +107,16 @@ class ExampleTask(Task):
                     f"{self.maker} in {self.file.name} depends on more than its rng; draw with rng.choice, rng.randint "
                     "and so on, not from the global random or numpy.random, and keep no state between calls"
                 )
+        return drawn_once(self._name_of("survey"), self._draw_survey)
+
+    def _draw_survey(self) -> list[Any]:
         seed = derive_seed("task", "val")
         numbers = tqdm(range(SURVEY_ROWS), f"reading {self.file.name}", leave=False, delay=2, disable=None)
         return [self.make(random.Random(seed + number)) for number in numbers]
+
+    def _name_of(self, part: str) -> str:
+        shares = self.config.val_fraction, self.config.test_fraction
+        return digest(self.file.name, self.file.changed_keys, shares, self.maker, part)
 
     def examples(self, name: str) -> list[Any]:
         """Those of a held-out split or, for training, a sample to measure."""
@@ -117,7 +124,10 @@ class ExampleTask(Task):
         side = "val" if name == "test" and not self.config.test_fraction else name
         if side == "val" and not self.config.val_fraction:
             raise UserError(f"val_fraction=0 holds out no prompts of {self.file.name}; raise it")
-        examples = self.survey if name == "train" else self._held_out(name, side)
+        if name == "train":
+            examples = self.survey
+        else:
+            examples = drawn_once(self._name_of(name), lambda: self._held_out(name, side))
         if not any(self.side(example.prompt) == side for example in examples):
             fix = "lower val_fraction" if side == "train" else f"raise {side}_fraction"
             raise UserError(

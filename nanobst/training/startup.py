@@ -147,14 +147,16 @@ def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
     return keys | chosen | {"file_keys": values or None}
 
 
-def foreseen_data(given: dict[str, Any]) -> dict[str, str]:
-    """The digests of the data and the base model that a new run with these keys would record."""
-    if given.get("init_from", "scratch") in ("scratch", "resume"):
-        return recording.data_digests(with_data(given, None)[1], "")
-    from nanobst.training import pretrained
+def foresee(given: dict[str, Any]) -> tuple[Config, dict[str, str]]:
+    """The config of a new run with these keys, and the digests that it would record of its data and base model."""
+    keys, start, fingerprint = given, None, ""
+    if given.get("init_from", "scratch") not in ("scratch", "resume"):
+        from nanobst.training import pretrained
 
-    base = pretrained.open_source(given["init_from"], given)
-    return recording.data_digests(with_data(*pretrained.shape_keys(given, base))[1], base.fingerprint())
+        base = pretrained.open_source(given["init_from"], given)
+        (keys, start), fingerprint = pretrained.shape_keys(given, base), base.fingerprint()
+    config, dataset = with_data(keys, start)
+    return config, recording.data_digests(dataset, fingerprint)
 
 
 def _refuse_untrained_plain_writing(config: Config) -> None:

@@ -12,8 +12,9 @@ from tiny_checkpoints import refusal
 
 import compare
 from nanobst.checkpoint.run_folder import is_finished_run, newest_checkpoint
-from nanobst.experiments import launching
-from nanobst.experiments.runs import check_folders
+from nanobst.experiments import launching, local
+from nanobst.experiments.runs import add_data, check_folders
+from nanobst.tasks import task_rows
 
 TASK = """\
 def example(rng):
@@ -33,9 +34,10 @@ import time
 
 class Hold:
     def on_train_batch_end(self, step, **_):
-        if step == 3 and os.path.exists({hold!r}):
+        if step == 3 and os.path.exists({hold!r}) and os.environ.get("RANK", "0") == "0":
             loop_handler, told = signal.getsignal(signal.SIGTERM), []
-            signal.signal(signal.SIGTERM, lambda *details: told.append(loop_handler(*details)))
+            for number in signal.SIGTERM, signal.SIGUSR1:
+                signal.signal(number, lambda *details: told.append(loop_handler(*details)))
             os.rename({hold!r}, {hold!r} + "ing")
             while not told:
                 time.sleep(0.02)
@@ -169,28 +171,60 @@ def test_a_folder_that_holds_someone_elses_run_is_left_alone(tmp_path, stories):
 
 
 def test_cores_and_gpus_are_shared_out(monkeypatch, tmp_path):
-    monkeypatch.setattr(launching, "cores", lambda: 16)
+    monkeypatch.setattr(local, "cores", lambda: 16)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.chdir(tmp_path)
     runs = planned("--n_layer=1", "--seeds=0,1,2")
-    launching.choose_threads(runs, 0)
-    assert [run.threads for run in runs] == [5] * 3 and launching.choose_slots(runs, 0) == [{}] * 3
+    launching.choose_threads(runs, 0, local.Machine(0, []).usual_threads(3))
+    assert [run.threads for run in runs] == [5] * 3 and local.choose_slots(runs, 0) == [{}] * 3
 
     runs[0].write_plan()
     (runs[0].folder / "recovery_ckpt_iter_1.pt").touch()
     for asked, expected in [(0, [5] * 8), (1, [5] + [1] * 7)]:
         more = planned("--n_layer=1", f"--seeds={list(range(8))}")
         check_folders(more)
-        launching.choose_threads(more, asked)
+        launching.choose_threads(more, asked, 2)
         assert [run.threads for run in more] == expected
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(local.hardware, "total_memory", lambda _: 80e9)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,3")
     for jobs, gpus in [(0, "63"), (3, "636")]:
-        assert launching.choose_slots(runs, jobs) == [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus]
+        assert local.choose_slots(runs, jobs) == [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus]
     monkeypatch.setattr(torch.version, "hip", "7.0")
     for inherited, gpus in [("4,5", "45"), ("", "63")]:
         monkeypatch.setenv("HIP_VISIBLE_DEVICES", inherited)
-        assert [slot["HIP_VISIBLE_DEVICES"] for slot in launching.choose_slots(runs, 0)] == list(gpus)
+        assert [slot["HIP_VISIBLE_DEVICES"] for slot in local.choose_slots(runs, 0)] == list(gpus)
+
+
+@pytest.mark.parametrize(
+    "more, slots",
+    [([], 16), (["--max_seconds=9"], 1), (["--n_layer=24", "--n_embd=2048", "--batch_size=256"], 1)],
+)
+def test_small_runs_share_a_gpu(monkeypatch, more, slots):
+    monkeypatch.setattr(local, "cores", lambda: 16)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(local.hardware, "total_memory", lambda _: 80e9)
+    monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
+    runs = planned("config/suite.py", "--dataset=tasks/reverse.py", "--block_size=64", "--seeds=0", *more)
+    add_data(runs, {})
+    launching.choose_threads(runs, 1, 1)
+    assert len(local.choose_slots(runs, 0)) == slots
+
+
+@pytest.mark.slow
+def test_one_worker_trains_many_runs_and_none_leaves_anything_to_the_next(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    (tmp_path / "leaky.py").write_text(
+        "import atexit, os, sys, torch\n"
+        "if sys.argv[0].endswith('train.py'):\n"
+        "    torch.runs = getattr(torch, 'runs', 0) + 1\n"
+        f"    _unclosed = open({str(tmp_path / 'seen')!r}, 'a')\n"
+        "    atexit.register(print, torch.runs, os.getppid(), file=_unclosed)\n"
+    )
+    keys = flags(tmp_path / "out", tmp_path / "task.py", max_iters=1)
+    compare.main([str(tmp_path / "leaky.py"), *keys, "--seeds=0,1,2", "--jobs=1"])
+    seen = (tmp_path / "seen").read_text().splitlines()
+    assert len(seen) == 3 and len(set(seen)) == 1 and seen[0].startswith("1 ")

@@ -1,9 +1,8 @@
 """compare.py --experiment: its plan, its tuning, and real runs of it."""
 
 import csv
-import itertools
+import re
 import signal
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,10 @@ from test_compare import HOLD, TASK, wait_for
 from tiny_checkpoints import refusal
 
 import compare
+from nanobst.config import Config
 from nanobst.experiments import launching, report, tuning
-from nanobst.experiments.results import Result
+from nanobst.experiments.results import Result, read_metrics
+from nanobst.experiments.runs import given_by
 
 pytest.importorskip("scipy")
 MINE = """\
@@ -54,30 +55,6 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("sizes", [(8,), (3, 2), (4, 2, 2), (5, 3, 4), (2, 2)])
-def test_trials_are_spread_over_the_choices(sizes):
-    choices = {f"key{n}": list(range(size)) for n, size in enumerate(sizes)}
-    everything = tuning.spread(choices, 1000)
-    assert sorted(tuple(keys.values()) for keys in everything) == list(itertools.product(*choices.values()))
-    for trials in range(1, 5):
-        assert (tried := tuning.spread(choices, trials)) == everything[:trials]
-        for name, values in choices.items():
-            uses = Counter(keys[name] for keys in tried)
-            assert len(uses) == min(trials, len(values)) and max(uses.values()) - min(uses.values()) <= 1
-
-
-def test_few_trials_reach_both_ends_of_a_range_in_any_order():
-    assert [keys["lr"] for keys in tuning.spread({"lr": [3, 1, 7, 5, 2, 6, 4]}, 3)] == [4, 1, 7]
-    tried = [
-        Result(Path(), "", "finished", tuned={"lr": rate, "kind": kind, "on": kind == "a"})
-        for rate, kind in zip([1, 2, 3], "abc", strict=True)
-    ]
-    assert [tuning.edges(tried, winner) for winner in tried] == [
-        ["lr=1 is the lowest tried"], [], ["lr=3 is the highest tried"],
-    ]  # fmt: skip
-    assert tuning.tuning_seed([0, 1_000_000]) == 1_000_001
-
-
 def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path):
     specs = {
         "GPT": {},
@@ -88,11 +65,41 @@ def test_an_arm_tunes_only_the_keys_that_it_has(experiment, tmp_path):
     }
     tune = dict(learning_rate=[1e-3, 2e-3, 4e-3], bst_head_width=[8, 16], mine_weight=[0.2, 1.0])
     found = arms_of(*experiment(arms=specs, tune=tune | dict(muon_momentum=[0.8, 0.9], mtp_horizon=[1, 2])))
-    assert {name: (len(arm.candidates), *list(arm.candidates[0])[1:]) for name, arm in found.items()} == {
-        "GPT": (3,), "BST": (4, "bst_head_width"), "Mine": (4, "mine_weight"),
-        "Muon": (4, "muon_momentum"), "MTP": (4, "mtp_horizon"),
+    assert {name: list(arm.choices)[1:] for name, arm in found.items()} == {
+        "GPT": [], "BST": ["bst_head_width"], "Mine": ["mine_weight"],
+        "Muon": ["muon_momentum"], "MTP": ["mtp_horizon"],
     }  # fmt: skip
-    assert {keys["learning_rate"] for keys in found["Muon"].candidates} == {0.1, 0.2}
+    assert found["Muon"].choices["learning_rate"] == [0.1, 0.2]
+
+
+def test_a_budget_brings_keys_that_an_arms_own_overrule(experiment, tmp_path):
+    specs, budgets = {"A": {}, "B": dict(n_embd=24)}, {4e6: dict(n_embd=64, n_layer=2), 1e6: dict(n_embd=32)}
+    for names, flags in (dict(budgets=budgets), []), ({}, [f"--budgets={budgets}"]):
+        command = experiment(arms=specs, **names) + flags
+        found = [
+            arm.runs({}, flops, [0], tmp_path)[0].facts
+            for arm in arms_of(*command).values()
+            for flops in budgets
+        ]
+        assert [(facts["n_embd"], facts["n_layer"]) for facts in found] == [
+            (64, 2),
+            (32, 1),
+            (24, 2),
+            (24, 1),
+        ]
+
+
+def test_one_number_sizes_a_run(tmp_path):
+    [arm] = arms_of("config/scaled.py", "--vary=model=gpt", "--budgets=1e11,1e13,1e15,1e17,3e19").values()
+    sizes = []
+    for flops in arm.keys_by_budget:
+        config = Config(**given_by(arm.runs({}, flops, [0], tmp_path)[0].arguments))
+        for flags in [f"--max_flops={flops}"], ["--max_flops", str(flops)]:
+            assert Config(**given_by(["config/scaled.py", *flags])).n_embd == config.n_embd
+        parameters = config.n_layer * config.n_embd * (4 * config.n_embd + 3 * config.mlp_width)
+        assert 10 < flops / (6 * parameters) / parameters < 40  # tokens for each
+        sizes.append((config.n_layer, config.n_embd, config.sequences_per_step, -config.muon_learning_rate))
+    assert all(list(column) == sorted(set(column)) for column in zip(*sizes, strict=True))
 
 
 def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
@@ -106,14 +113,15 @@ def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
     )
     flags = ["--keys", "beta2=0.5", "--dropout=0.2", "--n_head=1", "--tune", "min_lr=0,1e-4", "--budgets=2e6"]
     a, b = (
-        arm.runs(arm.candidates[0], 2e6, [0], tmp_path)[0].facts for arm in arms_of(*command, *flags).values()
+        arm.runs(tuning.first_keys(arm.choices), 2e6, [0], tmp_path)[0].facts
+        for arm in arms_of(*command, *flags).values()
     )
     shown = ("n_layer", "n_head", "n_embd", "dropout", "beta2", "min_lr", "max_flops", "mine_weight", "beta1")
     assert [a.get(name) for name in shown] == [1, 4, 32, 0.2, 0.5, 0, 2e6, None, None]
     assert [b.get(name) for name in shown] == [3, 1, 32, 0.2, 0.5, 0, 2e6, 3, None]
     assert a["max_iters"] > 1e6  # the config's 10 steps would not spend the budget
     varied = arms_of(str(tmp_path / "tiny.py"), "--vary", "model=gpt,bst", "--tune={'n_layer': [1, 2]}")
-    assert list(varied) == ["model=gpt", "model=bst"] and len(varied["model=bst"].candidates) == 2
+    assert list(varied) == ["model=gpt", "model=bst"] and varied["model=bst"].choices == {"n_layer": [1, 2]}
 
 
 @pytest.mark.parametrize(
@@ -131,6 +139,12 @@ def test_flags_and_arms_win_over_the_file(experiment, tmp_path):
         (dict(arms={"A": {}, "B": {"n_layers": 2}}), [], "the arm B: unknown key --n_layers"),
         (dict(arms={"A": {}, "B": {"model": "gone.py"}}), [], "the arm B: there is no file gone.py"),
         (dict(arms={"A": {"dataset": ["a", "b"]}}), [], "set it in a config file"),
+        (dict(budgets={1e6: 64}), [], "a budget's keys are a dict"),
+        (dict(budgets={1e6: dict(n_embed=64)}), [], "did you mean --n_embd"),
+        (dict(budgets=["much"]), [], "a list of numbers"),
+        (dict(tune={"beta1,beta2": [0.5, 0.6]}), [], "keys that change together"),
+        (dict(target=0.9, metric="loss"), [], "target is an accuracy"),
+        (dict(target=99), [], "up to 1"),
         (dict(budgets=[1e6]), ["--max_flops=1e7"], "in `budgets` alone"),
         ({}, ["--vary", "n_layer=1,2"], "drop --vary"),
         ({}, ["--tune", "learning_rate"], "is not a key with a value"),
@@ -142,7 +156,7 @@ def test_a_bad_experiment_is_refused_before_any_run(experiment, tmp_path, names,
 
 
 def test_an_arm_whose_every_trial_diverges_is_not_judged(experiment, tmp_path, runs_in_process):
-    command = experiment(arms={"A": {}}, tune={"learning_rate": [1e30, 1e31]})
+    command = experiment(arms={"A": {}}, tune={"learning_rate": [1e30, 1e31]}, trials=2)
     assert "every trial of A diverged" in refusal(compare.main, command)
     assert len(runs_in_process.arguments) == 2 and not (tmp_path / "out/summary.csv").exists()
 
@@ -162,7 +176,7 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
         config = {"max_flops": budget, "seed": run.seed}
         return Result(run.folder, run.label, "finished", curves, config, varied=run.varied, tuned=run.tuned)
 
-    def train(runs, *_):
+    def train(runs, *_, **__):
         launched.append([(run.label, run.facts["learning_rate"], run.seed) for run in runs])
         return list(map(made_up, runs))
 
@@ -170,8 +184,10 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     monkeypatch.setattr(compare, "can_draw", lambda: False)
     command = experiment(arms={"A": {}, "B": {}}, tune={"learning_rate": [1, 2, 3]}, budgets=[4e6, 1e6])
     compare.main(command)
-    trials, reported = launched
-    assert len(trials) == 12 and {seed for *_, seed in trials} == {1_000_000}
+    *rounds, reported = launched
+    assert sum(map(len, rounds)) == 32 and {seed for own in rounds for *_, seed in own} == {
+        10**6 + n for n in range(4)
+    }
     assert reported == [
         (f"{arm}, max_flops={budget:g}", rate, seed)
         for budget, rate in ((1e6, 2), (4e6, 1))
@@ -181,13 +197,36 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     means = [float(row["mean"]) for row in rows_of(tmp_path / "out/summary.csv")]
     assert means == pytest.approx([0.225, 0.225, 0.125, 0.125])
     out, err = capsys.readouterr()
-    assert "makes 12 runs to tune, and 24 to report" in err and "has 3 choices" in err
+    assert "makes 32 runs to tune, and 24 to report" in err and "no verdict" not in err
     assert err.count("learning_rate=1 is the lowest tried") == 2
-    assert "yes; learning_rate=1 is the lowest" in (tmp_path / "out/results.md").read_text(encoding="utf-8")
-    assert out.endswith("- B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (+0.0 to +0.0).\n")
+    assert "| 90.0, 90.0, 90.0, 90.0 " in (tmp_path / "out/results.md").read_text(encoding="utf-8")
+    assert out.endswith("- B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (-3.0 to +3.0).\n")
 
-    compare.main([*command, "--tune_once"])
-    assert len(launched[2]) == 6 and {rate for _, rate, _ in launched[3]} == {2}
+    launched.clear()
+    compare.main([*command, "--tune_once", "--seeds=0,1,2"])
+    assert sum(map(len, launched[:-1])) == 16 and {rate for _, rate, _ in launched[-1]} == {2}
+    assert capsys.readouterr().err.startswith("there will be no verdict: with 2 arms that needs 4 seeds")
+
+    compare.main([*command, "--tune_metric=loss"])
+    assert {rate for _, rate, _ in launched[-1]} == {1}
+    assert {row["metric"] for row in rows_of(tmp_path / "out/summary.csv")} == {"test_accuracy"}
+
+
+def test_a_target_is_judged_by_real_validations_and_a_refused_value_only_loses(
+    experiment, tmp_path, runs_in_process
+):
+    arms = {"A": dict(tune={"n_head": [1, 2, 4]}), "Frozen": dict(learning_rate=1e-9)}
+    command = experiment(arms=arms, keys=dict(eval_interval=0, n_embd=8), seeds=[0], trials=4, target=0.3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "_beyond", lambda *_: 3)  # which does not divide the width
+        compare.main([*command, "--max_iters=60", "--lr_decay_iters=60"])
+    assert re.search(r"n_head=3 +\| failed", (tmp_path / "out/results.md").read_text())
+    solved, frozen = rows_of(tmp_path / "out/summary.csv")
+    curves = read_metrics(Path(rows_of(tmp_path / "out/results.csv")[0]["folder"]) / "metrics.csv")
+    assert list(curves["val_accuracy"]) == [0, 25, 50, 60] and curves["val_accuracy"][25] >= 0.3
+    assert (float(solved["flops_to_solve"]), frozen["flops_to_solve"]) == (curves["flops"][25], "inf")
+    report.main([str(tmp_path / "out"), f"--out={tmp_path}/x.png", f"--summary={tmp_path}/x.csv"])
+    assert (tmp_path / "x.csv").read_bytes() == (tmp_path / "out/summary.csv").read_bytes()
 
 
 def test_a_config_that_is_edited_during_the_tuning_stops_the_experiment(
@@ -211,6 +250,7 @@ def test_an_experiment_that_is_stopped_ends_as_an_unbroken_one(experiment, tmp_p
         keys=dict(test_dataset=str(tmp_path / "task.py")),
         arms={"G_1 & 5%": dict(tune={"learning_rate": [1e-2, 1e30]}), "Blows up": dict(learning_rate=1e30)},
         seeds=[3],
+        trials=2,
         budgets=[2e6],
         metric="loss",
     )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from runs import ROOT
+from test_tuning import tuned_by
 
 import train
 from nanobst import run_record
@@ -51,21 +52,26 @@ def test_a_small_change_of_the_optimizer_is_noticed(tmp_path):
     assert now != pytest.approx(stored, rel=ROUNDING)
 
 
+def rank(keys, trials, metric):
+    return tuning.rank([trial for trial in trials if trial.tuned == keys], metric)
+
+
 @pytest.mark.parametrize("task", BOARDS)
 def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
     stored, experiment = BOARDS[task], suite.experiment_of(task)
     if task == "text":  # its data is a download
-        monkeypatch.setattr(suite, "add_data", lambda _: None)
+        monkeypatch.setattr(suite, "add_data", lambda *_: None)
         stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})
     assert not run_record.differences(stored.shared, suite.shared_facts(task)), OUTDATED
     assert stored.budgets == sorted(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
     for arm in arms.read_arms(experiment, []):
         runs = [run for run in stored.runs if run.arm == arm.name]
         own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
-        assert [run.tuned for run in runs if run.is_trial] == arm.candidates, OUTDATED
+        trials = [run.result({}) for run in runs if run.is_trial]
+        tried, best = tuned_by(arm.choices, experiment.trials, lambda keys: rank(keys, trials, stored.metric))  # noqa: B023
+        assert [trial.tuned for trial in trials] == tried, OUTDATED
         assert all(run.keys == own for run in runs), OUTDATED
-        best = tuning.best_trial([run.result({}) for run in runs if run.is_trial], stored.metric)
-        assert all(run.tuned == best.tuned for run in runs if not run.is_trial), OUTDATED
+        assert all(run.tuned == best for run in runs if not run.is_trial), OUTDATED
         assert tuple(run.seed for run in stored.reported(stored.budgets[0], arm.name)) == USUAL_SEEDS
         for budget in stored.budgets[1:]:
             assert tuple(run.seed for run in stored.reported(budget, arm.name)) == suite.LONGER_SEEDS

@@ -141,7 +141,7 @@ def test_the_table_counts_the_seeds_that_solved_the_task(seeds, capsys, undrawn)
     text = capsys.readouterr().out
     header, _, a, b = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[:4])
     assert dict(zip(header, a, strict=True)) == {
-        "Arm": "A", "Seeds": "3", "Validation accuracy": "76.7% (0.0 to 100.0)", "Difference, points": "",
+        "Arm": "A", "Seeds": "3", "Validation accuracy": "76.7%", "Difference, points": "",
         "Verdict": "baseline", "Solved": "2 of 3 (9% to 99%)", "Parameters": "1,234", "Steps": "17",
         "FLOPs": "1.67e+09",
     }  # fmt: skip
@@ -184,10 +184,10 @@ def test_any_folders_get_intervals_verdicts_and_latex(seeds, capsys, monkeypatch
     command = [str(seeds), "--labels=A_1,A_1,A_1,B", f"--out={seeds}/x.svg"]
     report.main([*command, "--baseline=B", f"--table={seeds}/t.tex", f"--summary={seeds}/s.csv"])
     assert (
-        "- A_1: no verdict against B, since an interval needs two seeds or more: +56.7 points."
+        "- A_1: no verdict against B, since a verdict needs 4 seeds of each arm: 2 of 3 seeds solved, against 0"
         in capsys.readouterr().out
     )
-    assert r"{A\_1} & {3} & {76.7\% (0.0 to 100.0)}" in (seeds / "t.tex").read_text()
+    assert r"{A\_1} & {3} & {76.7\%}" in (seeds / "t.tex").read_text()
     assert (
         (seeds / "s.csv")
         .read_text()
@@ -198,7 +198,7 @@ def test_any_folders_get_intervals_verdicts_and_latex(seeds, capsys, monkeypatch
     monkeypatch.setitem(sys.modules, "scipy", None)
     report.main(command)
     out = capsys.readouterr().out
-    assert "| 76.7% " in out and "(0.0 to" not in out and ".[stats]" in out
+    assert "| 76.7% " in out and "(9% to" not in out and ".[stats]" in out
 
 
 def test_many_long_labels_have_colours_of_their_own_and_a_whole_legend():

@@ -61,31 +61,34 @@ def test_a_renamed_gpt_ties_with_the_stored_one_and_no_rival_is_trained(run, run
     shutil.copy(ROOT / "model_gpt.py", "mine.py")
     runs_in_process.arguments.clear()
     printed, rows = run("--model=mine.py"), verdicts()
-    assert len(runs_in_process.arguments) == 4
+    assert len(runs_in_process.arguments) == 7
     assert all(
         "--model=mine.py" in own and "--max_flops=12000000.0" in own for own in runs_in_process.arguments
     )
     assert rows["GPT"]["verdict"] == "undecided" and abs(float(rows["GPT"]["difference"])) < 1e-4
     stored = board.read("maze")
     slow = [own.scores["test_loss"] for own in stored.reported(1.2e7, "Slow GPT")]
-    assert float(rows["Slow GPT"]["difference"]) == pytest.approx(float(rows["GPT"]["mean"]) - sum(slow) / 2)
+    assert float(rows["Slow GPT"]["difference"]) == pytest.approx(float(rows["GPT"]["mean"]) - sum(slow) / 5)
     assert rows["Slow GPT"]["verdict"] == "better"
     assert printed.endswith(": better than Slow GPT; no detectable difference from GPT.\n")
-    assert printed.endswith(run("--model=mine.py")) and len(runs_in_process.arguments) == 4
+    assert printed.endswith(run("--model=mine.py")) and len(runs_in_process.arguments) == 7
 
     # A second newcomer is sent to a folder of its own.
     shutil.copy("mine.py", "second.py")
     before = {path: path.read_bytes() for path in (tmp_path / "out-suite").glob("*.*")}
     assert refusal(run, "--model=second.py", "--overwrite").endswith("--out_dir=out-suite-second")
-    assert before == {path: path.read_bytes() for path in before} and len(runs_in_process.arguments) == 4
+    assert before == {path: path.read_bytes() for path in before} and len(runs_in_process.arguments) == 7
 
 
 def test_a_file_says_what_to_tune(run, monkeypatch):
-    def refuse(runs, *_):
+    def refuse(runs, *_, **__):
         raise UserError([(own.facts["order_weight"], own.facts["order_window"]) for own in runs])
 
     monkeypatch.setattr(launching, "train", refuse)
-    assert "[(0.3, 2), (1.0, 2)]" in refusal(run, "--model=examples/token_order.py", "--order_window=2")
+    Path("mine.py").write_text(
+        Path(ROOT / "examples/token_order.py").read_text() + "TUNE['learning_rate'] = [0.1]"
+    )
+    assert "[(0.3, 2), (1.0, 2)]" in refusal(run, "--model=mine.py", "--order_window=2")
 
 
 def test_a_newcomer_that_reads_ahead_gets_no_verdict(run):
@@ -110,11 +113,11 @@ def test_stored_validation_scores_compare_on_the_same_rows_and_all_lines_agree(r
 
 
 def test_a_stored_row_is_reproduced_and_a_changed_one_is_not(run, tiny_suite):
-    assert run("--rerun=GPT", "--longer").endswith("Every seed has its stored score.\n")
+    assert run("--rerun=GPT", "--longer", "--device=cpu").endswith("Every seed has its stored score.\n")
     stored = board.read("maze")
     stored.reported(1.2e7, "GPT")[0].scores["test_loss"] += 0.5
     board.write(stored)
-    assert "the stored runs: -0.2500" in run("--rerun=GPT")
+    assert "the stored runs: -0.1000" in run("--rerun=GPT")
 
 
 def test_the_larger_budget_is_remade_alone_with_the_stored_keys(run, runs_in_process, tiny_suite):
@@ -136,7 +139,7 @@ def test_the_page_has_the_stored_scores_and_the_tuned_keys(run, tmp_path):
     pytest.importorskip("matplotlib")
     board_page.main([f"--out_dir={tmp_path}"])
     stored, page = board.read("maze"), (tmp_path / "results.md").read_text()
-    assert [len(stored.reported(budget)) for budget in stored.budgets] == [4, 2]
+    assert [len(stored.reported(budget)) for budget in stored.budgets] == [10, 2]
     assert all(f"{own.scores['test_loss']:.4f}" in page for own in stored.runs if not own.is_trial)
     assert "learning_rate=0.01" in page and "--tasks=maze --rerun='Slow GPT' --longer`" in page
     assert not any(name.startswith("test_") for own in stored.runs if own.is_trial for name in own.scores)

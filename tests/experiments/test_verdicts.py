@@ -1,21 +1,21 @@
 """Intervals and verdicts, on simulated scores."""
 
 import csv
+import functools
 import io
+import itertools
 import math
-import statistics
 from pathlib import Path
 
 import numpy as np
 import pytest
 from tiny_checkpoints import refusal
 
-from nanobst.experiments import pictures, tables
-from nanobst.experiments.results import Result, choose_metric
-from nanobst.experiments.summary import difference_interval, mean_interval, summarise
+from nanobst.experiments import board, inference, pictures, tables
+from nanobst.experiments.results import ACCURACY, LOSS, Metric, Result, choose_metric
+from nanobst.experiments.summary import summarise
 
 pytest.importorskip("scipy")
-T_5 = {1: 2.570582, 2: 3.163381}  # from a table of Student's t with 5 degrees of freedom, by comparisons
 
 
 def run(arm, seed, status="finished", budget=1e9, config=None, **scores):
@@ -39,35 +39,77 @@ def verdicts(results):
     return [row.verdict for row in summary_of(results).rows[1:]]
 
 
-def normal(random, arms):
-    return random.normal(0.5, 0.05, (arms, 6))
+def solved_or_chance(share):
+    def draw(random, shape):
+        solved, chance = random.binomial(1000, 0.998, shape), random.binomial(1000, 0.5, shape)
+        return np.where(random.random(shape) < share, solved, chance) / 1000
+
+    return draw
 
 
-def solved_or_chance(random, arms):
-    is_solved = random.random((arms, 6)) < random.choice([0.2, 0.5, 0.8])
-    return np.where(is_solved, 1.0, random.binomial(1000, 0.2, (arms, 6)) / 1000)
+KINDS = {  # how an arm's scores are drawn, their true mean, and the true share that solve the task
+    "normal": (lambda random, shape: random.normal(0.5, 0.05, shape), 0.5, 0),
+    "tied": (lambda random, shape: random.binomial(4, 0.3, shape) / 10, 0.12, 0),
+    "nearly all tied": (lambda random, shape: 0.5 + (random.random(shape) < 0.2) / 100, 0.502, 0),
+    **{f"{x:.0%} solved": (solved_or_chance(x), 0.5 + 0.498 * x, x) for x in (0.5, 0.8, 0.9)},
+}
 
 
-@pytest.mark.parametrize("draw", [normal, solved_or_chance])
-@pytest.mark.parametrize("arms", [2, 7])
-@pytest.mark.mostly_slow
-def test_equal_arms_seldom_get_a_verdict(draw, arms):
-    random, wrong = np.random.default_rng(arms), []
-    for _ in range(500):
-        base, *others = (dict(enumerate(own)) for own in draw(random, arms).tolist())
-        intervals = [difference_interval(own, base, arms - 1) for own in others]
-        wrong.append(any(low > 0 or high < 0 for _, low, high in intervals))
-    assert np.mean(wrong) <= 0.07
+def simulate(kind, arms, seeds, experiments):
+    """Of equal arms: the share of experiments with any verdict, and how often each printed interval covers."""
+    (draw, mean, share), random = KINDS[kind], np.random.default_rng([arms, seeds])
+    judged, covers = [], {"mean": [], "difference": [], "solved_share": []}
+    for _ in range(experiments):
+        rows = summary_of(
+            runs_of(**dict(zip("ABCDEFG", draw(random, (arms, seeds)).tolist(), strict=False)))
+        ).rows
+        judged.append(any(row.verdict != "undecided" for row in rows[1:]))
+        for (name, found), truth in zip(covers.items(), (mean, 0, share), strict=True):
+            printed = [each for row in rows if not math.isnan((each := getattr(row, name)).low)]
+            found += [each.low <= truth <= each.high for each in printed]
+    return np.mean(judged), {name: (np.mean(found), len(found)) for name, found in covers.items() if found}
 
 
-def test_intervals_cover_and_tell_distant_arms_apart():
+@pytest.mark.parametrize("kind, arms, seeds", [*itertools.product(KINDS, [2, 7], [6]), ("normal", 4, 8)])
+@pytest.mark.mostly_slow(8)
+def test_equal_arms_seldom_get_a_verdict_and_intervals_cover(kind, arms, seeds, monkeypatch):
+    monkeypatch.setattr(inference, "share_interval", functools.cache(inference.share_interval))
+    judged, covers = simulate(kind, arms, seeds, 400)
+    assert judged <= 0.07 and all(share >= 0.9 for share, _ in covers.values())
+    assert ("mean" in covers) == ("solved" not in kind)
+
+
+def test_distant_arms_are_told_apart():
     random, covered, told_apart = np.random.default_rng(0), [], []
-    for _ in range(400):
-        first, second = normal(random, 2) + [[0.0], [0.15]]  # three standard deviations
-        a, b = summary_of(runs_of(A=first.tolist(), B=second.tolist())).rows
-        covered.append([a.mean.low < 0.5 < a.mean.high, b.difference.low < 0.15 < b.difference.high])
-        told_apart.append(b.verdict == "better")
-    assert min(np.mean(covered, axis=0)) >= 0.93 and np.mean(told_apart) >= 0.9
+    for _ in range(200):
+        first, second = random.normal(0.5, 0.05, (2, 6)) + [[0.0], [0.15]]  # three standard deviations
+        row = summary_of(runs_of(A=first.tolist(), B=second.tolist())).rows[1]
+        covered.append(row.difference.low < 0.15 < row.difference.high)
+        told_apart.append(row.verdict == "better")
+        assert told_apart[-1] == (row.difference.low > 0)
+    assert np.mean(covered) >= 0.93 and np.mean(told_apart) >= 0.9
+
+
+@pytest.mark.parametrize("seeds, others", [(4, 4), (6, 6), (5, 8), (12, 12)])
+def test_the_verdict_is_that_of_mann_and_whitney(seeds, others):
+    from scipy import stats
+
+    random, found = np.random.default_rng(seeds), set()
+    for rivals, levels in itertools.product([1, 5], [4, 10**6, 10**6, 10**6]):
+        a, b = np.round(levels * (random.random(seeds) + 0.5)), np.round(levels * random.random(others))
+        method = "exact" if levels > 4 else stats.PermutationMethod(20_000, random_state=1)
+        differs = stats.mannwhitneyu(a, b, method=method).pvalue <= 0.05 / rivals
+        assert inference.direction(a, b, rivals) == differs == -inference.direction(b, a, rivals)
+        found.add(differs)
+    assert True in found
+
+
+def test_the_stored_sudoku_scores_make_mtp_better():
+    stored = board.read("sudoku")
+    rows = summarise(
+        [each.result(stored.shared) for each in stored.reported(stored.budgets[0])], stored.metric
+    ).rows
+    assert {row.arm: row.verdict for row in rows}["MTP"] == "better"
 
 
 @pytest.mark.parametrize("chance", [[0.2] * 6, [0.19, 0.2, 0.22, 0.18, 0.2, 0.21]])
@@ -80,17 +122,56 @@ def test_six_solved_seeds_against_none_is_better(chance):
     assert summary_of(results, baseline="BST").rows[0].verdict == "worse"
 
 
-def test_a_difference_is_paired_by_seed_and_corrected():
-    base, gains = [0.1, 0.3, 0.5, 0.7, 0.8, 0.2], [0.01, 0.02, 0.03, 0.01, 0.02, 0.03]
-    other = [x + gain for x, gain in zip(base, gains, strict=True)]
-    for rivals, t in T_5.items():
+def test_a_verdict_is_unpaired_and_corrected_for_the_number_of_arms():
+    base, other = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6], [0.35, 0.65, 0.7, 0.75, 0.8, 0.85]  # 3 of 36 pairs are lost
+    for rivals, verdict, ends in (1, "better", (0.1, 0.6)), (5, "undecided", (-0.05, 0.65)):
         results = runs_of(A=base, **{f"B{n}": other for n in range(rivals)})
-        half = t * statistics.stdev(gains) / math.sqrt(6)
         row = summary_of(results[:6] + results[:5:-1]).rows[1]  # in any order
-        assert row.difference == pytest.approx((0.02, 0.02 - half, 0.02 + half)) and row.verdict == "better"
-    unpaired = difference_interval(dict(enumerate(other, 10)), dict(enumerate(base)), 1)
-    assert unpaired.low < -0.3 and unpaired.high > 0.3
-    assert mean_interval([0.5]).value == 0.5 and math.isnan(mean_interval([0.5]).low)
+        assert row.verdict == verdict and row.difference == pytest.approx((1 / 3, *ends))
+    assert [inference.seeds_needed(rivals) for rivals in (1, 2, 6, 7, 30)] == [4, 5, 5, 6, 7]
+    few = summary_of(runs_of(A=[0.1, 0.2, 0.3], B=[0.6, 0.7, 0.8]))
+    assert tables.sentences(few)[1].endswith("since a verdict needs 4 seeds of each arm: +50.0 points.")
+
+
+def test_winning_most_seeds_does_not_make_up_for_a_collapse():
+    base = [0.8 + seed / 1000 for seed in range(8)]
+    assert verdicts(runs_of(A=base, B=[0.0] + [x + 0.01 for x in base[1:]])) == ["undecided"]
+
+
+def test_with_a_target_seeds_rank_by_their_flops_to_solve():
+    def arm(name, *steps):
+        curves = [[float(step >= solved) for step in range(11)] for solved in steps]
+        flops = [1e8 * step for step in range(11)]
+        return [run(name, seed, val_accuracy=own, flops=flops) for seed, own in enumerate(curves)]
+
+    results = arm("slow", 6, 7, 8, 9, 10, 99) + arm("quick", 1, 2, 3, 4, 5, 5) + arm("never", *[99] * 6)
+    summary = summarise(results, choose_metric(results, target=0.99))
+    records = tables.summary_records(summary)
+    assert [(each["verdict"], each["solved"], each["flops_to_solve"], each["low"]) for each in records] == [
+        ("", 5, 8.5e8, None), ("better", 6, 3.5e8, None), ("worse", 0, math.inf, None),
+    ]  # fmt: skip
+    assert tables.sentences(summary)[2] == (
+        "never: worse than slow: 0 of 6 seeds solved, against 5 of 6 seeds solved (median 8.5e+08 FLOPs)."
+    )
+    assert "drop one of the two" in refusal(lambda runs: choose_metric(runs, "loss", target=0.9), results)
+    pytest.importorskip("matplotlib")
+    assert [text.get_text() for text in pictures.draw_scores(summary).axes[0].texts] == ["1", "6"]
+
+
+@pytest.mark.parametrize("efficiency, multiples", [(0.5, [math.nan, 0.5, 0.5]), (3, [3, 3, math.nan])])
+def test_the_compute_multiple_is_interpolated_and_never_extrapolated(efficiency, multiples):
+    def arm(name, share, budgets=(1e9, 4e9, 16e9)):
+        return [run(name, 0, budget=flops, val_loss=1 + 500 * (share * flops) ** -0.3) for flops in budgets]
+
+    summary = summary_of(arm("GPT", 1) + arm("B", efficiency))
+    found = [record["compute_multiple"] for record in tables.summary_records(summary)]
+    assert [x or math.nan for x in found[1::2]] == pytest.approx(multiples, rel=0.03, nan_ok=True) and found[
+        ::2
+    ] == [None] * 3
+    two = summary_of(arm("GPT", 1, (1e9, 16e9)) + arm("B", efficiency))
+    assert not any(record["compute_multiple"] for record in tables.summary_records(two))
+    pytest.importorskip("matplotlib")
+    assert pictures.draw_scores(summary).axes[1].lines[-1].get_ydata()[1] == found[3]
 
 
 def test_a_diverged_seed_counts_against_its_arm():
@@ -161,7 +242,7 @@ def test_an_accuracy_counts_only_if_the_answers_were_written_to_the_end():
 
 
 def test_any_other_column_may_be_the_metric_and_is_marked():
-    results = runs_of("val_reward", A=[0.1, 0.11, 0.12], B=[0.9, 0.92, 0.91])
+    results = runs_of("val_reward", A=[0.1, 0.11, 0.12, 0.13], B=[0.9, 0.92, 0.91, 0.93])
     summary = summarise(results, choose_metric(results, "reward", True))
     assert tables.sentences(summary)[1].startswith("B: better than A: +0.8000 in self-reported reward")
     assert "{Validation self-reported reward}" in tables.as_latex(summary)
@@ -173,10 +254,10 @@ def test_the_metric_is_one_that_compares_all_arms():
     def arm(name, bytes_a_token, **scores):
         return [run(name, 0, val_loss=0.7 * bytes_a_token, val_bits_per_byte=1.0, **scores)]
 
-    assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1, val_accuracy=1)) == ("accuracy", True)
-    assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1)) == ("loss", False)
-    assert choose_metric(arm("A", 1) + arm("B", 3)) == ("bits_per_byte", False)
-    assert choose_metric(arm("A", 1, val_reward=1), "test_reward", True) == ("reward", True)
+    assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1, val_accuracy=1)) == ACCURACY
+    assert choose_metric(arm("A", 1, val_accuracy=1) + arm("B", 1)) == LOSS
+    assert choose_metric(arm("A", 1) + arm("B", 3)) == Metric("bits_per_byte", False)
+    assert choose_metric(arm("A", 1, val_reward=1), "test_reward", True) == Metric("reward", True)
     pairs_only = arm("B", 1, val_loss_next_token=3.0)
     pairs_only[0].info["meaningless_metrics"] = ["val_loss_next_token"]
     assert "B0 has no loss" in refusal(choose_metric, arm("A", 1) + pairs_only, "loss")
@@ -204,8 +285,8 @@ def test_each_budget_is_judged_on_the_test_split():
         ("GPT", 4e9, "", "test_accuracy"), ("'=B", 4e9, "worse", "test_accuracy"),
     ]  # fmt: skip
     assert tables.sentences(summary)[1::2] == [
-        "=B at 1e+09 FLOPs: no detectable difference from GPT: +0.4 points (-1.6 to +2.4).",
-        "=B at 4e+09 FLOPs: worse than GPT: -17.5 points (-19.5 to -15.5).",
+        "=B at 1e+09 FLOPs: no detectable difference from GPT: +0.4 points (-2.1 to +2.9).",
+        "=B at 4e+09 FLOPs: worse than GPT: -17.5 points (-20.0 to -15.0).",
     ]
     pytest.importorskip("matplotlib")
     mean = next(line for line in pictures.draw_scores(summary).axes[0].lines if line.get_color() == "C1")

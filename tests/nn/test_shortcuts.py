@@ -1,8 +1,10 @@
-"""The CPU's RMSNorm and attention, each against the plain way."""
+"""The CPU's RMSNorm, attention and last block, each against the plain way."""
 
 import pytest
 import torch
 import torch.nn.functional as F
+from own_models import model_file
+from small_models import loss_and_gradients, make, our_loss, random_batch
 
 from nanobst.nn.attention import attend
 from nanobst.nn.layers import rms_norm
@@ -30,3 +32,32 @@ def test_attention_by_matrix_products_is_torchs(length):
     ours, plain = attend(q, k, v, None, 0.0), F.scaled_dot_product_attention(q, k, v, is_causal=True)
     assert type(ours.grad_fn) is not type(plain.grad_fn)
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, (q, k, v), direction)] for y in (ours, plain)))
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, dict(arch="gpt2"), dict(arch="speedrun", n_kv_head=1, token_shift=True)]
+)
+def test_a_last_block_that_skips_the_prompts_changes_no_gradient(keys):
+    model, batch, widths = make(**keys), random_batch(0), []
+    batch.scored[:, :5] = False
+    model.encoder.blocks[-1].mlp.register_forward_hook(lambda _, x, __: widths.append(x[0].size(1)))
+    fast = loss_and_gradients(model, our_loss(model, batch))
+    model.checked["skips prompts"] = False
+    torch.testing.assert_close(fast, loss_and_gradients(model, our_loss(model, batch)))
+    assert widths[0] <= widths[1] - 5
+
+
+def test_a_model_that_may_read_its_prompts_states_skips_none(tmp_path):
+    mixing = """
+class Mine(GPT):
+    skips_prompts = True
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate = torch.nn.Parameter(torch.zeros(1))
+    def encode(self, *given, **more):
+        states = super().encode(*given, **more)
+        return states + self.gate * states.cumsum(1)
+"""
+    for source in mixing, "class Mine(GPT): pass":
+        assert not make(model=str(model_file(tmp_path, source))).checked.get("skips prompts")
+    assert not make(arch="examples/arch_looped.py").checked["skips prompts"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from fake_ranks import LAYOUTS, MODELS, fake_world, prepared_step
-from runs import column, fit
+from runs import At, column, fit
 from small_models import LEAN, SMALL, loss_and_gradients, make, our_loss, random_batch
 
 import train
@@ -54,6 +54,23 @@ def test_blocks_share_their_graphs_and_later_steps_add_none(calls, ranks, model,
         graphs = len(calls)
         step()
     assert 2 <= graphs == len(calls) <= most
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.mostly_slow
+def test_on_a_cpu_rows_of_every_width_share_their_graphs(calls, tmp_path, model):
+    (task := tmp_path / "task.py").write_text(
+        "HELD_OUT_ROWS = 9\ndef example(rng): return f'{rng.randrange(10**5, 10**6)}=', 'ab' * rng.randint(3, 14)"
+    )
+    widths, graphs = set(), []
+    note = At(range(30), lambda batch, **_: (widths.add(batch.scored.size(1)), graphs.append(len(calls))))
+    keys = dict(model=model, block_size=40, batch_size=3, gradient_accumulation_steps=1, max_iters=24)
+    fit(tmp_path / "fast", task, **keys, compile=True, callbacks=[note])
+    fit(tmp_path / "plain", task, **keys)
+    assert len(widths) > 6 and graphs[-1] <= graphs[0] + 3
+    assert column(tmp_path / "fast", "train_loss") == pytest.approx(
+        column(tmp_path / "plain", "train_loss"), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("keys", [{}, LEAN | {"token_shift": True}])

@@ -25,7 +25,7 @@ from nanobst.config import Config
 from nanobst.data.feed import passes_and_rows
 from nanobst.errors import UserError
 from nanobst.memory.costs import Costs
-from nanobst.memory.layouts import Layout, is_small
+from nanobst.memory.layouts import Layout, ample_bytes
 from nanobst.nn import fused_pairs as pair_loss
 from nanobst.nn.pairs import choose_pairs
 from nanobst.overrides import read_overrides
@@ -141,7 +141,7 @@ def test_the_estimate_is_near_the_measured_peak(ranks, keys):
     with fake_world(ranks) as world:
         measured = allocator_peak(lambda: prepared_step(config, world)[1]())
     assert costs.peak_bytes(layout, passes, rows) == pytest.approx(measured, rel=0.15)
-    assert not is_small(config, rows, memory=measured)
+    assert ample_bytes(config, rows) > measured
 
 
 @pytest.mark.slow

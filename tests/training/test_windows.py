@@ -1,20 +1,22 @@
 """Windows, emulated: no open or mapped file can be deleted or renamed, and os.kill runs no handler."""
 
 import builtins
+import json
 import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from runs import At, assert_same_run, column, fit, names
+from runs import ROOT, At, assert_same_run, column, fit, names
 
 import nanobst
 from nanobst.checkpoint.metrics_file import last_row
 from nanobst.errors import UserError
-from nanobst.experiments import lifeline
+from nanobst.experiments import worker
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -109,7 +111,17 @@ def test_a_run_whose_launcher_is_gone_gets_to_save(tmp_path):
         "print('ready', flush=True)\n"
         "for _ in range(3000): time.sleep(0.01)\n"
     )
-    command = [sys.executable, "-P", lifeline.__file__, tmp_path / "run.py"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "ready\n"
-        assert process.communicate()[0] == "saved\n"
+    log = tmp_path / "log"
+    job = dict(
+        script=f"{tmp_path}/run.py", folder=f"{tmp_path}", log=f"{log}", arguments=[], environment={}, ranks=1
+    )
+    with subprocess.Popen(
+        [sys.executable, "-P", worker.__file__],
+        stdin=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+    ) as process:
+        print(json.dumps(job | {"forks": False}), file=process.stdin, flush=True)
+        while process.poll() is None and not (log.exists() and "ready" in log.read_text()):
+            time.sleep(0.05)
+    assert log.read_text().endswith("ready\nsaved\n")
