@@ -100,6 +100,7 @@ class SpeedrunBlock(Block):
 
 class Speedrun(Encoder):
     reads_tokens = True  # as the objective left them, so a hidden token is hidden from the tables too
+    skips_prompts = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -126,7 +126,10 @@ class Encoder(nn.Module):
 
     reads_tokens = False  # True in a subclass whose forward also takes `tokens`, the (B, T) ids
     block_inputs: list[tuple[Tensor, Layout]] | None = None  # set it to a list to collect them
-    first_read = 0  # set it if no earlier state will be read; the last block then leaves those out
+    skips_prompts = (
+        True  # its last block can leave out the positions before `first_read`, which nothing reads
+    )
+    first_read = 0
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanobst.batch import Batch, Inputs, PlannedPairs, unpadded_lengths
+from nanobst.batch import Batch, PlannedPairs, unpadded_lengths
 from nanobst.errors import UserError, say
 from nanobst.nn.layers import compute_dtype
 
@@ -93,15 +93,16 @@ def choose_losses(model: Any) -> None:
 
 
 def choose_to_skip_prompts(model: Any) -> None:
-    """Let the last block leave out the positions before the answers, if the class declares that and no state moves."""
-    config, weights = model.config, {p: p.data for p in model.parameters()}
-    if not vars(type(model)).get("skips_prompts") or config.dropout or config.block_size < ROWS:
+    """Let the last block leave out the prompts, if the model and its stack declare that and no state moves."""
+    if not vars(type(model)).get("skips_prompts") or model.config.dropout:
         return
-    tokens, is_answer = (
-        torch.arange(ROWS + 1)[None] % config.vocab_size,
-        torch.arange(ROWS)[None] >= ROWS // 2,
+    if not vars(type(model.encoders()[0])).get("skips_prompts"):
+        return
+    inputs, weights = (
+        model.plan(made_up_row(model), np.zeros(1, np.uint64)),
+        {p: p.data for p in model.parameters()},
     )
-    inputs, model.checked["skips prompts"] = Inputs(tokens, is_answer, None, 0, (False,)), True
+    is_answer, model.checked["skips prompts"] = inputs.scored, True
     with no_side_effects(model), torch.no_grad():
         try:
             for p in weights:  # a layer that starts at zero would hide an edit for now

@@ -146,7 +146,7 @@ def _budget_flag(words: Sequence[Any]) -> list[Any]:
             if word.name == "max_flops":
                 return [word]
         elif found := re.fullmatch("--max[-_]flops(=.*)?", word):
-            return list(words[place : place + (1 if found[1] else 2)])
+            return [word] if found[1] else list(words[place : place + 2]) * (place + 1 < len(words))
     return []
 
 

@@ -53,7 +53,7 @@ def share_interval(count: int, total: int) -> Interval:
 
 def can_differ(seeds: int, other_seeds: int, rivals: int) -> bool:
     """Whether it would be enough if every seed of one arm beat every seed of the other."""
-    return math.comb(seeds + other_seeds, seeds) >= 2 * rivals / ALPHA
+    return min(seeds, other_seeds) > 1 and math.comb(seeds + other_seeds, seeds) >= 2 * rivals / ALPHA
 
 
 def seeds_needed(rivals: int) -> int:
@@ -97,7 +97,7 @@ def _rank_sums(ranks: tuple[float, ...], count: int) -> np.ndarray:
 def flops_to_reach(score: float, curve: Sequence[tuple[float, float]]) -> float:
     """On a curve of (FLOPs, score), where higher is better. NaN outside it, since nothing is extrapolated."""
     records: list[tuple[float, float]] = []  # a budget that did no better than a smaller one is never needed
-    for flops, reached in sorted(curve):
+    for flops, reached in sorted(curve, key=lambda point: (point[0], -point[1])):
         if not records or reached > records[-1][1]:
             records.append((math.log(flops), reached))
     if len(records) < 2 or not records[0][1] <= score <= records[-1][1]:

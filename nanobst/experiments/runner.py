@@ -105,7 +105,11 @@ class Search:
         if all(trial.has_diverged for trial in self.trials_of(self.winner)):
             raise UserError(f"every trial of {name} diverged; give it lower rates to choose from")
         say(f"{name} keeps {spelled(self.winner)}")
-        if edges := tuning.edges([trial.tuned for trial in self.trials], self.winner):
+        tried = [trial.tuned for trial in self.trials]
+        for key, values in self.arm.choices.items():
+            if untried := [x for x in values if all(keys | tuning.as_keys(key, x) != keys for keys in tried)]:
+                say(f"{name} had no trial left for {key}={str(untried)[1:-1]:.80}")
+        if edges := tuning.edges(tried, self.winner):
             warn(f"{name} may do better outside its range: {'; '.join(edges)}")
 
 

@@ -90,7 +90,16 @@ class Run:
             result = read_result(self.folder / "metrics.csv")
             return replace(result, label=self.label, varied=self.varied, tuned=self.tuned)
         config = {"seed": self.seed, "max_flops": self.facts.get("max_flops")}  # its place in the table
-        return Result(self.folder, self.label, "failed", {}, config, varied=self.varied, failure=self.failure)
+        return Result(
+            self.folder,
+            self.label,
+            "failed",
+            {},
+            config,
+            varied=self.varied,
+            tuned=self.tuned,
+            failure=self.failure,
+        )
 
 
 def given_by(arguments: list[str]) -> Given:

@@ -63,12 +63,11 @@ class Cluster:
                 )
 
         self.name = keys.pop("name", keys.pop("job_name", "nanobst"))
-        gpus = (
-            keys.get("gpus_per_node") or keys.get("gpus_per_task") or keys.get("num_gpus") or keys.get("gres")
+        count = keys.get("gpus_per_node") or keys.get("gpus_per_task") or keys.get("num_gpus")
+        gpus = re.search(
+            r"(?:^|,)gpu(?::[^:,]+)?:(\d+)(?:,|$)", f"gpu:{count}" if count else str(keys.get("gres"))
         )
-        self.ranks = (
-            int(found[1]) if (found := re.search(r"(?:^|gpu:|^(?:gpu:)?\w+:)(\d+)$", str(gpus))) else 1
-        )
+        self.ranks = max(1, int(gpus[1])) if gpus else 1
         keys = ({} if "time" in keys else {"timeout_min": 60}) | {"stderr_to_stdout": True} | keys
         try:
             self.threads = int(keys.setdefault("cpus_per_task", self.ranks)) // self.ranks
@@ -152,10 +151,13 @@ class Cluster:
     def _jobs(self, runs: Sequence[Run]) -> list[Job]:
         """Each one's latest. They come from squeue, since submitit asks sacct, which many clusters lack."""
         tickets = [read_json(run.folder / TICKET) for run in runs]
-        command = ["squeue", "--me", "--noheader", "--array", "--states=all", "--format=%i %T %K %j"]
+        command = ["squeue", "--me", "--all", "--noheader", "--array", "--states=all", "--format=%i %T %K %j"]
+        unfiltered = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
         for waited in itertools.count(0, 10):
             if not (
-                done := subprocess.run(command, capture_output=True, text=True, errors="replace")
+                done := subprocess.run(
+                    command, capture_output=True, text=True, errors="replace", env=unfiltered
+                )
             ).returncode:
                 break
             if waited >= PATIENCE_SECONDS or not self.steps:

@@ -61,7 +61,7 @@ def search(
     left, contenders = runs - len(tried), sorted(tried, key=rank_of)
     while left:
         kept = max(2, min(math.ceil(len(contenders) / 2), left - 2))
-        contenders = contenders[: kept + (left - kept == 1)]  # so that no run is left over
+        contenders = contenders[: kept + (left - kept) % 2]  # so that no run is left over
         yield contenders[:left]
         left, contenders = max(0, left - len(contenders)), sorted(contenders, key=rank_of)
     return contenders[0]

@@ -186,7 +186,7 @@ def _is_quicker_by_matmul(q: Tensor, mask: Tensor | None) -> bool:
     In float32 it takes up to 1.4 times as long, on many rows that end in the middle of a vector register.
     """
     B, heads, T, _ = q.shape
-    is_ragged = T < 64 and B * heads >= 128 and (T % 16 > 0 if mask is None else T < mask.size(-1))
+    is_ragged = T < 64 and B * heads >= 128 and (T % 16 > 0 if mask is None else mask.size(-1) > T)
     return T <= MATMUL_UP_TO_LENGTH and (q.dtype == torch.bfloat16 or is_ragged)
 
 

@@ -186,7 +186,7 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     compare.main(command)
     *rounds, reported = launched
     assert sum(map(len, rounds)) == 32 and {seed for own in rounds for *_, seed in own} == {
-        10**6 + n for n in range(4)
+        10**6 + n for n in range(3)
     }
     assert reported == [
         (f"{arm}, max_flops={budget:g}", rate, seed)
@@ -199,7 +199,7 @@ def test_tuning_reads_no_test_score_and_no_reported_seed(experiment, tmp_path, m
     out, err = capsys.readouterr()
     assert "makes 32 runs to tune, and 24 to report" in err and "no verdict" not in err
     assert err.count("learning_rate=1 is the lowest tried") == 2
-    assert "| 90.0, 90.0, 90.0, 90.0 " in (tmp_path / "out/results.md").read_text(encoding="utf-8")
+    assert "| 90.0, 90.0, 90.0 " in (tmp_path / "out/results.md").read_text(encoding="utf-8")
     assert out.endswith("- B at 4e+06 FLOPs: no detectable difference from A: +0.0 points (-3.0 to +3.0).\n")
 
     launched.clear()

@@ -15,6 +15,7 @@ from tiny_checkpoints import refusal
 
 import compare
 from nanobst.checkpoint.run_folder import is_finished_run
+from nanobst.experiments.slurm import Cluster
 from nanobst.run_record import launches
 
 pytest.importorskip("submitit")
@@ -65,8 +66,20 @@ def test_bad_parameters_are_refused_before_anything_is_written(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    "keys, ranks",
+    [
+        (dict(gpus_per_node="4"), 4), (dict(gres="gpu:rtx-3090:2"), 2), (dict(gres="gpu:4,lscratch:100"), 4),
+        (dict(gres="lscratch:100"), 1), ({}, 1),
+    ],
+)  # fmt: skip
+def test_a_job_has_a_rank_for_each_gpu(monkeypatch, tmp_path, keys, ranks):
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    assert Cluster(keys, tmp_path).ranks == ranks
+
+
 @on_slurm
-def test_a_cancelled_job_and_a_killed_command_change_no_result(experiment, held, tmp_path, capsys):
+def test_a_cancelled_job_and_a_killed_command_change_no_result(experiment, held, tmp_path, monkeypatch):
     arms = {"A": dict(tune={"learning_rate": [1e-2, 1e-6]}), "B": dict(model="mtp")}
     command = experiment(config=held, arms=arms, seeds=[0, 1], trials=2, budgets=[4e6], metric="loss")
     compare.main([*command, "--threads=1", f"--out_dir={tmp_path / 'local'}"])
@@ -82,7 +95,9 @@ def test_a_cancelled_job_and_a_killed_command_change_no_result(experiment, held,
     slurm("scancel", running)
     until(lambda: slurm("squeue", "-hr", "-o%i") == [waiting])
 
+    monkeypatch.setenv("SQUEUE_NAMES", "another")  # a filter of the user's must hide no job
     process = start("compare.py", *command)
+    monkeypatch.delenv("SQUEUE_NAMES")
     until(lambda: len(slurm("squeue", "-hr", "-o%i")) == 2)
     slurm("scontrol", "release", waiting)
     err = finish(process)[1]

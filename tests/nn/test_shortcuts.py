@@ -60,4 +60,4 @@ class Mine(GPT):
 """
     for source in mixing, "class Mine(GPT): pass":
         assert not make(model=str(model_file(tmp_path, source))).checked.get("skips prompts")
-    assert not make(arch="examples/arch_looped.py").checked["skips prompts"]
+    assert not make(arch="examples/arch_looped.py").checked.get("skips prompts")
