@@ -100,7 +100,9 @@ def suite_runs(setup: Setup) -> Figures:
     """Runs an hour over another checkout's, as a renamed GPT joins the suite's mazes with a warm compile cache."""
     if not setup.before:
         raise Skipped("it needs a checkout to compare with; pass --before=PATH")
-    maze = dict(dataset="tasks/maze.py", block_size=64, device="cpu", compile=True, max_iters=100)
+    maze: dict[str, Any] = dict(
+        dataset="tasks/maze.py", block_size=64, device="cpu", compile=True, max_iters=100
+    )
     brief_run(setup, "config/suite.py", **maze)
     for name, root in ("before", Path(setup.before)), ("now", checkout_root()):
         shutil.copy(root / "model_gpt.py", setup.scratch / f"{name}.py")

@@ -79,7 +79,8 @@ def _held_out_lists(
 ) -> Lists:
     """`old` is what an earlier run read, and how, as `upgrade.config` has noted it."""
     then = replace(config, **old["keys"], checker="", gpt_mode="next_token", eval_only=True)
-    now = replace(config, block_size=then.block_size, eval_only=True)
+    as_split = {name: getattr(then, name) for name in ("block_size", "val_fraction", "test_fraction")}
+    now = replace(config, **as_split, eval_only=True)
     is_same_file = is_same_data(then.dataset, now.dataset)
     is_there = all(os.path.isabs(path) for paths, _ in parse(then.dataset) for path in paths)
     unproven = None

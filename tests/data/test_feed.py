@@ -25,13 +25,17 @@ def chats(n):
     return {"messages": [{"role": role, "content": text} for role, text in turns]}
 
 
-def step(model, split, ranks, **keys):
+def step(model, split, ranks, device, **keys):
     """The summed loss of all rows, the pairs drawn for them, and each pass's T."""
     model.config = replace(model.config, **keys)
     loss, pairs, widths = 0.0, 0, []
     for rank in range(ranks):
         for _, inputs in batches(
-            np.arange(split.size), split.rows, model, 5, SimpleNamespace(size=ranks, rank=rank)
+            np.arange(split.size),
+            split.rows,
+            model,
+            5,
+            SimpleNamespace(size=ranks, rank=rank, device=torch.device(device)),
         ):
             loss, pairs = loss + model(inputs).item(), pairs + inputs.tallies.get("avg_sampled_pairs", 0)
             widths.append(inputs.scored.size(1))
@@ -62,7 +66,10 @@ def test_losses_and_pairs_are_those_of_whole_rows_on_any_ranks(make, keys, tmp_p
     loss, pairs = model(whole).item(), whole.tallies.get("avg_sampled_pairs", 0)
     assert whole.scored.size(1) == full
     for ranks, batch_size in (1, 1), (2, 2), (5, 1):
-        found = step(model, data.train, ranks, batch_size=batch_size)
-        assert found[:2] == (pytest.approx(loss, rel=1e-5), pairs)
-        assert {full} < set(found[2]) <= {16, 32, 64, 128, full} and min(found[2]) <= 64
-        assert min(found[2]) > keys.get("context_length", 0)
+        widths = {}
+        for device in "cpu", "cuda":  # which only says how to cut the rows
+            *found, widths[device] = step(model, data.train, ranks, device, batch_size=batch_size)
+            assert found == [pytest.approx(loss, rel=1e-5), pairs]
+            assert min(widths[device]) > keys.get("context_length", 0)
+        assert {full} < set(widths["cuda"]) <= {16, 32, 64, 128, full} and min(widths["cuda"]) <= 64
+        assert sum(widths["cpu"]) < sum(widths["cuda"])

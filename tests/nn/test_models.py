@@ -126,12 +126,12 @@ def test_a_state_changes_only_with_tokens_that_it_may_see(keys):
 
 
 def test_a_batch_without_inner_eos_takes_the_causal_kernel(monkeypatch):
-    calls, sdpa = [], F.scaled_dot_product_attention
+    calls, sdpa, bst, gpt = [], F.scaled_dot_product_attention, make(use_bst=True), make()
     monkeypatch.setattr(
         F, "scaled_dot_product_attention", lambda *a, **k: calls.append(k["is_causal"]) or sdpa(*a, **k)
     )
-    our_loss(make(use_bst=True), random_batch(0, eos_rate=0))
-    our_loss(make(), random_batch(0, eos_rate=0.3))
+    our_loss(bst, random_batch(0, eos_rate=0))
+    our_loss(gpt, random_batch(0, eos_rate=0.3))
     assert calls == [True] * 4 + [False] * 2
 
 

@@ -54,6 +54,7 @@ def charged_and_counted(folder, data, **keys):
     counts = []
 
     def count(model, batch, **_):
+        model.checked.pop("skips prompts", None)  # a shortcut lowers no charge
         seeds = row_seeds(derive_seed(model.config.seed, "pairs"), np.arange(len(batch.tokens)))
         counts.append(counted_by_torch(model, batch, seeds))
 
