@@ -456,7 +456,7 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
         try:
             train(run)
             saver.wait()
-            if dataset.test is not None:
+            if dataset.test is not None and not config.skip_test:
                 progress.metrics |= validator.test_the_best(stop)
                 log.row(progress.metrics)
         except Stopped:

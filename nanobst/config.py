@@ -265,6 +265,7 @@ class Config:
     eval_iters: int = key(200, "validation batches over all ranks; <= 0 = the whole split")
     eval_each_epoch: bool = key(False, "also validate and save when an epoch ends")
     eval_only: bool = key(False, "validate, print the metrics as JSON and write nothing", traits="launch")
+    skip_test: bool = key(False, "hold the test split out, but do not score it", traits="launch output")
     best_metric: str = key(
         "val_loss",
         "the column that picks the best checkpoint; an accuracy or reward must be high",

@@ -49,6 +49,16 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
+@contextmanager
+def sharing(folder: str) -> Iterator[None]:
+    """Inside, `drawn_once` keeps its draws there."""
+    os.environ[SAME_DATA] = folder
+    try:
+        yield
+    finally:
+        del os.environ[SAME_DATA]
+
+
 def drawn_once(name: str, draw: Callable[[], Any]) -> Any:
     """`draw()`, which under compare.py only the first of the runs on the same data has to call."""
     if not (folder := os.environ.get(SAME_DATA)):

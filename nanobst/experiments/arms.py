@@ -47,6 +47,7 @@ class Arm:
         """One for each seed, or with no seeds for the config's own."""
         brought = {key: x for key, x in self.keys_by_budget.get(budget, {}).items() if key not in self.own}
         arguments = self.arguments + _flags(brought | tuned | ({"max_flops": budget} if budget else {}))
+        arguments += ["--skip_test=True"] * is_trial
         at_budget = {"max_flops": f"{budget:g}"} if budget else {}
         # The folder's name holds the tuned keys, so that a new winner does not displace the old one's runs.
         named = self.own if self.in_grid else {"arm": self.name} | tuned | at_budget

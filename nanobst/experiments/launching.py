@@ -57,7 +57,7 @@ def train(
     splits = split_arguments(runs[0].folder.parent, [run.facts for run in runs])
     for run, split in zip(runs, splits, strict=True):
         run.shared = split + run.shared
-    add_data(runs, opened)
+    add_data(runs, opened, place.scratch.name if isinstance(place, Machine) else "")
     check_folders(runs, options.overwrite, options.accept_changes)
     choose_threads(runs, options.threads, place.usual_threads(len(runs)))
     for run in runs:

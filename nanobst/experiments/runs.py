@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from nanobst import run_record
 from nanobst.atomic import write_text
 from nanobst.checkpoint import run_folder
 from nanobst.config import ALIASES, Config
-from nanobst.disk_cache import digest
+from nanobst.disk_cache import digest, sharing
 from nanobst.errors import UserError, say
 from nanobst.experiments.results import PLAN, Result, read_json_object, read_result
 from nanobst.key_help import groups_of
@@ -116,7 +117,7 @@ def planned_facts(arguments: list[str]) -> Facts:
     return run_record.given_keys(given) | run_record.code_digests(given, given.files)
 
 
-def add_data(runs: Sequence[Run], opened: dict[str, tuple[Facts, float]]) -> None:
+def add_data(runs: Sequence[Run], opened: dict[str, tuple[Facts, float]], scratch: str = "") -> None:
     """Open each arm's data and base model as train.py will, once. If that fails, train.py will say why."""
     groups = groups_of(Config)
     unrelated = {spec.name for heading in ("Optimizer and schedule", "Stopping") for spec in groups[heading]}
@@ -127,7 +128,11 @@ def add_data(runs: Sequence[Run], opened: dict[str, tuple[Facts, float]]) -> Non
                 io.StringIO() if opened else sys.stderr
             )  # only the first shows how its data is prepared
             opened[arm] = {}, math.inf
-            with contextlib.suppress(UserError, OSError), contextlib.redirect_stderr(progress):
+            with (
+                contextlib.suppress(UserError, OSError),
+                contextlib.redirect_stderr(progress),
+                sharing(scratch and os.path.join(scratch, arm)),
+            ):
                 config, digests = foresee(given_by(run.arguments))
                 opened[arm] = digests, ample_bytes(config, config.batch_size)
         run.facts, run.ample_bytes = run.facts | opened[arm][0], opened[arm][1]

@@ -233,7 +233,8 @@ def is_complete(config: Config, dataset: Dataset, progress: Progress, world: Wor
     """Whether a resumed run has made its updates, its last validation and its test. If so, this says it."""
     if not (progress.is_finished(config) and progress.is_validated):
         return False
-    if dataset.test and config.log_to_file and "test_loss" not in last_row(config.run_dir / "metrics.csv"):
+    is_tested = dataset.test and config.log_to_file and not config.skip_test
+    if is_tested and "test_loss" not in last_row(config.run_dir / "metrics.csv"):
         return False
     if world.rank == 0:
         run_folder.mark_finished(config.run_dir)

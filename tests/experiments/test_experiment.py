@@ -274,6 +274,8 @@ def test_an_experiment_that_is_stopped_ends_as_an_unbroken_one(experiment, tmp_p
     [run] = [row for row in rows_of(out / "results.csv") if row["status"] == "finished"]
     assert good["mean"] == run["test_loss"] and not (Path(run["folder"]) / "best_ckpt").exists()
     assert printed.endswith("; 1 of its 1 seeds diverged.\n")
+    trials = [read_metrics(path) for path in out.glob("tuning/*/metrics.csv")]
+    assert len(trials) == 2 and not any("test_loss" in curves for curves in trials)
 
     files = [f"--out={tmp_path}/x.png", f"--table={tmp_path}/x.tex", f"--summary={tmp_path}/x.csv"]
     report.main([str(out), *files])
