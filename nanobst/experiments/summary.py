@@ -89,7 +89,7 @@ def summarise(
         for row in peers:
             if row is not base:
                 row.baseline, row.against = baseline, base
-                row.verdict, row.obstacle = _judge(row, base, len(peers) - 1, metric, split)
+                row.verdict, row.obstacle = _judge(row, base, len(peers) - 1, summary, solved_at)
         spent = [row.costs["flops"] for row in peers if "flops" in row.costs]
         if spent and max(spent) > 1.1 * min(spent):
             spread = f"from {min(spent):.3g} to {max(spent):.3g} FLOPs"
@@ -188,8 +188,9 @@ def _add_compute_multiples(summary: Summary, baseline: str) -> None:
 # ---- Verdicts
 
 
-def _judge(row: Row, base: Row | None, rivals: int, metric: Metric, split: str) -> tuple[str, str]:
+def _judge(row: Row, base: Row | None, rivals: int, summary: Summary, solved_at: float) -> tuple[str, str]:
     """The verdict, or what stood in the way of one. Sets the row's difference if that means anything."""
+    metric, split = summary.metric, summary.split
     if base is None:
         return NO_VERDICT, "it has no run at this budget"
     if cause := row.no_score or base.no_score:
@@ -209,7 +210,9 @@ def _judge(row: Row, base: Row | None, rivals: int, metric: Metric, split: str) 
     if metric.target:
         direction = inference.direction(base.to_solve, row.to_solve, rivals)
     else:
-        direction = inference.direction(row.scores, base.scores, rivals)
+        top = solved_at if row.is_solved_or_not else math.inf  # seeds that solve such a task tie
+        own, others = ([min(score, top) for score in each.scores] for each in (row, base))
+        direction = inference.direction(own, others, rivals)
         direction *= (
             direction * row.difference.value > 0
         )  # winning most seeds does not make up for a collapse

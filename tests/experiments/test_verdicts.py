@@ -133,6 +133,11 @@ def test_a_verdict_is_unpaired_and_corrected_for_the_number_of_arms():
     assert tables.sentences(few)[1].endswith("since a verdict needs 4 seeds of each arm: +50.0 points.")
 
 
+def test_seeds_that_solve_a_task_tie():
+    assert verdicts(runs_of(A=[0.5] + [0.999] * 5, B=[1.0] * 6)) == ["undecided"]
+    assert verdicts(runs_of(A=[0.95] * 6, B=[1.0] * 6)) == ["better"]
+
+
 def test_winning_most_seeds_does_not_make_up_for_a_collapse():
     base = [0.8 + seed / 1000 for seed in range(8)]
     assert verdicts(runs_of(A=base, B=[0.0] + [x + 0.01 for x in base[1:]])) == ["undecided"]
