@@ -19,8 +19,8 @@ PAST_A_LIMIT = {
     "arms = {str(n): {} for n in range(40_000)}": "over 10,000 runs",
     "arms = {str(n): {} for n in range(1_500)}; tune = {'beta1': [0.1, 0.2]}": "over 10,000 runs",
     "trials = 10**9; tune = {'warmup_iters': range(10_000)}": "over 10,000 runs",
-    "tune = {'warmup_iters': range(10**30)}": "over 10,000 combinations",
-    "arms = {'A': {'tune': {name: range(99) for name in 'abcdef'}}}": "over 10,000 combinations",
+    "tune = {'warmup_iters': range(10**30)}": "over 10,000 values",
+    "arms = {'A': {'tune': {'beta1': range(10_001)}}}": "over 10,000 values",
 }
 REFUSE_EACH = """
 import resource, sys
@@ -84,6 +84,6 @@ def test_ten_times_the_finished_runs_is_ten_times_the_work(tmp_path, stories, ke
     def read_and_judge(count):
         results = report.read_runs([report.find_metrics(str(tmp_path / "runs"))[:count]])
         assert len({result.label for result in results}) == (1 if key == "seed" else count)
-        tables.run_records(results, 0.9), tables.as_markdown(summarise(results, LOSS))
+        tables.run_records(results, LOSS, 0.9), tables.as_markdown(summarise(results, LOSS))
 
     assert lines_run(read_and_judge, 100) < 11 * lines_run(read_and_judge, 10)
