@@ -115,9 +115,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
         attended = self.attn(self.attn_norm(x), layout, cache)
-        x = x[:, -attended.size(1) :] + self.dropout(
-            attended
-        )  # all of x, unless the mask asks only for its end
+        # This is all of x, unless the mask asks only for its end.
+        x = x[:, -attended.size(1) :] + self.dropout(attended)
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -126,9 +125,7 @@ class Encoder(nn.Module):
 
     reads_tokens = False  # True in a subclass whose forward also takes `tokens`, the (B, T) ids
     block_inputs: list[tuple[Tensor, Layout]] | None = None  # set it to a list to collect them
-    skips_prompts = (
-        True  # its last block can leave out the positions before `first_read`, which nothing reads
-    )
+    skips_prompts = True  # its last block can leave out the positions before `first_read`
     first_read = 0
 
     def __init__(self, config: Config) -> None:

@@ -3,7 +3,7 @@
 Its answers are kept in `model.checked`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -52,6 +52,19 @@ def no_side_effects(model: Any) -> Iterator[None]:
             model.get_buffer(name).data = before
 
 
+@contextmanager
+def _without_zeros(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """A layer that starts at zero would hide an edit for now. Afterwards each has its own values again."""
+    real = {p: p.data for p in parameters}
+    try:
+        for p in real:
+            p.data = p.data if p.any() else 0.1 * torch.randn_like(p)
+        yield
+    finally:
+        for p, data in real.items():
+            p.data = data
+
+
 # ---- The fused losses
 
 
@@ -98,21 +111,13 @@ def choose_to_skip_prompts(model: Any) -> None:
         return
     if not vars(type(model.encoders()[0])).get("skips_prompts"):
         return
-    inputs, weights = (
-        model.plan(made_up_row(model), np.zeros(1, np.uint64)),
-        {p: p.data for p in model.parameters()},
-    )
+    inputs = model.plan(made_up_row(model), np.zeros(1, np.uint64))
     is_answer, model.checked["skips prompts"] = inputs.scored, True
-    with no_side_effects(model), torch.no_grad():
+    with no_side_effects(model), torch.no_grad(), _without_zeros(model.parameters()):
         try:
-            for p in weights:  # a layer that starts at zero would hide an edit for now
-                p.data = p.data if p.any() else 0.1 * torch.randn_like(p)
             is_same = agree(model.scored_states(inputs)[is_answer], model.states(inputs)[is_answer], 1e-4)
         except Exception:  # an edited block may need all its positions
             is_same = False
-        finally:
-            for p, data in weights.items():
-                p.data = data
     model.checked["skips prompts"] = is_same
 
 
@@ -131,13 +136,15 @@ def _try_path(model: Any, name: str, loss: Callable[[Tensor], Tensor]) -> bool:
         return all(a is b if a is None or b is None else agree(a, b, tolerance) for a, b in both)
 
     in_encoders = {p for encoder in model.encoders() for p in encoder.parameters()}
-    real = {p: p.data for p in model.parameters() if p not in in_encoders}
     precision = torch.get_float32_matmul_precision()
-    with no_side_effects(model), torch.enable_grad(), torch.autocast(output.device.type, enabled=False):
+    with (
+        no_side_effects(model),
+        torch.enable_grad(),
+        torch.autocast(output.device.type, enabled=False),
+        _without_zeros(p for p in model.parameters() if p not in in_encoders),
+    ):
         try:
             torch.set_float32_matmul_precision("highest")
-            for p in real:  # a layer that starts at zero would hide an edit for now
-                p.data = p.data if p.any() else 0.1 * torch.randn_like(p)
             x = torch.randn(2 * ROWS, model.config.n_embd, device=output.device)
             is_same = alike(x, 1e-4)
             output.data = 256 * output.data  # a clamp or a soft cap shows only on large numbers
@@ -146,8 +153,6 @@ def _try_path(model: Any, name: str, loss: Callable[[Tensor], Tensor]) -> bool:
             is_same = False
         finally:
             torch.set_float32_matmul_precision(precision)
-            for p, data in real.items():
-                p.data = data
     model.checked[name] = is_same
     return is_same
 

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -84,7 +83,7 @@ class Worker:
     def close(self) -> None:
         """Wait for its run to save. A second Ctrl-C does not wait."""
         if self.process:
-            with self.process, suppress(ProcessLookupError):
+            with self.process:
                 try:
                     self.ask_to_stop()
                     self.process.wait()

@@ -127,10 +127,9 @@ def _tune(
             later += [search.budget] * left
         trials, counted = [_without_test(trial) for trial in train(runs, later)], []
         for (search, keys), run, trial in zip(asked, runs, trials, strict=True):
-            search.trials.append(replace(trial, tuned=keys))
-            if (
-                search.is_listed(keys) or not run.has_error
-            ):  # a value of our choosing that is refused only loses
+            search.trials.append(trial)
+            # A value of our choosing that is refused only loses.
+            if search.is_listed(keys) or not run.has_error:
                 counted.append(trial)
         refuse_failures(counted)
         if metric is None and experiment.tune_metric not in ("", experiment.metric):
