@@ -40,7 +40,7 @@ from nanobst.api import open_source, pick_precision
 from nanobst.data import dataset_keys
 from nanobst.evaluation.answers import FilledGap, Prediction
 from nanobst.evaluation.loading import load_with_data
-from nanobst.evaluation.referee import answer_costs, score_rows, spread_rows
+from nanobst.evaluation.referee import last_scores, score_rows, spread_rows
 from nanobst.hardware import claim_device
 from nanobst.training.log import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
@@ -98,8 +98,7 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
         world.from_rank_0(lambda: write_predictions(out, predictions))
     if split.rows(indices[:1]).graded is not None:  # a prompt is never written backward
         metrics.pop("loss_prev_token", None)
-    if has_answers:
-        metrics |= answer_costs(model, split, tokenizer)
+    metrics |= last_scores(model, split, indices, tokenizer)
     used = dataset_keys.task_keys(model.config, "train" if name == "all" else name)
     report = {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
     bounds = [metric for metric in model.bounded_metrics() if metric in metrics]

@@ -166,6 +166,14 @@ class Diffusion(GPT):
             sums.append((losses * weights).sum())
         return {"loss": F.pad(torch.stack(sums).mean()[None], (0, 1), value=inputs.count)}
 
+    def state_after(self, prefixes: list[list[int]]) -> Tensor:
+        """(N, C), for a probe: the state that predicts the next token, while all the rest of the row is hidden."""
+        rows = [
+            prefix + [self.mask_id] * max(1, self.keys.diffusion_row - len(prefix)) for prefix in prefixes
+        ]
+        states = self.read_rows(*self.stacked([Window(row, len(row), True) for row in rows]))
+        return torch.stack([x[len(prefix) - 1].clone() for x, prefix in zip(states, prefixes, strict=True)])
+
     # ---- Writing
 
     def generate_batch(self, requests: list[Request]) -> list[list[int]]:

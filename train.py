@@ -250,7 +250,7 @@ def validate(run: Run) -> None:
         metrics = progress.metrics | run.validator.score("val", run.wants_to_stop)
         run.callbacks.call("on_validation_end", metrics)
         if progress.would_end_on(config, metrics):
-            metrics |= run.validator.answer_costs("val")
+            metrics |= run.validator.last_scores("val")
     except Exception as error:  # a task's check or a callback must not cost the step
         if world.size == 1 and not isinstance(error, Stopped):
             save_unvalidated(run)

@@ -26,10 +26,10 @@ block_size = 64
 batch_size = 4
 gradient_accumulation_steps = 1
 warmup_iters = 10
-max_iters = 1400
+max_flops = 5e13
 lr_schedule = "linear"
 compile = False
 
-eval_interval = 200
+eval_interval = 0
 eval_iters = 4
 log_interval = 10

@@ -4,10 +4,12 @@ python train.py config/finetune_shakespeare.py --model=examples/lora.py --learni
 python convert.py out-lora --model=examples/lora.py --to=hf --out=my-model
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from model_gpt import GPT
@@ -53,6 +55,27 @@ class LoRA(GPT):
         for block in self.blocks():
             block.attn.qkv, block.attn.out = Adapted(block.attn.qkv, keys), Adapted(block.attn.out, keys)
         self.lm_head.requires_grad_(keys.lora_train_output)
+        if ids := self.config.new_token_ids:  # such as <|fim|>. What is added to their frozen rows trains.
+            self.new_token_embedding = nn.Embedding.from_pretrained(
+                torch.zeros(len(ids), self.config.n_embd), False
+            )
+            self.new_lm_head = (
+                self.new_token_embedding if self.config.tied else copy.deepcopy(self.new_token_embedding)
+            )
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        if not (ids := self.config.new_token_ids):
+            return super().embed(tokens)
+        is_new = (tokens >= ids[0])[..., None]
+        return super().embed(tokens) + is_new * self.new_token_embedding(
+            (tokens - ids[0]).clamp(0, len(ids) - 1)
+        )
+
+    def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
+        logits = super().predict(forward)
+        if ids := self.config.new_token_ids:
+            logits[..., ids[0] : ids[-1] + 1] += forward @ self.new_lm_head.weight.T
+        return logits
 
     def gpt_weights(self) -> dict[str, Tensor]:
         weights = {name.replace(".base.", "."): tensor for name, tensor in self.state_dict().items()}
@@ -60,4 +83,7 @@ class LoRA(GPT):
             if isinstance(layer, Adapted):
                 update = weights.pop(f"{name}.b.weight") @ weights.pop(f"{name}.a.weight")
                 weights[f"{name}.weight"] = layer.base.weight + layer.scale * update
+        for table in ("token_embedding.weight", "lm_head.weight") if self.config.new_token_ids else ():
+            ids = torch.tensor(self.config.new_token_ids, device=weights[table].device)
+            weights[table] = weights[table].index_add(0, ids, weights.pop(f"new_{table}"))
         return weights

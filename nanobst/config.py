@@ -108,6 +108,9 @@ class Config:
     vocab_size: int = key(
         0, "embedding rows; 0 = the tokenizer's size, and more pads it", least=0, traits="shape"
     )
+    new_token_ids: tuple[int, ...] = key(
+        (), "set by the run: the ids that the pretrained model lacked", least=0, traits="shape"
+    )
     eos_id: int = key(-1, "id that separates documents; -1 = the tokenizer's", least=-1, traits="shape")
     dropout: float = key(0.0, "dropout rate", least=0, below=1, traits="common")
     bias: bool = key(False, "biases in linear layers and norms; turns RMSNorm into LayerNorm", traits="shape")

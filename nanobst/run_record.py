@@ -210,7 +210,8 @@ def read_launch(folder: Path) -> Launch:
     info, config = read_json(folder / LAUNCH), read_json(folder / "config.json")
     if not (config and info.keys() >= {"from", "keys", "digests", "paths", "copies", "objects"}):
         raise UserError(f"the record in {folder} is damaged; restore it, or delete {folder.parent}")
-    return Launch(folder, info | {"keys": upgrade.keys(info["keys"])}, upgrade.keys(config))
+    asked = upgrade.keys(info["keys"]) | upgrade.implied_keys(config)
+    return Launch(folder, info | {"keys": asked}, upgrade.keys(config))
 
 
 def launches(run: Path) -> list[Launch]:

@@ -20,7 +20,8 @@ LETTERS = string.ascii_letters + string.digits
 @dataclass(frozen=True)
 class Keys:
     walks_nodes: int = key(40, "nodes of the graph", least=3, most=len(LETTERS))
-    walks_length: int = key(31, "nodes in a walk", least=3, below=2**16)
+    walks_length: int = key(31, "nodes in the longest walk", least=3, below=2**16)
+    walks_min_length: int = key(12, "nodes in the shortest; 0 = all are equally long", least=0)
     walks_hidden: int = key(8, "nodes that a gap hides", least=1, below=1000)
     walks_graph: int = key(0, "the seed of the graph", least=0)
     walks_temperature: float = key(1.0, "at which a gap is filled; 0 = greedy", least=0)
@@ -40,9 +41,12 @@ def exits(keys: Keys) -> dict[str, list[str]]:
     return {node: rng.sample(nodes.replace(node, ""), 2) for node in nodes}
 
 
-def document(rng: random.Random, keys: Keys) -> str:
+def document(rng: random.Random, keys: Keys, least: int = 0) -> str:
+    """If all walks were equally long, a start and a goal would give away the length of their gap."""
+    least = max(least, keys.walks_min_length or keys.walks_length)
+    length = rng.randint(least, keys.walks_length) if least < keys.walks_length else keys.walks_length
     graph, walk = exits(keys), [rng.choice(TOKENS(keys))]
-    while len(walk) < keys.walks_length:
+    while len(walk) < length:
         walk.append(graph[walk[-1]][rng.getrandbits(1)])
     return "".join(walk)
 
@@ -52,7 +56,8 @@ def gap(rng: random.Random, keys: Keys) -> tuple[str, str, str]:
         raise UserError(
             f"walks_hidden={keys.walks_hidden} leaves no start or no goal; lower it, or raise walks_length"
         )
-    walk, first = document(rng, keys), rng.randrange(1, keys.walks_length - keys.walks_hidden)
+    walk = document(rng, keys, least=keys.walks_hidden + 2)
+    first = rng.randrange(1, len(walk) - keys.walks_hidden)
     return walk[:first], walk[first : first + keys.walks_hidden], walk[first + keys.walks_hidden :]
 
 

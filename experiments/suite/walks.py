@@ -1,13 +1,14 @@
 """Walks.
 
-After training on plain random walks, fill 8 hidden nodes between a start and a goal, in one draw. The point of
-the task is that a GPT, NextLat and MTP cannot be given the goal. The paper's BST is given it, but not its distance.
+After training on plain random walks, fill 8 hidden nodes between a start and a goal, in one draw. A single
+draw of a GPT, NextLat or MTP does not depend on the goal. The paper's BST is given it, but not its distance.
 """
 
 from nanobst.experiments.board import pinned_trials
 
 config = "config/suite.py"
 keys = dict(dataset="tasks/walks.py", test_fraction=0.1, walks_hidden=8, block_size=33, n_layer=2)
+keys["walks_min_length"] = 0  # all walks of version 1 have 31 nodes
 budgets = [6e11]
 metric = "accuracy"
 

@@ -14,11 +14,11 @@ from nanobst.data import dataset_keys, holdout, prepared
 from nanobst.data.corpus import Corpus
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part
-from nanobst.data.sources import choose_tokenizer, find_corpora
+from nanobst.data.sources import characters_in, choose_tokenizer, find_corpora
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Chain, Mixture, Rows, Split, Windows
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, say
-from nanobst.tokenizer.kinds import Tokenizer
+from nanobst.tokenizer.kinds import CharTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from nanobst.tasks.task import Task
@@ -45,7 +45,7 @@ class Dataset:
         return digest(self.train.fingerprint, self.val.fingerprint)
 
 
-def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
+def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: bool = False) -> Dataset:
     """`tokenizer` is a checkpoint's: raw text is prepared with it, and prepared data must fit it."""
     # 1. Find each split's task or files, and their tokenizer.
     values = {split: getattr(config, key) for split, key in dataset_keys.DATA_KEY.items()}
@@ -53,6 +53,9 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None) -> Dataset:
     tasks = _open_tasks(config)
     corpora = {name: find_corpora(value, config, name) for name, value in values.items() if name not in tasks}
     everything, is_new = [corpus for own in corpora.values() for corpus in own], tokenizer is None
+    if may_grow and isinstance(tokenizer, CharTokenizer):
+        chars = characters_in(everything, config).union(*(task.characters() for task in tasks.values()))
+        tokenizer = tokenizer.with_more(chars, eos=bool(tasks) or config.needs_eos)
     if "train" in tasks:
         tokenizer = tasks["train"].tokenizer(tokenizer)
     tokenizer = copy.copy(choose_tokenizer(everything, config, tokenizer))

@@ -1,6 +1,7 @@
 """Find the sources of data behind a dataset key, and the one tokenizer that they share."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,14 @@ def find_corpora(value: Any, config: Config, role: str = "train") -> list[Corpus
 
             corpora += corpora_in(paths, weight, config, role)
     return corpora
+
+
+def characters_in(corpora: list[Corpus], config: Config) -> set[str]:
+    """Those of the raw files among them."""
+    from nanobst.ingest.corpora import RawCorpus, new_tokenizer
+
+    raw: list[Corpus] = [corpus for corpus in corpora if isinstance(corpus, RawCorpus)]
+    return set(getattr(new_tokenizer(raw, replace(config, tokenizer="char")), "chars", "")) if raw else set()
 
 
 def choose_tokenizer(corpora: list[Corpus], config: Config, given: Tokenizer | None) -> Tokenizer:

@@ -27,6 +27,7 @@ class Split(ABC):
     fingerprint: str
     holds_eos = False  # inside its rows, where a document mask would hide the prompt from the answer
     is_mixed = False  # it has both running text and answers
+    has_beliefs = False  # its task states the hidden state after each token
     first_answer = 0  # the earliest place in any row at which an answer starts
     unasked: float = 0  # rows whose answers outgrow the context; they are in the loss, and count as wrong
     # check(row index, generated text): is it right? None where only the row's own answer is.

@@ -144,11 +144,18 @@ def score_rows(
     return Scores(metrics, answered)
 
 
-def answer_costs(model: Any, split: Split, tokenizer: Tokenizer) -> dict[str, float]:
-    """passes_per_answer and flops_per_answer; nothing for a model that cannot write."""
-    from nanobst.evaluation.answers import count_costs
+def last_scores(model: Any, split: Any, indices: np.ndarray, tokenizer: Tokenizer) -> dict[str, float]:
+    """Those that are too slow for every validation: what an answer costs, and how well the beliefs are held."""
+    scores = {}
+    if split.has_answers:
+        from nanobst.evaluation.answers import count_costs
 
-    return count_costs(_unsharded(model), tokenizer, split)
+        scores |= count_costs(_unsharded(model), tokenizer, split)
+    if split.has_beliefs:
+        from nanobst.evaluation.beliefs import belief_scores
+
+        scores |= belief_scores(_unsharded(model), split, indices)
+    return scores
 
 
 def _is_decodable(model: Any, row: Batch) -> bool:

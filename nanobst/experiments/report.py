@@ -33,7 +33,7 @@ class Options:
     summary: str = key("", "also write the intervals and verdicts to this .csv file")
     baseline: str = key("", "the label that the others are compared with; left out, the first")
     metric: str = key("", "a score without its val_; left out, accuracy or else the next-token loss")
-    higher_is_better: bool | None = key(None, "for that score; None = only for an accuracy")
+    higher_is_better: bool | None = key(None, "for that score; None = for an accuracy or belief_r2")
     target: float = key(0.0, "judge by the FLOPs to reach this accuracy; 0 = off", least=0, most=1)
     solved_at: float = key(SOLVED_AT, "a seed has solved the task at this accuracy", least=0, most=1)
     accept_changes: bool = key(False, "let runs share a row though their code differs")

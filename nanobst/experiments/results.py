@@ -20,7 +20,7 @@ SPENT = 0.99  # a run that got this far has had its budget
 LIMITS = {"max_iters": "step", "max_epochs": "epoch"} | {key: key.removeprefix("max_") for key in BUDGETS}
 LOSSES = ("loss", "loss_next_token")
 LIKELIHOODS = (*LOSSES, "bits_per_byte")
-REFEREED = (*LIKELIHOODS, "accuracy", "passes_per_answer", "flops_per_answer")
+REFEREED = (*LIKELIHOODS, "accuracy", "belief_r2", "passes_per_answer", "flops_per_answer")
 _NUMERIC = re.compile(r"-?(\d[-+.,\d\seE]*|nan|inf)")  # a column with no such cell holds someone's notes
 Curves = dict[str, dict[float, float]]  # by column of metrics.csv and then by step, in order
 
@@ -153,7 +153,8 @@ class Metric(NamedTuple):
     def title(self) -> str:
         if not self.is_refereed:
             return f"self-reported {self.name}"
-        return {"loss": "next-token loss", "bits_per_byte": "bits per byte"}.get(self.name, self.name)
+        titles = {"loss": "next-token loss", "bits_per_byte": "bits per byte", "belief_r2": "belief R2"}
+        return titles.get(self.name, self.name)
 
     @property
     def is_refereed(self) -> bool:
@@ -191,7 +192,7 @@ class Metric(NamedTuple):
             marked = set(result.curves.get(f"{split}_self_reported", ()))  # steps
             if self.name == "accuracy":  # one that is counted on written answers holds
                 marked -= set(result.curves.get(f"{split}_accuracy", ()))
-            if marked and self.name in ("accuracy", *LIKELIHOODS) and not result.has_diverged:
+            if marked and self.name in ("accuracy", "belief_r2", *LIKELIHOODS) and not result.has_diverged:
                 return True
         return False
 
@@ -233,7 +234,8 @@ def choose_metric(
         metric = Metric(choice, False)
         lacking = [run for run in scored if not (metric.column(run, "val") or metric.is_withheld(run))]
         if not lacking:
-            return Metric(choice, metric.is_share if higher_is_better is None else higher_is_better)
+            usually = metric.is_share or choice == "belief_r2"
+            return Metric(choice, usually if higher_is_better is None else higher_is_better)
     if not (name or required):
         return LOSS
     own = [column.removeprefix("val_") for column in lacking[0].figures() if column.startswith("val_")]

@@ -1,6 +1,10 @@
 """Merge LoRA adapters into their layers, for a model of another kind. The base alone would be another model."""
 
+import torch
+
 from nanobst.checkpoint.format import Checkpoint
+
+NEW_ROWS = "new_token_embedding.weight", "new_lm_head.weight"  # what LoRA adds to the rows of new_token_ids
 
 
 def lora_layers(source: Checkpoint) -> list[str]:
@@ -18,4 +22,7 @@ def with_lora_merged(source: Checkpoint) -> Checkpoint:
     for layer in layers:
         update = weights.pop(f"{layer}.b.weight") @ weights.pop(f"{layer}.a.weight")
         weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + scale * update
+    for name in filter(weights.__contains__, NEW_ROWS):
+        table, ids = name.removeprefix("new_"), torch.tensor(source.config.new_token_ids)
+        weights[table] = weights[table].index_add(0, ids, weights.pop(name))
     return Checkpoint(source.config, source.tokenizer, weights)

@@ -12,7 +12,15 @@ from torch import Tensor
 from nanobst import atomic
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.errors import UserError, first_line, require, say
-from nanobst.interop.weight_names import GPT2, LLAMA, LLAMA3_ROPE, mlp_width, to_theirs, transpose_conv1d
+from nanobst.interop.weight_names import (
+    FIM_FORMAT,
+    GPT2,
+    LLAMA,
+    LLAMA3_ROPE,
+    mlp_width,
+    to_theirs,
+    transpose_conv1d,
+)
 from nanobst.tokenizer.base import BYTE_OF_CHAR, EOS, FIM, Tokenizer
 from nanobst.tokenizer.vocabularies import listed_ids
 
@@ -46,6 +54,10 @@ def write_hf(out: Path, checkpoint: Checkpoint) -> None:
     }
     if tokenizer.kind in ("char", "words", "ids", "stargraph"):  # these refuse most text
         settings["nanobst_tokenizer"] = tokenizer.state()  # for importing it again
+    if config.gpt_mode == "fim":
+        end, opening = tokenizer.spell([config.eos_id]), tokenizer.spell(tokenizer.prompt_prefix)
+        settings[FIM_FORMAT] = f"{end}{{goal}}{FIM}{opening.removeprefix(end)}{{start}}"
+        say(f"prompt it with {settings[FIM_FORMAT]} and add_special_tokens=False; the middle ends at {end}")
     if padding := list(range(tokenizer.vocab_size, config.vocab_size)):  # rows that stand for no token
         generation["suppress_tokens"] = sorted({*padding, *listed_ids(generation.get("suppress_tokens"))})
     tokenizer_settings = {

@@ -12,7 +12,7 @@ from nanobst.checkpoint.format import Checkpoint, load_file
 from nanobst.config import Config
 from nanobst.errors import UserError, first_line, require, say, warn
 from nanobst.interop import weight_names as names
-from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.base import FIM, Tokenizer
 from nanobst.tokenizer.kinds import IdsTokenizer, JsonTokenizer, tokenizer_from_state
 from nanobst.tokenizer.model_files import read_json, refuse_stand_in
 from nanobst.tokenizer.vocabularies import TOKENIZER_FILES, download, listed_ids, read_conventions
@@ -72,6 +72,8 @@ def read_hf(name: str, tokenizer: Tokenizer | None) -> Checkpoint:
     tensors, naming = (names.transpose_conv1d(tensors), names.GPT2) if gpt2 else (tensors, names.LLAMA)
     tied = config.tied and names.head_is_embedding(tensors, naming)
     config = replace(config, eos_id=tokenizer.eos_id, tie_embeddings=tied)
+    if names.FIM_FORMAT in settings:  # our own export
+        config, tokenizer = replace(config, gpt_mode="fim"), tokenizer.with_fim()
     return Checkpoint(config, tokenizer, names.from_theirs(tensors, naming, config, name))
 
 
@@ -134,6 +136,8 @@ def _tokenizer(name: str, folder: Path, settings: dict[str, Any]) -> Tokenizer:
     conventions = read_conventions(folder)
     ends = listed_ids(settings.get("eos_token_id")) + conventions.end_ids  # config.json's come first
     description = read_json(folder / "tokenizer.json")
+    if names.FIM_FORMAT in settings and description:  # `with_fim` adds it
+        description["added_tokens"] = [each for each in description["added_tokens"] if each["content"] != FIM]
     texts = {token["id"]: token["content"] for token in description.get("added_tokens", [])}
     if not description and settings["model_type"] == "gpt2" and (vocab := read_json(folder / "vocab.json")):
         description, texts = _from_gpt2s_files(folder), {i: text for text, i in vocab.items()}

@@ -9,6 +9,8 @@ from nanobst.config import Config
 from nanobst.errors import UserError
 from nanobst.models import tensor_shapes
 
+FIM_FORMAT = "nanobst_fim_format"  # in config.json: how to prompt a model that fills in the middle
+
 # A naming maps parts of our names to theirs, applied in order. A list is one of our fused
 # matrices that they keep as several: ours is theirs stacked.
 Naming = Mapping[str, str | list[str]]

@@ -1,7 +1,7 @@
-"""A task that trains on whole documents and is tested on gaps. A hash of its text decides a document's split."""
+"""A task that trains on whole documents, and may be tested on gaps. A hash of its text decides a document's split."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -22,6 +22,8 @@ from nanobst.tasks.task_file import GapText, TaskFile
 from nanobst.tasks.task_rows import ExampleTask
 from nanobst.tokenizer.base import Tokenizer
 
+CHECKED_DOCUMENTS = 50
+
 
 class GapTask(ExampleTask):
     has_documents = True
@@ -30,7 +32,7 @@ class GapTask(ExampleTask):
         super().__init__(file, config, "document")
 
     def split(self, name: str, tokenizer: Tokenizer) -> Split:
-        return (Documents if name == "train" else Gaps)(self, tokenizer, name)
+        return (Gaps if self.file.has_gaps and name != "train" else Documents)(self, tokenizer, name)
 
     def settings(self, splits: Mapping[str, Split]) -> Settings:
         return Settings({}, {})
@@ -47,11 +49,33 @@ class Documents(Split):
 
     def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
         config, texts = task.config, [example.prompt for example in task.examples(name)]
-        self.task, self.tokenizer, self.texts = task, tokenizer, texts
+        self.task, self.file, self.tokenizer = task, task.file, tokenizer
+        self.texts = self.prompts = texts
         self.size, self.width, self.endless = len(texts), config.block_size + 1, name == "train"
         self.fim = Fim(tokenizer.eos_id, tokenizer.plain_size, config.goal_range, True)
         shares = [config.val_fraction, config.test_fraction] if self.endless else []
         self.fingerprint = digest("documents", name, texts, [*map(task.file.hold_out_key, texts)], shares)
+        self.has_beliefs = (
+            self.file.has_beliefs and len(texts) > 1
+        )  # a probe is fitted on some, and scored on others
+        if self.has_beliefs:  # a mistake must not wait for the end of training
+            self.beliefs(texts[:CHECKED_DOCUMENTS])
+            if self.file.has_next_tokens:
+                self.next_tokens(texts[:CHECKED_DOCUMENTS])
+
+    def beliefs(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return self.file.arrays("beliefs", texts, (len(self.encode(text)) for text in texts))
+
+    def next_tokens(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """(tokens, V) for each text, with a column for each id of the tokenizer."""
+        if self.file.tokens is None:
+            raise UserError(f"next_tokens in {self.file.name} has a column for each of its TOKENS; list them")
+        counts, ids = (
+            [len(self.encode(text)) for text in texts],
+            [self.encode(token)[0] for token in self.file.tokens],
+        )
+        columns = np.equal.outer(ids, np.arange(max(ids) + 1))
+        return [rows @ columns for rows in self.file.arrays("next_tokens", texts, counts, len(ids))]
 
     @cached_property
     def longest_documents(self) -> int:
@@ -114,7 +138,7 @@ class Gaps(Documents):
     def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(task, tokenizer, name)
         gaps = ExampleTask(task.file, task.config, "gap").examples(name)
-        self.file, self.gaps, self.size = task.file, [*map(self._encode_gap, gaps)], len(gaps)
+        self.gaps, self.size = [*map(self._encode_gap, gaps)], len(gaps)
         self.prompts = self.texts + [gap.prompt for gap in gaps]
         self.fingerprint, self.check = digest(self.fingerprint, gaps), self._check
         for index, gap in some_to_check([*enumerate(self.gaps)]):

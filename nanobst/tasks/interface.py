@@ -32,6 +32,10 @@ class Task(ABC):
     def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
         """A prompt that training never shows."""
 
+    def characters(self) -> set[str]:
+        """Those of its texts, if it makes any. A model that reads characters gets a row for each that it lacks."""
+        return set()
+
     # A task that makes texts has these two. Of any other, the ids of prompts are compared as rows are drawn.
 
     def keys(self, split: Split, tokenizer: Tokenizer) -> list[int] | None:

@@ -4,12 +4,14 @@ import inspect
 import math
 import random
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from nanobst.config import Config
 from nanobst.errors import UserError, first_line
@@ -38,17 +40,24 @@ class GapText(NamedTuple):
 
 
 class TaskFile:
-    """It has an `example` or, if it `has_gaps`, a `document` and a `gap`."""
+    """It has an `example` or, if it `has_documents`, a `document` and perhaps a `gap` and `beliefs`."""
 
     def __init__(self, module: ModuleType, name: str, config: Config) -> None:
         self.name, self._module, self._find = name, module, partial(function_in, module, name, config)
-        self.has_gaps = not hasattr(module, "example") and bool({"document", "gap"} & vars(module).keys())
+        self.has_documents = not hasattr(module, "example") and bool(
+            {"document", "gap"} & vars(module).keys()
+        )
+        self.has_gaps, self.has_beliefs, self.has_next_tokens, self.has_longer_documents = (
+            self.has_documents and hasattr(module, name)
+            for name in ("gap", "beliefs", "next_tokens", "longer_document")
+        )
+        self.has_gaps &= self._constant("TESTS_GAPS") is not False
         self._makers = {}
-        for maker in ("document", "gap") if self.has_gaps else ("example",):
+        for maker in ["document", *["gap"] * self.has_gaps] if self.has_documents else ["example"]:
             self._makers[maker] = self._find(maker, "rng")
             if self._makers[maker] is None:
                 raise UserError(f"{name} has no {maker}; add `def {maker}(rng):` to it")
-        self.check_parameters = GapText._fields if self.has_gaps else ("prompt", "answer")
+        self.check_parameters = GapText._fields if self.has_documents else ("prompt", "answer")
         self.check = checker_in(module, name, config, self.check_parameters)
         self._hold_out_key = self._find("hold_out_key", "prompt") or str
         self._probability = self.has_gaps and self._find("probability", *GapText._fields)
@@ -73,11 +82,11 @@ class TaskFile:
                     return Example(prompt, rng.choice(right), right)
         self._refuse("example", result, "two strings, or a prompt and a list of right answers")
 
-    def document(self, rng: random.Random) -> Example:
+    def document(self, rng: random.Random, maker: str = "document") -> Example:
         """As a prompt with no answer."""
-        text = self._makers["document"](rng)
+        text = (self._makers.get(maker) or self._find(maker, "rng"))(rng)
         if not (isinstance(text, str) and text):
-            self._refuse("document", text, "a string that is not empty")
+            self._refuse(maker, text, "a string that is not empty")
         return Example(text, "", ())
 
     def gap(self, rng: random.Random) -> GapText:
@@ -99,6 +108,29 @@ class TaskFile:
         if not (isinstance(chance, Real) and 0 < float(chance) <= 1 + 1e-9):
             self._refuse("probability", chance, f"a number above 0 and up to 1 for {tuple(gap)!r:.80}")
         return float(chance)
+
+    def arrays(
+        self, name: str, texts: Sequence[str], counts: Iterable[int], width: int = 0
+    ) -> list[np.ndarray]:
+        """What `beliefs` or `next_tokens` gives for texts of `counts` tokens: a row of one width for each token."""
+        function, arrays = self._find(name, "text"), []
+        for text, count in zip(texts, counts, strict=True):
+            given = function(text)
+            try:
+                array = np.array(given.tolist() if hasattr(given, "tolist") else given, float)
+            except (TypeError, ValueError):
+                self._refuse(name, given, "an array of numbers, with a row for each token")
+            width = width or (array.shape[1] if array.ndim == 2 else 0)
+            if array.shape != (count, width) or not width or not np.isfinite(array).all():
+                found = (
+                    f"the shape {array.shape}" if np.isfinite(array).all() else "a value that is not finite"
+                )
+                raise UserError(
+                    f"{name} in {self.name} gives {found} for {text!r:.80}; return a row of "
+                    f"{width or 'finite'} numbers for each of its {count} tokens"
+                )
+            arrays.append(array)
+        return arrays
 
     def _constant(self, name: str) -> Any:
         """One that depends on the keys is written as a function."""

@@ -47,13 +47,17 @@ class ExampleTask(Task):
         name, tokens = self.config.tokenizer, self.file.tokens
         if not is_made_from_text(name):
             return load_tokenizer(name)
-        texts = [text for example in self.survey for text in (example.prompt, *example.right_answers)]
         if name.startswith("bpe:"):
-            return JsonTokenizer(train_bpe(texts, bpe_size(name)), EOS, name)
-        chars = set("".join(texts).replace(EOS, ""))
+            return JsonTokenizer(train_bpe(self._texts(), bpe_size(name)), EOS, name)
         if name == "char" or tokens is None:
-            return CharTokenizer(sorted(chars.union(*tokens or ())))
-        return WordTokenizer(tokens, spaced=" " in chars and not any(" " in token for token in tokens))
+            return CharTokenizer(sorted(self.characters()))
+        return WordTokenizer(tokens, " " in self.characters() and not any(" " in token for token in tokens))
+
+    def _texts(self) -> list[str]:
+        return [text for example in self.survey for text in (example.prompt, *example.right_answers)]
+
+    def characters(self) -> set[str]:
+        return set("".join(self._texts()).replace(EOS, "")).union(*self.file.tokens or ())
 
     def split(self, name: str, tokenizer: Tokenizer) -> Split:
         return TaskRows(self, tokenizer, name, self.examples(name))

@@ -24,15 +24,24 @@ from nanobst.tokenizer.base import (
 class CharTokenizer(Tokenizer):
     kind = "char"
 
-    def __init__(self, chars: Sequence[str], eos: bool = True) -> None:
-        """Ids in the order of `chars`, then an EOS if asked."""
+    def __init__(self, chars: Sequence[str], eos: bool = True, added: str = "") -> None:
+        """Ids in the order of `chars`, then an EOS if asked, and then the characters that a later run `added`."""
         if not all(isinstance(char, str) and len(char) == 1 for char in chars):
             raise UserError("this vocabulary holds more than single characters; pass its --tokenizer instead")
-        self.chars = "".join(chars)
-        super().__init__("char", len(chars) + eos, len(chars) if eos else -1, chars=self.chars, eos=eos)
+        self.chars, self._texts = "".join(chars) + added, [*chars, *[EOS] * eos, *added]
+        definition = {"chars": "".join(chars), "eos": eos} | ({"added": added} if added else {})
+        super().__init__("char", len(self._texts), len(chars) if eos else -1, **definition)
         points = _code_points(self.chars)
         self._ids = np.full(int(points.max(initial=0)) + 2, -1, np.int32)  # the last stands for all above
-        self._ids[points] = np.arange(len(chars))
+        self._ids[points] = [token for token in range(self.vocab_size) if token != self.eos_id]
+
+    def with_more(self, chars: Iterable[str], eos: bool) -> Tokenizer:
+        """One that has these characters too, and an EOS if asked. Only <|fim|> gets another id."""
+        state, missing = self.state(), "".join(sorted(set(chars) - set(self.chars)))
+        grown = {"eos": state["eos"] or eos, "added": state.get("added", "") + missing}
+        if not grown["eos"]:  # a later EOS goes between the two
+            grown = {"chars": self.chars + missing}
+        return tokenizer_from_state(state | grown)
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
         text = well_formed(text)
@@ -44,7 +53,7 @@ class CharTokenizer(Tokenizer):
         return _join_with_eos(ids, parts, self.eos_id)
 
     def _bytes(self, token: int) -> bytes:
-        return self.chars[token].encode(errors="replace")
+        return self._texts[token].encode(errors="replace")
 
 
 class ByteTokenizer(Tokenizer):

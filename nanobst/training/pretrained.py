@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from nanobst import models
 from nanobst.checkpoint.format import Checkpoint, Weights
@@ -12,9 +13,10 @@ from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
 from nanobst.data import contamination
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
-from nanobst.interop.adapters import lora_layers, with_lora_merged
+from nanobst.interop.adapters import NEW_ROWS, lora_layers, with_lora_merged
 from nanobst.interop.opening import open_model, warm_start
 from nanobst.keys import keys_with
+from nanobst.tokenizer.base import Tokenizer
 from nanobst.training.optimizers import freeze
 from nanobst.user_files import SAVED
 
@@ -76,9 +78,32 @@ def weights_for(
     config: Config, dataset: Dataset, source: Checkpoint, start: Checkpoint
 ) -> tuple[Checkpoint | None, Weights | None]:
     """The checkpoint to load if the model is of its kind, or else the weights that the model takes of `start`."""
-    weights = None if models.is_same_kind(source.config, config) else _weights_taken(config, source, start)
+    is_same_kind = models.is_same_kind(source.config, config)
+    if dataset.tokenizer.vocab_size > start.tokenizer.vocab_size:
+        start = _with_new_rows(config, start, dataset.tokenizer, is_same_kind)
+    weights = None if is_same_kind else _weights_taken(config, source, start)
     _refuse_frozen_twins(config, start, dataset)
-    return source if weights is None else None, weights
+    return start if is_same_kind else None, weights
+
+
+def _with_new_rows(config: Config, start: Checkpoint, tokenizer: Tokenizer, is_same_kind: bool) -> Checkpoint:
+    """A new token's row is the mean of the others, so its logit is their mean, and it adds under 1 / V to a loss."""
+    old, rows, weights = start.tokenizer, start.config.vocab_size, dict(start.model)
+    added = config.vocab_size - rows  # none, if its padding has room
+    wanted = models.shapes_of(models.blank_model(config, after_load=is_same_kind).state_dict())
+    for name, table in start.model.items():
+        if added and len(table) >= rows and wanted.get(name) == (len(table) + added, *table.shape[1:]):
+            means = table[: old.plain_size].mean(dim=0).expand(added, *table.shape[1:])
+            weights[name] = torch.cat([table[:rows], means, table[rows:]])
+            if old.fim_id is not None:  # it is always the last token
+                weights[name][tokenizer.fim_id] = table[old.fim_id]
+    first = old.plain_size
+    new = [
+        repr(tokenizer.decode([token]))
+        for token in range(first, first + tokenizer.vocab_size - old.vocab_size)
+    ]
+    say(f"new tokens: {models.listed(new, 20)}")
+    return Checkpoint(replace(start.config, vocab_size=config.vocab_size), tokenizer, weights)
 
 
 def _weights_taken(config: Config, source: Checkpoint, start: Checkpoint) -> Weights:
@@ -95,7 +120,7 @@ def _weights_taken(config: Config, source: Checkpoint, start: Checkpoint) -> Wei
 
     used, merged = set(taken.values()), tuple(f"{layer}." for layer in lora_layers(source))
     dropped = [n for n in source.shapes() if not {n, f"forward_{n}", n.removeprefix("forward_")} & used]
-    dropped = [name for name in dropped if not name.startswith(merged)]
+    dropped = [name for name in dropped if not (name.startswith(merged) or (merged and name in NEW_ROWS))]
     if dropped and not models.is_shipped(source.config):
         _refuse_lost_adapter(config, source, dropped)
     new = [name for name in wanted if name not in taken]
@@ -139,12 +164,22 @@ def _refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) ->
     """
     model = models.blank_model(config)
     freeze(model, config.freeze)
-    trains = any(p.requires_grad for p in model.lm_head.parameters())
-    if trains or config.eval_only or "lm_head.weight" not in start.shapes():
+    trained = [name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
+    if (
+        any(name.startswith("lm_head.") for name in trained)
+        or config.eval_only
+        or "lm_head.weight" not in start.shapes()
+    ):
         return
     tokenizer, rows = dataset.tokenizer, dataset.train.training_rows(config.seed, np.arange(256))
     table = start.model["lm_head.weight"][: tokenizer.vocab_size]
-    for token in filter(tokenizer.is_special, rows.tokens[:, 1:][rows.scored].unique().tolist()):
+    new = (
+        ()
+        if any(name.endswith(("token_embedding.weight", "lm_head.weight")) for name in trained)
+        else config.new_token_ids
+    )
+    taught = rows.tokens[:, 1:][rows.scored].unique().tolist()
+    for token in (token for token in taught if tokenizer.is_special(token) or token in new):
         distances = (table - table[token]).norm(dim=1)
         if twins := int((distances <= TWIN_DISTANCE * distances.quantile(0.9)).sum()) - 1:
             raise UserError(

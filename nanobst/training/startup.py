@@ -52,7 +52,8 @@ def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
         from nanobst.training import resuming
 
         checkpoint, progress = resuming.open_run(resume_from, given)
-        config, dataset = with_data(resuming.merge_keys(given, checkpoint, progress, resume_from), checkpoint)
+        keys = resuming.merge_keys(given, checkpoint, progress, resume_from)
+        config, dataset = with_data(keys, checkpoint, is_new=False)
         resuming.check_run(given, config, dataset, checkpoint, progress, resume_from)
     elif launch.init_from not in ("scratch", "resume"):
         from nanobst.training import pretrained
@@ -84,15 +85,20 @@ def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
     return Start(config, dataset, progress, checkpoint, weights)
 
 
-def with_data(keys: dict[str, Any], start: Checkpoint | None) -> tuple[Config, Dataset]:
+def with_data(keys: dict[str, Any], start: Checkpoint | None, is_new: bool = True) -> tuple[Config, Dataset]:
     """Read the data, with the tokenizer of `start` if there is one, and merge its keys with these."""
     keys = with_file_keys(keys)
     if is_task(keys.get("test_dataset")) or keys["test_keys"]:
         keys.setdefault("test_fraction", Config.val_fraction)  # or the test would share validation's prompts
     draft = models.with_default_keys(keys)
-    dataset = load_dataset(draft, start.tokenizer if start else None)
+    may_grow = is_new and not draft.eval_only
+    dataset = load_dataset(draft, start.tokenizer if start else None, may_grow)
 
     size, eos_id = dataset.tokenizer.vocab_size, eos_of(draft, dataset.tokenizer)
+    if start and may_grow and size > start.tokenizer.vocab_size:
+        first = min([*start.config.new_token_ids, start.tokenizer.plain_size])
+        keys |= {"new_token_ids": tuple(range(first, size))}
+        draft = replace(draft, vocab_size=max(size, draft.vocab_size))
     if 0 < draft.vocab_size < size:
         raise UserError(
             f"vocab_size={draft.vocab_size} is too small for this data's {size} tokens; "

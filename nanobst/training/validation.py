@@ -14,7 +14,7 @@ from nanobst.checkpoint.format import read_checkpoint
 from nanobst.checkpoint.saving import gather
 from nanobst.data.datasets import Dataset
 from nanobst.errors import UserError, say
-from nanobst.evaluation.referee import answer_costs, evaluate, spread_rows
+from nanobst.evaluation.referee import evaluate, last_scores, spread_rows
 from nanobst.models import model_from_weights
 from nanobst.world import World
 
@@ -36,12 +36,12 @@ class Validator:
         batches = self.model.config.eval_iters if name == "val" else 0
         return evaluate(self.model, split, batches, tokenizer, self.dtype, self.world, name, should_stop)
 
-    def answer_costs(self, name: str) -> dict[str, float]:
-        """NAME_passes_per_answer and NAME_flops_per_answer, if that split has answers."""
-        if not (split := getattr(self.dataset, name)).has_answers:
-            return {}
-        found = answer_costs(self.model, split, self.dataset.tokenizer)
-        return {f"{name}_{cost}": value for cost, value in found.items()}
+    def last_scores(self, name: str) -> dict[str, float]:
+        """NAME_flops_per_answer, NAME_belief_r2 and so on, as far as that split has them."""
+        split, config = getattr(self.dataset, name), self.model.config
+        indices = spread_rows(split, config.eval_iters * config.batch_size if name == "val" else 0)
+        found = last_scores(self.model, split, indices, self.dataset.tokenizer)
+        return {f"{name}_{score}": value for score, value in found.items()}
 
     def test_the_best(self, should_stop: ShouldStop) -> dict[str, float]:
         """Leaves the model with the best checkpoint's weights, or the last ones if there is no best."""
@@ -49,7 +49,7 @@ class Validator:
             run_folder.read_pointer, self.model.config.run_dir, run_folder.BEST
         ):
             read_checkpoint(best, verify=self.world.rank == 0).load_into(self.model.state_dict(), {})
-        return self.score("test", should_stop) | self.answer_costs("test")
+        return self.score("test", should_stop) | self.last_scores("test")
 
     def print_scores(self, step: int) -> dict[str, float]:
         """Score each held-out split with the weights as they are, and print one JSON object."""
@@ -63,7 +63,7 @@ class Validator:
                 rows = len(spread_rows(split, batches * config.batch_size))
                 hint = "; --eval_iters=0 scores them all" if rows < split.size else ""
                 say(f"scoring {rows:,} of the {split.size:,} {name} rows{hint}")
-                metrics |= self.score(name) | self.answer_costs(name) | {f"{name}_rows": rows}
+                metrics |= self.score(name) | self.last_scores(name) | {f"{name}_rows": rows}
         if self.world.rank == 0:  # JSON has no NaN
             report = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
             bounds = [name for name in self.model.bounded_metrics("val", "test") if name in metrics]

@@ -25,7 +25,15 @@ READING_KEYS = (
 
 def keys(saved: dict[str, Any]) -> dict[str, Any]:
     """Some of a run's keys, as in its record."""
-    return {name: value for name, value in saved.items() if name != "rules_version"}
+    own = {"file_keys": saved["file_keys"] | implied} if (implied := implied_keys(saved)) else {}
+    return {name: value for name, value in saved.items() if name != "rules_version"} | own
+
+
+def implied_keys(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those that a run with this config would have had to give today. All walks were once equally long."""
+    own, data = saved.get("file_keys") or {}, [str(saved.get(f"{n}dataset")) for n in ("", "val_", "test_")]
+    is_old = "walks_length" in own and "walks_min_length" not in own
+    return {"walks_min_length": 0} if is_old and any(name.endswith("tasks/walks.py") for name in data) else {}
 
 
 def config(saved: dict[str, Any], fingerprint: str = "") -> dict[str, Any]:
@@ -43,7 +51,7 @@ def config(saved: dict[str, Any], fingerprint: str = "") -> dict[str, Any]:
 def checkpoint(header: dict[str, Any]) -> dict[str, Any]:
     header = _without_fitted_values(header)
     if header["format_version"] > 1:
-        return header
+        return header | {"config": keys(header["config"])}
     loop, tokenizer = header["loop"], _tokenizer(header["tokenizer"])
     if loop and header["config"].get("rules_version", 1) == 1:
         loop = loop | {"keeps_schedule": True}

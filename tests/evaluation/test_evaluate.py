@@ -169,7 +169,7 @@ def on_each_rank(argv):
     register_fsdp_forward_method(model, "measure")
     asked = model, split, np.arange(split.size), tokenizer, torch.float32, world, "val", lambda: False
     checked = referee.score_rows(*asked)
-    costs = referee.answer_costs(model, split, tokenizer)
+    costs = referee.last_scores(model, split, [], tokenizer)
     split.check = referee.model_from_weights = None  # an exact match needs no whole copy
     exact = referee.score_rows(*asked)
     if world.rank == 0:

@@ -1,0 +1,87 @@
+"""How much of a task's true belief state a model's state holds, by the R² of an affine map from one to the other.
+
+Shapes: N tokens of all the documents, C = n_embd, S hidden states.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from nanobst import check
+from nanobst.data.answers import document_opening
+from nanobst.sampling.windows import Passage, Window, long_stride, read_passages
+from nanobst.tasks.gap_rows import Documents
+
+MOST_TOKENS = 100_000  # of documents for one probe
+
+
+class Probe(NamedTuple):
+    r2: float
+    true: np.ndarray  # (about N / 2, S) beliefs, in the documents that the probe was not fitted on
+    found: np.ndarray  # what it makes of their states
+
+
+def probe(states: Sequence[np.ndarray], beliefs: Sequence[np.ndarray]) -> Probe:
+    """Each has an array for each document. Every other document fits the map, and the rest score it."""
+    inputs = [np.pad(np.concatenate(states[n::2]), [(0, 0), (0, 1)], constant_values=1) for n in (0, 1)]
+    fitted, true = (np.concatenate(beliefs[n::2]) for n in (0, 1))
+    if not (all(np.isfinite(x).all() for x in inputs) and (variance := true.var(axis=0).sum())):
+        return Probe(math.nan, true, np.full_like(true, math.nan))
+    # Directions that vary less than float32 can tell are rounding errors.
+    found = inputs[1] @ np.linalg.lstsq(inputs[0].astype(float), fitted, rcond=1e-6)[0]
+    return Probe(float(1 - np.square(found - true).sum(axis=1).mean() / variance), true, found)
+
+
+def texts_to_probe(split: Documents, texts: Sequence[str]) -> list[str]:
+    tokens = np.cumsum([len(split.encode(text)) for text in texts])
+    return list(texts[: max(2, tokens.searchsorted(MOST_TOKENS))])
+
+
+def can_be_read(model: Any) -> bool:
+    return hasattr(model, "state_after") or check.is_decodable(model)
+
+
+@torch.no_grad()
+def prefix_states(
+    model: Any, split: Documents, texts: Sequence[str], layer: int | None = None, context: int = 0
+) -> list[np.ndarray]:
+    """(tokens, C) for each text: the state after each of its prefixes, which has read nothing but that prefix."""
+    tokenizer, documents = split.tokenizer, list(map(split.encode, texts))
+    opening = [tokenizer.eos_id, *[tokenizer.fim_id] * (model.config.gpt_mode == "fim")]
+    opening += document_opening(tokenizer)
+    window = Window(context or model.encoder_context(), long_stride(model.config))
+    if check.is_decodable(model):
+        passages = [Passage(window, opening + ids, len(ids)) for ids in documents]
+        states = read_passages(model, False, passages, layer)
+    else:
+        seen = [tuple(window.of(opening + ids[: n + 1])) for ids in documents for n in range(len(ids))]
+        prefixes = list(dict.fromkeys(seen))
+        state_of = dict(zip(prefixes, model.state_after(list(map(list, prefixes))), strict=True))
+        states = torch.stack([state_of[prefix] for prefix in seen]).split(list(map(len, documents)))
+    return [x.float().cpu().numpy() for x in states]
+
+
+def belief_scores(model: Any, split: Documents, indices: np.ndarray) -> dict[str, float]:
+    """belief_r2 on the whole split, and best_loss on these rows of it."""
+    scores, texts = {}, texts_to_probe(split, split.texts)
+    with check.no_side_effects(model):
+        if can_be_read(model.eval()):
+            scores["belief_r2"] = probe(prefix_states(model, split, texts), split.beliefs(texts)).r2
+    if split.file.has_next_tokens:
+        scores["best_loss"] = best_loss(split, [split.texts[n % len(split.texts)] for n in indices])
+    return scores
+
+
+def best_loss(split: Documents, texts: list[str]) -> float:
+    """Of the true distribution. The task states none for a document's first token or its end, so those are counted."""
+    drawn = [split.encode(example.prompt) for example in split.task.survey]
+    firsts, lengths = Counter(ids[0] for ids in drawn), Counter(map(len, drawn))
+    chances: list[float] = []
+    for ids, following in zip(map(split.encode, texts), split.next_tokens(texts), strict=True):
+        chances += [max(1, count) / len(drawn) for count in (firsts[ids[0]], lengths[len(ids)])]
+        chances += following[range(len(ids) - 1), ids[1:]].tolist()
+    return float(-np.log(chances).mean())
