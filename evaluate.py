@@ -27,6 +27,12 @@ class Settings(DataKeys, ModelKeys):
     checkpoint: str = key("out", "a run folder, or any other model that sample.py takes", heading="Scoring")
     max_rows: int = key(0, "score only this many rows, spread evenly; 0 = all", least=0)
     predictions: str = key("", "a JSON Lines file for each row's prompt, expected, generated and right")
+    join_tries: int = key(1, "for a gap, weigh this many draws by its goal", least=1, below=4097)
+    tries: int = key(
+        0, "also draw this many answers for each row, for pass_at and a vote", least=0, below=4097
+    )
+    temperature: float = key(1.0, "of those draws", least=0)
+    seed: int = key(1337, "likewise", least=0, below=2**63)
     json: bool = key(False, "print one JSON object")
 
 
@@ -38,10 +44,12 @@ import torch.distributed as dist
 from nanobst import atomic, check
 from nanobst.api import open_source, pick_precision
 from nanobst.data import dataset_keys
-from nanobst.evaluation.answers import FilledGap, Prediction
+from nanobst.evaluation.answers import FilledGap, Prediction, Tries
 from nanobst.evaluation.loading import load_with_data
 from nanobst.evaluation.referee import last_scores, score_rows, spread_rows
+from nanobst.evaluation.votes import scores_of
 from nanobst.hardware import claim_device
+from nanobst.tasks.gap_rows import Gaps
 from nanobst.training.log import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
 
@@ -77,11 +85,19 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     )
     indices = spread_rows(split, settings.max_rows)
     has_answers = split.has_answers
-    if out and not has_answers:
-        raise UserError("this data is running text, with no prompts to answer; drop --predictions")
+    if (asks := "--predictions" if out else "--tries" * bool(settings.tries)) and not has_answers:
+        raise UserError(f"this data is running text, with no prompts to answer; drop {asks}")
+    if settings.join_tries > 1:
+        if not isinstance(split, Gaps):
+            raise UserError("join_tries is for a task with gaps, and this data has none; use --tries")
+        if hasattr(model, "generate_batch"):
+            raise UserError(
+                "this model writes through its own generate_batch, which weighs no draws; drop join_tries"
+            )
+        split.join_tries = settings.join_tries
     of_all = f" of {split.size:,}" if len(indices) < split.size else ""
     can_write = hasattr(model, "generate_batch") or check.is_decodable(model, split.rows(indices[:1]))
-    if out and not can_write:
+    if asks and not can_write:
         raise UserError(check.why_not_decodable(model))
     judged = "the data's check of each answer" if split.check and can_write else "exact match"
     unit = f"rows ({name}), by {judged}" if has_answers else f"windows of {split.width - 1} tokens ({name})"
@@ -89,8 +105,18 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
 
     dtype = pick_precision(settings.dtype, world.device)
     generates = bool(out or (has_answers and model.config.answer_length))
-    metrics, predictions = score_rows(
-        model, split, indices, tokenizer, dtype, world, name, predictions=generates, progress=True
+    tries = Tries(settings.tries, settings.temperature, settings.seed) if settings.tries else None
+    metrics, predictions, tried = score_rows(
+        model,
+        split,
+        indices,
+        tokenizer,
+        dtype,
+        world,
+        name,
+        predictions=generates,
+        progress=True,
+        tries=tries,
     )
     if out:
         if not math.isfinite(metrics["loss"]):
@@ -101,6 +127,8 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     metrics |= last_scores(model, split, indices, tokenizer)
     used = dataset_keys.task_keys(model.config, "train" if name == "all" else name)
     report = {"split": name, **({"task_keys": used} if used else {}), "rows": len(indices), **metrics}
+    if tries:
+        report |= scores_of(tried, tries.count, split.asked / (split.asked + split.unasked))
     bounds = [metric for metric in model.bounded_metrics() if metric in metrics]
     return report | ({"bounds": bounds} if bounds else {})
 
@@ -112,6 +140,8 @@ def print_report(report: dict[str, Any], as_json: bool) -> None:
     for name, value in report.items():
         if isinstance(value, float):
             value = "<= " * (name in report.get("bounds", ())) + figure(name, value)
+        if name == "pass_at":
+            value = ", ".join(f"{k}: {figure(name, chance)}" for k, chance in value.items())
         if name != "bounds":
             print(f"{name:18} {dataset_keys.spelt(value) if isinstance(value, dict) else value}")
 

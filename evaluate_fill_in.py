@@ -8,6 +8,8 @@ docs/evaluating.md explains each figure.
 import json
 import re
 import sys
+import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
@@ -26,7 +28,7 @@ class Settings(ModelKeys, Decoding):
     max_new_tokens: int = key(96, "a fill-in of this many tokens has not stopped by itself", least=1)
     rollout_count: int = key(16, "texts that a search tries", least=1)
     join_tries: int = key(
-        1, "keep the best of this many draws, which flatters the score", least=1, below=1025
+        1, "weigh this many draws by the goal; with 1, a plain GPT gets none", least=1, below=4097
     )
     checkpoint: str = key("out", "the model: a run folder or any other source that sample.py takes")
     judge: str = key("", "a separately trained GPT, to score the ending after each generated middle")
@@ -59,7 +61,14 @@ from nanobst.randomness import derive_seed
 from nanobst.sampling.generation import generate_many
 from nanobst.sampling.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
 from nanobst.sampling.windows import long_stride
-from nanobst.sampling.writing_task import WritingTask, check_request, likelihoods, takes_goal, takes_length
+from nanobst.sampling.writing_task import (
+    WritingTask,
+    check_request,
+    decodes_itself,
+    likelihoods,
+    takes_goal,
+    takes_length,
+)
 from nanobst.tokenizer.base import Tokenizer
 
 ROWS_PER_READ = 64
@@ -139,17 +148,21 @@ def score_fill_ins(
     for number, gap in enumerate(tqdm(gaps, unit=" documents", disable=None, leave=False)):
         measured = _middle_losses(model, gap, gaps[number - 1], settings) if is_decodable(network) else {}
         own = replace(settings, seed=derive_seed(settings.seed, "gap", number))
-        task = WritingTask(network, tokenizer, gap.start, gap.ending if gets_goal(network) else [], own)
-        [sample] = generate_many([task], numbers=[0])  # the same draws with a goal and without
+        goal, started = gap.ending if gets_goal(network, settings.join_tries) else [], time.perf_counter()
+        # The number gives it the same draws with a goal and without.
+        [sample] = generate_many([WritingTask(network, tokenizer, gap.start, goal, own)], numbers=[0])
+        measured["seconds_per_answer"] = time.perf_counter() - started
         # Diffusion's text ends where its slots do, which is no choice to stop.
-        stopped = task.ending(task.in_reading_order(sample.tokens)) == "eos"
+        stopped = sample.ending == "eos" and (
+            tokenizer.eos_id in sample.tokens or not decodes_itself(network)
+        )
         written = [token for token in sample.tokens if token != tokenizer.eos_id]
         measured |= {"stop_rate": stopped, "generated_tokens": len(written)}
         measured["empty_rate"] = not sample.generated.strip()
-        if judge is not None:
-            for name, middle in ("generated", written), ("true", gap.middle):
-                loss = _ending_loss(judge, tokenizer, gap._replace(middle=middle))
-                measured[f"ending_loss_after_{name}"] = loss
+        measured["overlap"] = 2 * (Counter(written) & Counter(gap.middle)).total() / len(written + gap.middle)
+        for name, middle in [("generated", written), ("true", gap.middle)] if judge else []:
+            losses = _judged(judge, tokenizer, gap._replace(middle=middle))
+            measured[f"ending_loss_after_{name}"], measured[f"text_loss_with_{name}"] = losses
         measures.append(measured)
         texts = {name: tokenizer.decode(tokens) for name, tokens in gap._asdict().items()}
         samples.append(texts | {"generated": sample.generated, "stopped": stopped})
@@ -178,14 +191,15 @@ def _middle_losses(model: Model, gap: Gap, other: Gap, settings: Settings) -> di
     return losses
 
 
-def _ending_loss(judge: Model, tokenizer: Tokenizer, gap: Gap) -> float:
-    """The judge's loss on the ending, after the start and this middle."""
+def _judged(judge: Any, tokenizer: Tokenizer, gap: Gap) -> tuple[float, float]:
+    """The judge's loss on the ending, after the start and this middle; and on all three but for the first token."""
     own, before, ending = judge.tokenizer, gap.start + gap.middle, gap.ending
     if own.definition != tokenizer.definition:
         before = own.encode(tokenizer.decode(before))
         ending = own.encode_continued(tokenizer.decode_between(gap.middle, ending))
-    task = WritingTask(judge.network, own, before, [], Decoding(window_stride=long_stride(judge.config)))
-    return -likelihoods([task], [ending])[0].log_probs.mean().item()
+    task = WritingTask(judge.network, own, before[:1], [], Decoding(window_stride=long_stride(judge.config)))
+    losses = -likelihoods([task], [before[1:] + ending])[0].log_probs
+    return losses[-len(ending) :].mean().item(), losses.mean().item()
 
 
 def main(argv: list[str]) -> dict[str, Any]:

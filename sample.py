@@ -30,6 +30,7 @@ class Request(Decoding):
     goal: str = key("", "the ending to write toward, or FILE:path")
     encoding: str = key("", "encoding of a file that is neither UTF-8 nor marked by a BOM")
     num_samples: int | None = key(None, "for each prompt; None = 1, or 10 draws for one plain prompt", 1)
+    token_healing: bool = key(True, "a token may reach across the prompt's end and the goal's start")
     json: bool = key(False, "print one JSON object per sample")
     chat: bool = key(False, "a prompt is a question, put to the model through its chat template")
     system: str = key("", "the chat's system prompt, or FILE:path")
@@ -78,7 +79,9 @@ def find_source(settings: Settings) -> str:
 
 
 def _decoding_keys(request: Request) -> dict[str, Any]:
-    return {spec.name: getattr(request, spec.name) for spec in fields(Decoding)}
+    return {spec.name: getattr(request, spec.name) for spec in fields(Decoding)} | {
+        "token_healing": request.token_healing
+    }
 
 
 def _stream(model: Model, request: Request, start: Any, goal: Any, count: int) -> Iterator[str | Sample]:

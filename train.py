@@ -418,7 +418,8 @@ def launch(given: dict[str, Any], world: World, cleanup: ExitStack) -> dict[str,
     dtype = hardware.pick_dtype(config.dtype, world.device)
     any_width = dataset.train.has_answers and takes_any_width(config, world.device)
     model, wrapped = build(config, world, dtype, pretrained, any_width)
-    model.tokenizer, validator = dataset.tokenizer, Validator(model, dataset, dtype, world)
+    model.tokenizer, model.checker = dataset.tokenizer, dataset.checker
+    validator = Validator(model, dataset, dtype, world)
     optimizers = []
     if not config.eval_only:
         progress.flop_rates = flops.measure_rates(model, dataset, dtype)

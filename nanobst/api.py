@@ -27,6 +27,7 @@ from nanobst.overrides import nearest
 from nanobst.sampling import generation
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import Filled, Sample
+from nanobst.sampling.joining import is_weighed
 from nanobst.sampling.kv_cache import fits_cache
 from nanobst.sampling.windows import Passage, long_stride, read_passages
 from nanobst.sampling.writing_task import WritingTask, decodes_itself, likelihoods, takes_length
@@ -38,6 +39,7 @@ from nanobst.user_files import name_of
 Texts = str | Iterable[str]
 Source = str | os.PathLike[str] | Checkpoint
 Code = str | os.PathLike[str] | type  # a model or an architecture: its name, its file or its class
+MISSED = "even the best draw of a fill-in misses its goal; raise join_tries, or allow other lengths"
 
 
 class BeliefStates(NamedTuple):
@@ -81,16 +83,21 @@ class Model:
         with self._apart_from_training():  # which cannot last while the caller runs
             return iter(list(self._events(tasks, num_samples, True, progress)))
 
-    def fill(self, template: str, num_samples: int = 1, **keys: Any) -> list[Filled]:
+    def fill(
+        self, template: str, num_samples: int = 1, token_healing: bool = True, **keys: Any
+    ) -> list[Filled]:
         """Write the gaps of a text such as "Tom ___ the ball. ___ The end.". `keys` hold for each gap."""
         model, decoding = self._with_keys(keys, num_samples)
         if decoding.searches and num_samples > 1:
             self._warn_once("a search fills a template in one way only, so there is one sample")
+        heals = self._heals(token_healing)
+        ask, template = functools.partial(model._text_task, heals=heals), _as_text("template", template)
         with self._apart_from_training(), torch.inference_mode(not self._is_trainable):
-            return [
-                generation.fill(_as_text("template", template), self.tokenizer, model._text_task, decoding, n)
-                for n in range(1 if decoding.searches else num_samples)
-            ]
+            numbers = range(1 if decoding.searches else num_samples)
+            filled = [generation.fill(template, self.tokenizer, ask, decoding, n, heals) for n in numbers]
+        if any(False in each.reaches_goals for each in filled):
+            self._warn_once(MISSED)
+        return filled
 
     @overload
     def score(self, text: str, start: str = "", goal: str = "", reverse: bool = False) -> Tensor: ...
@@ -123,6 +130,7 @@ class Model:
         """Each encoder's state at each token of `text`, taken as a whole document. A list gives a list.
 
         `layer` 0 is the embeddings and n the output of block n. The default is the last, which the head reads.
+        A backward encoder with fewer blocks gives its nearest layer.
         """
         check.require_decodable(self.network)
         texts = _for_each(lambda text: self.tokenizer.encode(_as_text("text", text)), text=text)
@@ -139,7 +147,11 @@ class Model:
             backward: list[Tensor | None] = [None] * len(texts)
             if task.far:
                 passages = [Passage(task.far_window, task.closing + each[::-1], len(each)) for each in texts]
-                leftward = read_passages(self.network, True, passages, layer)
+                depth = (
+                    len(self.network.encoders()[1].blocks) if layer is not None else 0
+                )  # it may have fewer
+                own = None if layer is None else max(-depth - 1, min(layer, depth))
+                leftward = read_passages(self.network, True, passages, own)
                 backward = [x.float().cpu().flip(0) for x in leftward]
         states = list(map(BeliefStates, texts, forward, backward))
         return states if _is_list(text) else states[0]
@@ -160,6 +172,8 @@ class Model:
             yield event
             if isinstance(event, Sample):
                 self._warn_if_cut(task, len(event.tokens))
+                if event.reaches_goal is False:
+                    self._warn_once(MISSED)
 
     def _tasks(
         self,
@@ -170,6 +184,7 @@ class Model:
         chat: bool = False,
         system: str = "",
         tools: Any = None,
+        token_healing: bool = True,
         **keys: Any,
     ) -> list[WritingTask]:
         model, decoding = self._with_keys(keys, count)
@@ -178,8 +193,14 @@ class Model:
         first = start[0] if isinstance(start, list | tuple) and start else None
         if chat and isinstance(first, Mapping) and "messages" not in first:
             start = [start]  # one conversation, not many prompts
-        ask = functools.partial(model._chat_task, system=system, tools=tools) if chat else model._text_task
-        return _for_each(functools.partial(ask, decoding=decoding), start=start, goal=goal)
+        ask = functools.partial(model._text_task, decoding=decoding, heals=self._heals(token_healing))
+        if chat:  # its template ends the prompt where training did
+            ask = functools.partial(model._chat_task, decoding=decoding, system=system, tools=tools)
+        return _for_each(ask, start=start, goal=goal)
+
+    def _heals(self, is_wanted: bool) -> bool:
+        """A model whose prompts and answers were encoded apart has never seen a token that holds some of both."""
+        return is_wanted and not (decodes_itself(self.network) or self.tokenizer.conventions.answers_apart)
 
     def _with_keys(self, keys: dict[str, Any], num_samples: Any) -> tuple["Model", Decoding]:
         """A key that the model's own files declare gives a twin, which runs the same weights with that value."""
@@ -209,12 +230,12 @@ class Model:
         cut = shared_start(whole, encode(start) if start else bos)
         return whole[:cut], whole[cut:]
 
-    def _text_task(self, start: Any, goal: Any, decoding: Decoding) -> WritingTask:
+    def _text_task(self, start: Any, goal: Any, decoding: Decoding, heals: bool) -> WritingTask:
         kept = _as_text("start", start)
         if self.tokenizer.conventions.writes_own_space:  # training gave it to the answer
             kept = kept.rstrip(" ")
         task = self._task(self.tokenizer, self.tokenizer.encode_prompt(kept), goal, decoding)
-        task.prompt_text, task.spaces_given = start, len(start) - len(kept)
+        task.prompt_text, task.spaces_given, task.heals = start, len(start) - len(kept), heals
         return task
 
     def _chat_task(self, start: Any, goal: Any, decoding: Decoding, system: str, tools: Any) -> WritingTask:
@@ -247,10 +268,15 @@ class Model:
                 "of prompt, and this prompt is shorter"
             )
         knows_length = takes_length(self.network) or decodes_itself(self.network)
-        if decoding.length and task.fills_in and not knows_length:
+        if (
+            decoding.length
+            and task.fills_in
+            and not knows_length
+            and (decoding.searches or not is_weighed(task))
+        ):
             self._warn_once(
                 "this model cannot be told a length, so its text is cut there and may not join the goal; "
-                "train a BST with bst_told_gaps, as config/fill_in_cpu.py does"
+                "use AR with several join_tries"
             )
         return task
 

@@ -30,6 +30,7 @@ class LanguageModel(nn.Module):
     fused_loss = False  # True if its last layers are the shipped ones; check.py ignores an inherited True
     bounds: tuple[str, ...] = ()  # the names in `measure` that are only upper bounds on the next-token loss
     tokenizer: Any = None  # the data's, during training
+    checker: Any = None  # likewise its check(prompt, answer), if it has one
 
     def __init__(self, config: Config) -> None:
         super().__init__()

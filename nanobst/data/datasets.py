@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,7 @@ class Dataset:
     description: str = ""  # a few lines for the user: what was read, and one training row
     items: dict[str, np.ndarray] = field(default_factory=dict)  # each split's documents and rows, if known
     overlaps: Counter[str] = field(default_factory=Counter)  # how many each held-out split took from training
+    checker: Callable[..., bool] | None = None  # the training task's check, or else that of --checker
 
     @property
     def fingerprint(self) -> str:
@@ -112,6 +114,12 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: b
     required |= settings | ({"document_mask": False} if any(own.holds_eos for own in splits.values()) else {})
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
     dataset.items, dataset.overlaps = held_out | {"train": _items(parts.get("train", []))}, overlaps
+    if "train" in tasks:
+        dataset.checker = tasks["train"].check
+    elif config.checker:
+        from nanobst.data.answers import load_checker
+
+        dataset.checker = load_checker(config)
     dataset.description = _description(dataset, parts, config)
     if compares_ids and dataset.train.has_answers:
         to_avoid = [splits[split] for split in held_out]

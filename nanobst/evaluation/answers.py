@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -45,12 +46,34 @@ class FilledGap(NamedTuple):
     best_middle_loss: float | None
 
 
-def predict(model: Any, tokenizer: Tokenizer, split: Any, indices: np.ndarray) -> list[Any]:
-    """A `Prediction` for each of these rows that has an answer, in order. They are written greedily, as one batch."""
+@dataclass(frozen=True)
+class Tries:
+    count: int = 1  # answers for each row
+    temperature: float | None = None  # None is greedy, or the temperature of a task's gaps
+    seed: int = Decoding.seed
+
+    def decoding(self, usual_temperature: float, **keys: Any) -> Decoding:
+        temperature = usual_temperature if self.temperature is None else self.temperature
+        return Decoding(temperature=temperature, top_k=None, seed=self.seed, **keys)
+
+    def numbers(self, rows: list[int]) -> list[int]:
+        """A try's draws depend on its row alone."""
+        return [row * self.count + n for row in rows for n in range(self.count)]
+
+
+ONE_TRY = Tries()
+
+
+def predict(
+    model: Any, tokenizer: Tokenizer, split: Any, indices: np.ndarray, tries: Tries = ONE_TRY
+) -> list[Any]:
+    """A `Prediction` for each try at each of these rows that has an answer, in order."""
     if hasattr(split, "gaps"):
-        return _fill_gaps(model, split, indices)
-    questions, predictions = _questions(model, tokenizer, split, indices), []
-    samples = generate_many([question.task for question in questions])
+        return _fill_gaps(model, split, indices, tries)
+    once, predictions = _questions(model, tokenizer, split, indices, tries), []
+    questions = [question for question in once for _ in range(tries.count)]
+    numbers = tries.numbers([question.row for question in once]) if tries.temperature else []
+    samples = generate_many([question.task for question in questions], numbers)
     for (task, index, expected, answer), sample in zip(questions, samples, strict=True):
         # A model that decodes itself need not write the EOS.
         is_exact = sample.tokens == expected or (sample.ending == "eos" and sample.tokens == answer)
@@ -68,16 +91,18 @@ class _Question(NamedTuple):
     answer: list[int]
 
 
-def _questions(model: Any, tokenizer: Tokenizer, split: Split, indices: np.ndarray) -> list[_Question]:
+def _questions(
+    model: Any, tokenizer: Tokenizer, split: Split, indices: np.ndarray, tries: Tries
+) -> list[_Question]:
     batch = split.rows(indices)
     if batch.graded is None:
         return []
-    greedy, questions = Decoding(temperature=0, rollout_batch_size=len(indices)), []
+    decoding, questions = tries.decoding(0, rollout_batch_size=len(indices)), []
     room = max(model.config.block_size + 1, split.width)
     for row in batch.graded.any(dim=1).nonzero()[:, 0].tolist():
         start, end = 1 + np.flatnonzero(np.diff(batch.graded[row], prepend=False, append=False))[-2:]
         prompt, expected = batch.tokens[row, :start].tolist(), batch.tokens[row, start:end].tolist()
-        task = WritingTask(model, tokenizer, prompt, [], greedy)
+        task = WritingTask(model, tokenizer, prompt, [], decoding)
         answer = expected[:-1] if expected[-1] in task.end_ids else expected
         if (
             model.config.answer_length or answer == expected
@@ -90,42 +115,53 @@ def _questions(model: Any, tokenizer: Tokenizer, split: Split, indices: np.ndarr
     return questions
 
 
-# ---- Gaps, each filled in one try at its true length
+# ---- Gaps, each filled at its true length
 
 
-class _GapTask(WritingTask):
+class _Scoring(WritingTask):
     def log_probs(self, *args: Any, **keys: Any) -> Tensor:
         """As it is drawn from: the length is given, so a model loses nothing by wishing to stop."""
         log_probs = super().log_probs(*args, **keys)
         return self.allowed(log_probs, [False] * len(log_probs)).log_softmax(dim=-1)
 
 
-def gets_goal(model: Any) -> bool:
-    return getattr(model, "takes_goal", True) if decodes_itself(model) else takes_goal(model)
+def gets_goal(model: Any, join_tries: int | None) -> bool:
+    """Whether a goal changes what it writes, at a given length."""
+    return (
+        getattr(model, "takes_goal", True) if decodes_itself(model) else takes_goal(model) or join_tries != 1
+    )
 
 
-def _gap_tasks(model: Any, split: "Gaps", indices: np.ndarray) -> list[WritingTask]:
-    one_try: dict[str, Any] = dict(temperature=split.file.temperature, top_k=None, join_tries=1)
-    tasks: list[WritingTask] = []
+def _gap_tasks(
+    model: Any, split: "Gaps", indices: np.ndarray, tries: Tries, scoring: bool = False
+) -> list[WritingTask]:
+    join_tries, kind = (1, _Scoring) if scoring else (split.join_tries, WritingTask)
+    keys = dict(join_tries=join_tries, rollout_batch_size=len(indices))
+    tasks = []
     for _, start, middle, goal in (split.gaps[index] for index in indices):
-        decoding = Decoding(length=(len(middle),), rollout_batch_size=len(indices), **one_try)
-        prompt = split.tokenizer.with_prefix(start)
-        tasks.append(_GapTask(model, split.tokenizer, prompt, goal if gets_goal(model) else [], decoding))
+        decoding = tries.decoding(split.file.temperature, length=(len(middle),), **keys)
+        prompt, goal = split.tokenizer.with_prefix(start), goal if gets_goal(model, join_tries) else []
+        tasks.append(kind(model, split.tokenizer, prompt, goal, decoding))
     return tasks
 
 
-def _fill_gaps(model: Any, split: "Gaps", indices: np.ndarray) -> list[FilledGap]:
-    """A gap's draws depend on its index alone."""
-    assert split.check is not None
-    tasks, gaps = _gap_tasks(model, split, indices), [split.gaps[index] for index in indices]
-    middles, filled = [gap.middle for gap in gaps], []
-    log_probs: list[Any] = [None] * len(gaps)  # of the true middles
+def _middle_log_probs(model: Any, split: "Gaps", indices: np.ndarray) -> list[Any]:
+    tasks, middles = _gap_tasks(model, split, indices, ONE_TRY, True), [split.gaps[n].middle for n in indices]
     if hasattr(model, "score_batch"):
-        log_probs = list(map(float, model.score_batch(list(map(request_for, tasks)), middles)))
-    elif not decodes_itself(model):
-        log_probs = [each.log_probs.sum().item() for each in likelihoods(tasks, middles)]
-    samples = generate_many(tasks, numbers=indices.tolist())
-    for index, gap, sample, log_prob in zip(indices.tolist(), gaps, samples, log_probs, strict=True):
+        return list(map(float, model.score_batch(list(map(request_for, tasks)), middles)))
+    if decodes_itself(model):
+        return [None] * len(tasks)
+    return [each.log_probs.sum().item() for each in likelihoods(tasks, middles)]
+
+
+def _fill_gaps(model: Any, split: "Gaps", indices: np.ndarray, tries: Tries) -> list[FilledGap]:
+    assert split.check is not None
+    tasks = [task for task in _gap_tasks(model, split, indices, tries) for _ in range(tries.count)]
+    samples, filled = generate_many(tasks, tries.numbers(indices.tolist())), []
+    rows = indices.repeat(tries.count).tolist()
+    log_probs = _middle_log_probs(model, split, indices) if tries.count == 1 else [None] * len(rows)
+    for index, sample, log_prob in zip(rows, samples, log_probs, strict=True):
+        gap = split.gaps[index]
         generated, chance = split.middle_text(gap, sample.tokens), split.file.probability(gap.text)
         is_whole = len(sample.tokens) == len(gap.middle) and sample.ending != "eos"
         right, best = is_whole and split.check(index, generated), chance and math.log(chance)
@@ -148,9 +184,9 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
     answers, passes = 0, list[None]()
     try:
         if hasattr(split, "gaps"):
-            tasks = _gap_tasks(model, split, indices)
+            tasks = _gap_tasks(model, split, indices, ONE_TRY)
         else:
-            tasks = [question.task for question in _questions(model, tokenizer, split, indices)]
+            tasks = [question.task for question in _questions(model, tokenizer, split, indices, ONE_TRY)]
         with check.no_side_effects(model), ExitStack() as hooks, counting(model.eval()) as flops:
             for encoder in set(model.encoders()):
                 hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: passes.append(None)))

@@ -38,7 +38,7 @@ def probe(states: Sequence[np.ndarray], beliefs: Sequence[np.ndarray]) -> Probe:
 
 def texts_to_probe(split: Documents, texts: Sequence[str]) -> list[str]:
     tokens = np.cumsum([len(split.encode(text)) for text in texts])
-    return list(texts[: max(2, tokens.searchsorted(MOST_TOKENS))])
+    return list(texts[: max(2, int(tokens.searchsorted(MOST_TOKENS)))])
 
 
 def can_be_read(model: Any) -> bool:
@@ -51,7 +51,10 @@ def prefix_states(
 ) -> list[np.ndarray]:
     """(tokens, C) for each text: the state after each of its prefixes, which has read nothing but that prefix."""
     tokenizer, documents = split.tokenizer, list(map(split.encode, texts))
-    opening = [tokenizer.eos_id, *[tokenizer.fim_id] * (model.config.gpt_mode == "fim")]
+    opening = [
+        tokenizer.eos_id,
+        *[tokenizer.plain_size] * (model.config.gpt_mode == "fim"),
+    ]  # the second is <|fim|>
     opening += document_opening(tokenizer)
     window = Window(context or model.encoder_context(), long_stride(model.config))
     if check.is_decodable(model):

@@ -162,7 +162,7 @@ class _Adapter:
                 rollout_batch_size=self.batch_size,
                 window_stride=long_stride(self.network.config),
             )
-            task = self._task(self.tok_encode(context), self.max_length - decoding.max_new_tokens, decoding)
+            task = self._task(self.tok_encode(context), self.max_length - keys["max_gen_toks"], decoding)
             task.stops = list(filter(None, keys["until"]))
             alike[decoding][number] = task
         for tasks in alike.values():

@@ -1,4 +1,4 @@
-"""How far ahead do a model's states see? Fit linear probes for the token k steps on, and compare checkpoints.
+"""What do a model's states hold? Fit linear probes for a task's true beliefs, or else for the token k steps on.
 
     python -m nanobst probe RUN... [--ahead=1,2,3,4] [--layers=-1] [--dataset=D] [--out=probes.png]
 
@@ -22,8 +22,12 @@ from nanobst.sampling.decoding import ModelKeys
 
 @dataclass(frozen=True)
 class Options(DataKeys, ModelKeys):
-    ahead: tuple[int, ...] = key((1, 2, 3, 4), "steps to the token; 1 is the next", 1, 1025, heading="Probes")
-    layers: tuple[int, ...] = key((-1,), "0 is the embeddings, n the output of block n, and -1 the last")
+    ahead: tuple[int, ...] = key(
+        (), "steps to the token; left out, a task's beliefs or else 1,2,3,4", 1, 1025, heading="Probes"
+    )
+    layers: tuple[int, ...] = key(
+        (), "0 is the embeddings, and n the output of block n; left out, the last, or all for beliefs"
+    )
     positions: Literal["auto", "prompt_end", "all"] = key(
         "auto", "whose states are probed; auto = a prompt's last token, or all of a text"
     )
@@ -46,14 +50,19 @@ from tqdm import tqdm
 from nanobst import check
 from nanobst.api import open_source, pick_precision
 from nanobst.data.splits import Split, epoch_order
+from nanobst.evaluation import belief_probes
+from nanobst.evaluation.beliefs import Probe, can_be_read
 from nanobst.evaluation.loading import load_with_data
 from nanobst.experiments import pictures
 from nanobst.experiments.results import aligned
 from nanobst.hardware import autocast, pick_device
 from nanobst.sampling.windows import checked_layer, encode_to_layer
+from nanobst.tasks.gap_rows import Documents
 from nanobst.user_files import SAVED
 
-Row = dict[str, Any]  # run, layer, ahead, accuracy, majority, tested
+Row = dict[
+    str, Any
+]  # run, layer, ahead, accuracy, majority, tested; or for beliefs run, state, r2, longer_r2
 FITTING, TUNING, TESTING = range(3)
 # The part of each row, in turn.
 PARTS = (FITTING, TESTING, FITTING, TUNING, FITTING, FITTING, TESTING, FITTING, FITTING, FITTING)
@@ -138,29 +147,38 @@ def fit_and_test(states: Tensor, targets: Tensor, parts: Tensor, seed: int) -> P
     return ProbeScore(tested, majority, int(testing.sum()))
 
 
-def probe_run(source: str, label: str, options: Options) -> list[Row]:
+def probe_run(source: str, label: str, options: Options) -> tuple[list[Row], Probe | None]:
+    """The lines of the table and, for beliefs, the last layer's probe."""
     say(f"opening {source}")
     device, checkpoint = pick_device(options.device), open_source(source, options.n_head, options.tokenizer)
     trained = checkpoint.config
     files = _model_file(trained.model, options.model), _model_file(trained.arch, options.arch)
     model, _, split, name = load_with_data(checkpoint, *files, options, device)
+    if isinstance(split, Documents) and split.has_beliefs and not options.ahead and can_be_read(model):
+        say(f"probing {label} for the true beliefs")
+        layers = list(belief_probes.read_model(model, split, options.layers))
+        rows = [
+            {"run": label, "state": state, "r2": own.r2} | ({} if longer is None else {"longer_r2": longer})
+            for state, own, longer in (*layers, *belief_probes.read_controls(model, split))
+        ]
+        return rows, layers[-1].probe
     check.require_decodable(model)  # or its states may have read the tokens that are asked for
     has_prompts = split.rows(np.arange(1)).graded is not None
     if options.positions == "prompt_end" and not has_prompts:
         raise UserError(f"the data of {label} is running text, with no prompts; use --positions=all")
     at_prompt_end = has_prompts and options.positions != "all"
     say(f"probing {label} at {'the last token of each prompt' if at_prompt_end else 'every scored position'}")
-    rows = []
-    for layer in [checked_layer(model, layer) for layer in options.layers]:
+    rows, ahead = [], options.ahead or (1, 2, 3, 4)
+    for layer in [checked_layer(model, layer) for layer in options.layers or [-1]]:
         with autocast(device, pick_precision(options.dtype, device)):
-            examples = collect(model, split, layer, options.ahead, at_prompt_end, options.examples)
-        for column, k in enumerate(tqdm(options.ahead, unit=" probes", leave=False, disable=None)):
+            examples = collect(model, split, layer, ahead, at_prompt_end, options.examples)
+        for column, k in enumerate(tqdm(ahead, unit=" probes", leave=False, disable=None)):
             score = fit_and_test(examples.states, examples.targets[:, column], examples.parts, options.seed)
             if score:
                 rows.append({"run": label, "layer": layer, "ahead": k, **score._asdict()})
             else:
                 warn(f"{label} is not probed {k} ahead: too few of its {name} rows go on for so long")
-    return rows
+    return rows, None
 
 
 def _model_file(trained_as: str, named: str) -> str:
@@ -200,19 +218,21 @@ def main(argv: list[str]) -> list[Row]:
         raise UserError(
             f"there are {len(sources)} runs and {len(set(labels))} distinct labels; give one each"
         )
-    if not options.ahead or not options.layers:
-        raise UserError("ahead and layers each need a number, as in --ahead=1,2 --layers=-1")
     if options.out:
         pictures.check_name(out)
 
-    rows: list[Row] = []
-    for source, label in zip(sources, labels, strict=True):
-        rows += probe_run(source, label, options)
+    found = {label: probe_run(source, label, options) for source, label in zip(sources, labels, strict=True)}
+    rows = [row for own, _ in found.values() for row in own]
+    beliefs = {label: probe for label, (_, probe) in found.items() if probe is not None}
+    if len({tuple(row) for row in rows}) > 1:
+        raise UserError(
+            "these runs' tasks do not all state the same beliefs; probe them apart, or give --ahead"
+        )
     if not rows:
         raise UserError("there are too few rows to probe; name more with --dataset, or lower --ahead")
     print("\n".join(map(json.dumps, rows)) if options.json else table(rows), flush=True)
     if options.out:
-        pictures.save(plot(rows), out)
+        pictures.save(belief_probes.plot(beliefs) if beliefs else plot(rows), out)
         say(f"wrote {out}")
     return rows
 

@@ -47,6 +47,7 @@ class Stopped(Exception):
 class Scores(NamedTuple):
     metrics: dict[str, float]
     predictions: list[Any]  # in the rows' order; empty unless the answers were written as text
+    tried: list[Any]  # likewise, with each row's further tries in turn
 
 
 def spread_rows(split: Split, count: int) -> np.ndarray:
@@ -83,10 +84,11 @@ def score_rows(
     should_stop: Callable[[], bool] | None = None,
     predictions: bool = False,
     progress: bool = False,
+    tries: Any = None,
 ) -> Scores:
-    """The model reads these rows for its losses, and then writes their answers."""
+    """The model reads these rows for its losses, and then writes their answers, and any further `answers.Tries`."""
     config, has_own_decoding = model.config, hasattr(model, "generate_batch")
-    needs_text = split.has_answers and bool(split.check or predictions or has_own_decoding)
+    needs_text = split.has_answers and bool(split.check or predictions or tries or has_own_decoding)
 
     def watched(batches: Iterable[Any], total: int) -> Iterator[Any]:
         hidden = None if progress and world.rank == 0 else True  # None hides it unless this is a terminal
@@ -121,7 +123,7 @@ def score_rows(
                 written = in_batches(functools.partial(_writes_exactly, model), candidates, ranks)
                 metrics["accuracy"] *= sum(written) / len(written)
 
-        answered: list[Any] = []
+        answered, tried = list[Any](), list[Any]()
         if needs_text and (is_decodable or has_own_decoding):
             from nanobst.evaluation.answers import predict  # a run on text never loads the sampler
 
@@ -129,6 +131,7 @@ def score_rows(
                 with check.uncompiled(config.compile):
                     write = functools.partial(predict, _unsharded(model), tokenizer, split)
                     answered = in_batches(write, indices, world)
+                    tried = in_batches(functools.partial(write, tries=tries), indices, world) if tries else []
             if answered or not math.isfinite(metrics["loss"]):
                 metrics.pop("exact_match", None)
                 metrics |= _means_of(answered)
@@ -141,12 +144,12 @@ def score_rows(
             metrics[share] *= split.asked / (split.asked + split.unasked)
         if not split.asked:
             metrics["accuracy"] = 0.0
-    return Scores(metrics, answered)
+    return Scores(metrics, answered, tried)
 
 
 def last_scores(model: Any, split: Any, indices: np.ndarray, tokenizer: Tokenizer) -> dict[str, float]:
     """Those that are too slow for every validation: what an answer costs, and how well the beliefs are held."""
-    scores = {}
+    scores: dict[str, float] = {}
     if split.has_answers:
         from nanobst.evaluation.answers import count_costs
 

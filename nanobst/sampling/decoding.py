@@ -11,7 +11,9 @@ from nanobst.keys import check_fields, key
 @dataclass(frozen=True)
 class Decoding:
     sampling_mode: SamplingMode = key("AR", "all but AR and beam need a BST", heading="How to write")
-    max_new_tokens: int = key(500, "most tokens in a sample", least=0)
+    max_new_tokens: int | None = key(
+        None, "most tokens in a sample; None = 500, or 32 toward a plain GPT's goal", least=0
+    )
     min_new_tokens: int = key(0, "EOS is not allowed before this many tokens", least=0)
     stop: str = key("", "end a sample as soon as it has written this text")
     temperature: float = key(0.8, "below 1 is more predictable; 0 = greedy", least=0)
@@ -38,11 +40,8 @@ class Decoding:
         below=9,
     )
     open_goal: bool = key(False, "the goal is only the next few words, and not the end of the text")
-    join_tries: int = key(
-        8,
-        "with a length, AR draws this many fill-ins and keeps the one that best joins the goal",
-        least=1,
-        below=1025,
+    join_tries: int | None = key(
+        None, "AR weighs this many draws by the goal; None = 8, or 32 for a plain GPT", least=1, below=4097
     )
 
     def __post_init__(self) -> None:

@@ -1,7 +1,8 @@
 """Write a batch of texts a token at a time, and draw those tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +12,18 @@ from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds, uniform
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
-from nanobst.sampling.writing_task import Ending, WritingTask, far_states, likelihoods, takes_length
+from nanobst.sampling.writing_task import Ending, WritingTask, far_states
 
-JOINING_TOKENS = 32  # of the goal; later ones hardly depend on the join
-TRY_STRIDE = 2**32  # try k of sample n is drawn as sample n + k * this, so the first is the plain sample
+AnyDraft = TypeVar("AnyDraft", bound="Draft")
+
+
+class Healing(NamedTuple):
+    """How a draft's prompt came to end, as healing.py chose."""
+
+    back: int  # the choice was about this many of the prompt's last tokens
+    lead: list[int]  # what stands in their place
+    log_prob: float  # of that
+    log_total: float  # of all the choices
 
 
 @dataclass(eq=False)
@@ -28,17 +37,26 @@ class Draft:
     score: float = 0.0  # what ranks it: `log_prob`, unless a plan says otherwise
     ending: Ending = ""
     passes: int = 0  # of the model, if it wrote several tokens in each
+    is_greedy: bool = False  # whatever the temperature
+    healing: Healing = Healing(0, [], 0.0, 0.0)
+    reaches_goal: bool | None = None  # None unless it was weighed by its goal
 
     @property
     def without_eos(self) -> list[int]:
         return self.tokens[:-1] if self.task.ending(self.tokens) == "eos" else self.tokens
+
+    def look_for_end(self) -> Ending:
+        return self.task.ending(self.tokens)
+
+    def may_end(self) -> bool:
+        return self.task.may_end(self.tokens)
 
     def add(self, token: int, log_prob: float) -> None:
         self.tokens.append(token)
         self.score = self.log_prob = self.log_prob + log_prob
 
 
-def steps(reader: CachedReader, drafts: list[Draft]) -> Iterator[tuple[list[Draft], Tensor]]:
+def steps(reader: CachedReader, drafts: list[AnyDraft]) -> Iterator[tuple[list[AnyDraft], Tensor]]:
     """Yield the unfinished drafts and their (B, V) log-probabilities; the caller adds a token to each.
 
     A draft that ends moves to the back of `drafts`, along with its row of the cache, and costs no more.
@@ -46,7 +64,7 @@ def steps(reader: CachedReader, drafts: list[Draft]) -> Iterator[tuple[list[Draf
     active, task, far = len(drafts), drafts[0].task, far_states([draft.task for draft in drafts])
     while True:
         for row in reversed(range(active)):
-            drafts[row].ending = drafts[row].task.ending(drafts[row].tokens)
+            drafts[row].ending = drafts[row].look_for_end()
             if drafts[row].ending:
                 active -= 1
                 drafts[row], drafts[active] = drafts[active], drafts[row]
@@ -58,7 +76,7 @@ def steps(reader: CachedReader, drafts: list[Draft]) -> Iterator[tuple[list[Draf
         near = reader.read([draft.task.near + draft.tokens for draft in unfinished])[:, 0]
         gaps = [draft.task.gap(draft.tokens) for draft in unfinished]
         log_probs = check_finite(task.log_probs(near, None if far is None else far[:active], gaps=gaps))
-        yield unfinished, task.allowed(log_probs, [draft.task.may_end(draft.tokens) for draft in unfinished])
+        yield unfinished, task.allowed(log_probs, [draft.may_end() for draft in unfinished])
 
 
 def check_finite(log_probs: Tensor) -> Tensor:
@@ -88,41 +106,25 @@ def choose(log_probs: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:
     return tokens.gather(1, rank)[:, 0]
 
 
-def draw(drafts: list[Draft]) -> Iterator[None]:
-    """Write these empty drafts as one batch, pausing after each token.
+def uniform_for(drafts: Sequence[Draft], purpose: str, step: int, count: int) -> np.ndarray:
+    """(B, count). They depend on the seed, the draft's number and the step alone, so batching changes no sample."""
+    seed = derive_seed(drafts[0].task.decoding.seed, purpose, step)
+    return uniform(row_seeds(seed, np.array([draft.number for draft in drafts])), count)
 
-    A draw depends on the seed, the draft's number and the step alone, so batching changes no sample.
-    """
+
+def draws_for(drafts: Sequence[Draft], purpose: str, step: int) -> Tensor:
+    """(B,) for `choose`, to which 0 means the likeliest."""
+    draws = uniform_for(drafts, purpose, step, 1)[:, 0] * [not draft.is_greedy for draft in drafts]
+    return torch.from_numpy(draws).float().to(drafts[0].task.device)
+
+
+def add_tokens(drafts: Sequence[Draft], log_probs: Tensor, step: int) -> None:
+    tokens = choose(log_probs, draws_for(drafts, "sample", step), drafts[0].task.decoding)
+    chosen = log_probs.gather(1, tokens[:, None])[:, 0]
+    for draft, token, log_prob in zip(drafts, tokens.tolist(), chosen.tolist(), strict=True):
+        draft.add(token, log_prob)
+
+
+def reader_for(drafts: Sequence[Draft], rows: int, more_tokens: int = 0) -> CachedReader:
     task = max((draft.task for draft in drafts), key=lambda each: len(each.near) + each.limit)
-    for step, (unfinished, log_probs) in enumerate(steps(task.reader(len(drafts), task.limit), list(drafts))):
-        numbers = np.array([draft.number for draft in unfinished])
-        draws = uniform(row_seeds(derive_seed(task.decoding.seed, "sample", step), numbers), 1)[:, 0]
-        tokens = choose(log_probs, torch.from_numpy(draws).float().to(task.device), task.decoding)
-        chosen = log_probs.gather(1, tokens[:, None])[:, 0]
-        for draft, token, log_prob in zip(unfinished, tokens.tolist(), chosen.tolist(), strict=True):
-            draft.add(token, log_prob)
-        yield
-
-
-def tries(task: WritingTask) -> int:
-    """A fill-in that has wandered cannot always reach its goal in the tokens that are left, so several are drawn."""
-    is_sampled_to_length = task.decoding.length and task.decoding.temperature > 0 and task.fills_in
-    return task.decoding.join_tries if is_sampled_to_length and takes_length(task.model) else 1
-
-
-def draw_best(drafts: list[Draft]) -> Iterator[None]:
-    """Fill each draft with the try after which its goal is likeliest, as text that has nothing on its far side."""
-    groups = [[Draft(d.task, d.number + k * TRY_STRIDE) for k in range(tries(d.task))] for d in drafts]
-    every, size = [each for group in groups for each in group], drafts[0].task.decoding.rollout_batch_size
-    for first in range(0, len(every), size):
-        yield from draw(every[first : first + size])
-    rivals = [each for group in groups if len(group) > 1 for each in group]
-    goals = likelihoods(
-        [each.task.continuing(each.without_eos) for each in rivals],
-        [each.task.target[:JOINING_TOKENS] for each in rivals],
-    )
-    joins = {each: goal.log_probs.sum().item() for each, goal in zip(rivals, goals, strict=True)}
-    for draft, group in zip(drafts, groups, strict=True):
-        best = max(group, key=lambda each: joins.get(each, 0.0))
-        draft.tokens, draft.score, draft.ending = best.tokens, best.score, best.ending
-    yield
+    return task.reader(rows, task.limit + more_tokens)

@@ -13,7 +13,9 @@ from nanobst.errors import UserError
 from nanobst.randomness import derive_seed
 from nanobst.sampling import requests
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.drafts import Draft, draw, draw_best, tries
+from nanobst.sampling.drafts import Draft, add_tokens, reader_for, steps
+from nanobst.sampling.healing import heal
+from nanobst.sampling.joining import is_weighed, join
 from nanobst.sampling.search import search
 from nanobst.sampling.speculation import speculate
 from nanobst.sampling.writing_task import Ending, WritingTask, decodes_itself
@@ -33,6 +35,8 @@ class Sample:
     score: float  # their log-probability, or a plan's score; NaN from a model's own generate_batch
     ending: Ending  # why it ended: "eos", "stop" or "length"
     passes: int = field(default=0, compare=False)  # of the model, with draft_tokens; else 0
+    prompt_tokens: list[int] = field(default_factory=list, compare=False)  # the ids that `tokens` follow
+    reaches_goal: bool | None = field(default=None, compare=False)  # None unless tries were weighed
 
     @property
     def text(self) -> str:
@@ -76,21 +80,21 @@ def stream(
         if decoding.searches:  # a search fills its batches with its own rollouts, and gives finished drafts
             drafts, at_once = (draft for task in tasks for draft in search(task, count, bar.update)), 1
         while group := list(islice(drafts, at_once)):
-            steps = iter(()) if decoding.searches else _write(group, bar.update)
+            writing = iter(()) if decoding.searches else _write(group, bar.update)
             for draft in group:  # the others are written alongside, so their turn is soon over
                 task, said = draft.task, 0
-                while not (draft.ending or task.ending(draft.tokens)):
+                while not (draft.ending or draft.look_for_end()):
                     # A character that the next token will complete decodes as U+FFFD for now.
-                    if live and len(text := task.text_of(draft.tokens).rstrip("\ufffd")) > said:
+                    if live and len(text := draft.task.text_of(draft.tokens).rstrip("\ufffd")) > said:
                         yield task, text[said:]
                         said = len(text)
-                    next(steps)
+                    next(writing)
                 if not hidden and bar.format_dict["elapsed"] >= delay:
                     bar.clear()  # or the caller's output would run into it
                 sample = _sample(draft)
                 yield task, sample.generated[said:]
                 yield task, sample
-            list(steps)  # which counts the last batch
+            list(writing)  # which counts the last batch
 
 
 def _numbered(tasks: Sequence[WritingTask], count: int, numbers: Sequence[int]) -> Iterator[Draft]:
@@ -113,12 +117,24 @@ def _write(drafts: list[Draft], advance: Callable[[int], object]) -> Iterator[No
             if decodes_itself(model):
                 requests.write(batch)
                 yield
-            elif decoding.draft_tokens:  # each text accepts its own number of drafted tokens
-                for draft in batch:
-                    yield from speculate(draft)
             else:
-                yield from draw_best(batch) if any(tries(draft.task) > 1 for draft in batch) else draw(batch)
+                single = [draft for draft in batch if not is_weighed(draft.task)]
+                yield from _draw(single) if single else ()
+                yield from join([draft for draft in batch if draft not in single]) if single != batch else ()
             advance(len(batch))
+
+
+def _draw(drafts: list[Draft]) -> Iterator[None]:
+    if drafts[0].task.decoding.draft_tokens:  # each text accepts its own number of drafted tokens
+        for draft in drafts:
+            yield from speculate(draft)
+        return
+    reader = reader_for(drafts, len(drafts))
+    heal(reader, drafts)
+    for step, (unfinished, log_probs) in enumerate(steps(reader, list(drafts))):
+        add_tokens(unfinished, log_probs, step)
+        yield
+    yield  # a healed token may be all that there is to write
 
 
 def _sample(draft: Draft) -> Sample:
@@ -128,7 +144,8 @@ def _sample(draft: Draft) -> Sample:
         if ending == "stop" and stop in text:  # the last token may reach past it
             text = text[text.rindex(stop) :] if task.reverse else text[: text.index(stop) + len(stop)]
     tokens = task.in_reading_order(draft.tokens)
-    return Sample(task.prompt_text, task.goal_text, tokens, text, draft.score, ending, draft.passes)
+    details = draft.passes, task.prompt, draft.reaches_goal
+    return Sample(task.prompt_text, task.goal_text, tokens, text, draft.score, ending, *details)
 
 
 # ---- Templates, such as "Tom ___ the ball. ___ The end."
@@ -138,6 +155,7 @@ def _sample(draft: Draft) -> Sample:
 class Filled:
     pieces: list[str]  # the template's own text: before, between and after the gaps
     gaps: list[str]  # what the model wrote in each
+    reaches_goals: list[bool | None] = field(default_factory=list, compare=False)  # as in a Sample
 
     @property
     def text(self) -> str:
@@ -150,6 +168,7 @@ def fill(
     make_task: Callable[[str, str, Decoding], WritingTask],
     decoding: Decoding,
     number: int,
+    heals: bool,
 ) -> Filled:
     """Each gap is written after all the text so far, and toward the next piece alone."""
     pieces = re.split("_{3,}", template)
@@ -163,13 +182,13 @@ def fill(
         spaces = " " if len(tokenizer.encode_continued(" a")) == 1 else ""
     except UserError:  # a vocabulary without these characters
         spaces = ""
-    text, gaps = pieces[0], list[str]()
+    text, samples = pieces[0], list[Sample]()
     for place, piece in enumerate(pieces[1:], start=1):
-        is_last, start = place == len(pieces) - 1, text.rstrip(spaces)
+        is_last, start = place == len(pieces) - 1, text if heals else text.rstrip(spaces)
         seed = derive_seed(decoding.seed, "template", number, place)
         own = replace(decoding, seed=seed, open_goal=decoding.open_goal or not is_last)
         task = make_task(start, piece if is_last else piece.rstrip(spaces), own)
         task.spaces_given += len(text) - len(start)
-        gaps.append(generate(task)[0].generated)
-        text += gaps[-1] + piece
-    return Filled(pieces, gaps)
+        samples += generate(task)
+        text += samples[-1].generated + piece
+    return Filled(pieces, [each.generated for each in samples], [each.reaches_goal for each in samples])

@@ -19,8 +19,9 @@ from nanobst.errors import warn
 from nanobst.language_model import LanguageModel
 from nanobst.nn import attention
 from nanobst.sampling.windows import Passage, Window, padded, passes, read_passages
+from nanobst.tokenizer.base import shared_start
 
-FIRST_SLOTS = 32
+FIRST_SLOTS, FEW_TOKENS = 32, 16
 SMALL_PRODUCT = 2**22  # multiply-adds, which take about as long as waking the threads
 LEAST_ROWS = 8  # reading a matrix from memory takes about as long as multiplying this many rows by it
 
@@ -93,6 +94,18 @@ class CachedReader:
             return torch.stack(read_passages(self.model, self.reverse, passages))
         return self._read_cached(texts, count)
 
+    def read_along(self, starts: list[list[int]], texts: list[list[int]]) -> list[Tensor]:
+        """For each row, (len(text) + 1, C) states: after its start, and after each token of its text."""
+        longest, filler = max(map(len, texts)), int(self.window.boundary == 0)  # anything but an EOS
+        if longest and any(
+            held[: len(start) - 1] != start[:-1] for held, start in zip(self.held, starts, strict=False)
+        ):
+            self.read(starts)  # rows with the same start then share its work
+        rows = [
+            start + text + [filler] * (longest - len(text)) for start, text in zip(starts, texts, strict=True)
+        ]
+        return [x[: len(text) + 1] for x, text in zip(self.read(rows, longest + 1), texts, strict=True)]
+
     def _read_cached(self, texts: list[list[int]], count: int) -> Tensor:
         parts = []
         while count:
@@ -137,6 +150,11 @@ class CachedReader:
     def _encode(self, windows: list[list[int]], run: int) -> Tensor:
         """(B, run, C) states at the end of each window."""
         stale = [row for row, w in enumerate(windows) if self.held[row][: len(w) - run] != w[:-run]]
+        unread = max(
+            (len(windows[row]) - shared_start(self.held[row], windows[row]) for row in stale), default=0
+        )
+        if stale and unread <= min(FEW_TOKENS, min(map(len, windows)) - 1):  # only their ends have changed
+            return self._encode(windows, unread)[:, -run:]
         self.held[: len(windows)] = windows
         self._make_room(max(map(len, windows)))
         if stale:

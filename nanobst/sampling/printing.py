@@ -36,6 +36,7 @@ def print_stream(events: Iterable[str | Sample], prompt: str, as_json: bool) -> 
         if as_json:
             if isinstance(event, Sample):
                 fields = {name: getattr(event, name) for name in JSON_FIELDS}
+                fields |= {} if event.reaches_goal is None else {"reaches_goal": event.reaches_goal}
                 show(json.dumps(fields | ({"score": None} if math.isnan(event.score) else {})) + "\n")
         elif isinstance(event, Sample):
             show(event.goal, GOAL_STYLE)

@@ -17,6 +17,7 @@ from nanobst.tokenizer.base import Tokenizer
 
 MAX_PROMPT_CHARS, MAX_PROMPTS, MAX_FILE_BYTES = 1 << 24, 1_000_000, 1 << 28
 CONTEXT_FIELDS = (*fields.CONTEXT_FIELDS, "input")
+GOAL_FIELDS = ("goal", "suffix")
 BESIDE_CHATS = (*fields.SYSTEM_FIELDS, *fields.TOOL_FIELDS)
 
 
@@ -110,7 +111,7 @@ def _from_rows(
     if not template and trained_template and set(_fields_in(trained_template)) <= set(names):
         template = trained_template
     used = _fields_in(template) if template else _prompt_fields(path, names, chat)
-    beside = [name for name in ("goal", *(BESIDE_CHATS if chat else ())) if name in names]
+    beside = [name for name in (*GOAL_FIELDS, *(BESIDE_CHATS if chat else ())) if name in names]
     left_out = [name for name in names if name not in used + beside]
     source = repr(template) if template else fields.listed(used, " + ")
     say(
@@ -144,7 +145,7 @@ def _prompt_fields(path: Path, names: Collection[str], chat: bool) -> list[str]:
         return asked[:1]
     else:
         used = [name for name in fields.CONTEXT_FIELDS if name in names and asked] + asked[:1]
-    used = used or [name for name in fields.TEXT_FIELDS if name in names][:1] or list(names)
+    used = used or [name for name in (*fields.TEXT_FIELDS, "prefix") if name in names][:1] or list(names)
     if set(asked) - set(used) or (not asked and len(used) != 1):
         raise UserError(
             f"{path}: cannot tell which of {fields.listed(names)} is the prompt; call it 'prompt', "
@@ -154,7 +155,7 @@ def _prompt_fields(path: Path, names: Collection[str], chat: bool) -> list[str]:
 
 
 def _prompt(record: fields.Record, used: list[str], template: str, chat: bool) -> Prompt:
-    goal = "" if record.get("goal") is None else as_text(record["goal"], "goal")
+    goal = next((as_text(record[name], name) for name in GOAL_FIELDS if record.get(name) is not None), "")
     needed = [name for name in used if len(used) == 1 or name not in CONTEXT_FIELDS]
     if missing := [name for name in needed if record.get(name) is None]:
         raise UserError(f"there is no {missing[0]!r}")

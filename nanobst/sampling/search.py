@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nanobst.sampling.drafts import Draft, steps
+from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import CachedReader, Snapshot
 from nanobst.sampling.windows import Passage, read_passages
 from nanobst.sampling.writing_task import WritingTask
@@ -39,7 +40,9 @@ def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> li
     reader = task.reader(rows, task.limit + len(task.far))
     queue: list[Branch] = []
     snapshots: dict[Draft, Snapshot] = {}
-    drafts, best, done = [Draft(task, 0)], list[Draft](), 0
+    drafts, best, done = [Draft(task, 0, is_greedy=True)], list[Draft](), 0
+    heal(reader, drafts)
+    task = drafts[0].task
     while drafts:
         done += len(drafts)
         queue += _roll_out(reader, drafts, advance)

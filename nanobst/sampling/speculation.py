@@ -16,17 +16,20 @@ from torch import Tensor
 from nanobst.nn.lookahead import Past
 from nanobst.randomness import derive_seed
 from nanobst.sampling.drafts import Draft, check_finite, odds
+from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import threads_for
 from nanobst.sampling.writing_task import WritingTask, far_states
 
 
 def speculate(text: Draft) -> Iterator[None]:
     """Write one text, pausing after each pass of the model."""
-    task, model = text.task, text.task.model
-    reader, far = task.reader(1, task.limit), far_states([task])
+    reader = text.task.reader(1, text.task.limit)
+    heal(reader, [text])
+    yield
+    task, model, far = text.task, text.task.model, far_states([text.task])
     draws = np.random.default_rng(derive_seed(task.decoding.seed, "speculate", text.number))
     nothing = torch.empty(1, 0, model.config.n_embd, dtype=next(model.parameters()).dtype, device=task.device)
-    past, unread = Past([], nothing, nothing), len(task.near)
+    past, unread = Past([], nothing, nothing), len(task.near) + len(text.tokens)
     guesses: list[int] = []
     guessed_from: list[Tensor] = []
     while not task.ending(text.tokens):

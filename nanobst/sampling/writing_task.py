@@ -9,6 +9,7 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,8 +23,10 @@ from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.windows import Passage, Window, long_stride, read_passages
 from nanobst.tokenizer.base import Tokenizer
+from nanobst.tokenizer.edges import Cut
 
 Ending = Literal["", "eos", "stop", "length"]  # "" while a text is still being written
+NEW_TOKENS, NEW_TOKENS_WITHOUT_HEAD = 500, 32  # a model that cannot see its goal would wander far from it
 STEERED_TOKENS = 12  # in a range of lengths, a text that comes this near to the longest is steered to it
 SCORED_TEXTS, SCORED_LOGITS = 64, 512  # at a time, which bounds the memory that scoring takes
 
@@ -36,8 +39,13 @@ def decodes_itself(model: LanguageModel) -> bool:
     return hasattr(model, "generate_batch")
 
 
+def is_fim(model: LanguageModel) -> bool:
+    return model.config.gpt_mode == "fim"
+
+
 def takes_goal(model: LanguageModel) -> bool:
-    return reads_both_ways(model) or model.config.gpt_mode == "fim"
+    """Whether its predictions depend on a goal. Any other model reaches one by choosing among its draws."""
+    return reads_both_ways(model) or is_fim(model)
 
 
 def takes_length(model: LanguageModel) -> bool:
@@ -58,9 +66,9 @@ def check_request(model: LanguageModel, decoding: Decoding, has_goal: bool) -> N
         raise UserError(f"sampling_mode={mode} needs a BST; this GPT can use AR or beam")
     if decoding.reverse and not model.learns_to_write_leftward():
         raise UserError(f"this model never learned the previous token, so {mode} is out; use AR or beam")
-    if has_goal and not takes_goal(model):
+    if has_goal and mode != "AR" and not takes_goal(model):
         raise UserError(
-            "a goal needs a BST or a GPT trained with gpt_mode=fim; this GPT can use AR or beam with no goal"
+            f"{mode} toward a goal needs a BST or a GPT trained with gpt_mode=fim; this GPT can use AR"
         )
 
 
@@ -69,6 +77,8 @@ class WritingTask:
 
     prompt_text = goal_text = ""  # as a Sample shows them
     spaces_given = 0  # spaces that the prompt's text ends in, but that the model is left to write
+    heals = False  # a token may reach across the prompt's end or the goal's start
+    prompt_part = goal_part = ""  # what such a token holds of them; `prompt` and `goal` are without it
 
     def __init__(
         self,
@@ -96,7 +106,7 @@ class WritingTask:
         self.opening = tokenizer.prompt_prefix
         self.closing = [eos] if tokenizer.goal_suffix and not is_open else []  # the goal ends a document
         left, right, pinned, self.too_long = self.prompt, self.closing + self.goal[::-1], 0, False
-        if tokenizer.fim_id is not None and model.config.gpt_mode == "fim":  # EOS goal <|fim|> text
+        if tokenizer.fim_id is not None and is_fim(model):  # EOS goal <|fim|> text
             if is_open and tokenizer.has_documents:
                 raise UserError("a fim GPT learned only goals that end a text; use a BST for others")
             goal, T = first_document(self.goal, eos), model.config.context_size
@@ -128,6 +138,9 @@ class WritingTask:
         if decoding.length:
             return max(decoding.min_new_tokens, decoding.length[0]), decoding.length[-1]
         least, limit, answer = decoding.min_new_tokens, decoding.max_new_tokens, config.answer_length or None
+        if limit is None:
+            is_blind = self.fills_in and not (takes_goal(self.model) or decodes_itself(self.model))
+            limit = max(least, NEW_TOKENS_WITHOUT_HEAD) if is_blind else NEW_TOKENS
         if self.tokenizer.rows_fill_context and not config.stargraph_min_path_length:
             answer = config.block_size - 1 - len(self.prompt)
         if answer is not None and (decodes_itself(self.model) or not self.model.learns_to_stop()):
@@ -160,11 +173,33 @@ class WritingTask:
         """The far text's own document, in the order in which writing on would meet it."""
         return first_document(self.far[::-1], self.eos)
 
-    def continuing(self, written: list[int]) -> "WritingTask":
-        """The task of going on after these tokens, with nothing to write toward."""
+    @property
+    def ahead(self) -> list[int]:
+        """`target`, and the EOS that ends it if there is one. A model with one encoder has its goal here too."""
+        text = self.far[::-1] if self.far else self.goal + self.closing
+        return text[: len(first_document(text, self.eos)) + 1]
+
+    def changed(self, **changes: Any) -> "WritingTask":
+        """With another prompt, goal or decoding, and the same lengths."""
         task = copy.copy(self)
-        task.near, task.far, task.fills_in = self.near + written, [self.eos], False
+        vars(task).update(changes)
+        task._lay_out()
         return task
+
+    def without(self, cut: Cut, of_prompt: bool) -> "WritingTask":
+        """With the end of its prompt, or the start of its goal, left for the model to write."""
+        if of_prompt:
+            return self.changed(prompt=cut.of(self.prompt, at_end=True), prompt_part=cut.part)
+        return self.changed(goal=cut.of(self.goal, at_end=False), goal_part=cut.part)
+
+    def with_nothing_ahead(self) -> "WritingTask":
+        task = copy.copy(self)
+        task.far, task.fills_in = [self.eos], False
+        return task
+
+    def before_last(self, count: int) -> list[int]:
+        """What the encoder reads before the last `count` tokens of `near`."""
+        return self.near[: len(self.near) - count] or [max(self.eos, 0)] * bool(count)
 
     def overflows(self, written: int) -> bool:
         """Was the last of this many tokens written without all of the text in sight?"""
@@ -199,24 +234,41 @@ class WritingTask:
             log_probs[short, token] = -torch.inf
         return log_probs
 
-    def may_end(self, written: list[int]) -> bool:
+    @property
+    def needs_words(self) -> bool:
         """Unless a length was asked for, spaces alone do not make a fill-in."""
-        needs_words = self.fills_in and not self.decoding.length
-        is_blank = needs_words and all(self.tokenizer.token_bytes(token).isspace() for token in written)
-        return (0 if is_blank else len(written)) >= self.least
+        return self.fills_in and not self.decoding.length
+
+    def is_blank(self, written: list[int]) -> bool:
+        later = (self.tokenizer.token_bytes(token) for token in written[1:])
+        return self.needs_words and not self.spelling(written[:1]).strip() and all(map(bytes.isspace, later))
+
+    def may_end(self, written: list[int]) -> bool:
+        return (0 if self.is_blank(written) else len(written)) >= self.least
+
+    def spelling(self, written: list[int], is_whole: bool = False) -> bytes:
+        """Of a text's first tokens, less what they hold of the near text or, if they are all of it, of both."""
+        data = b"".join(map(self.tokenizer.token_bytes, self.in_reading_order(written)))
+        start = len(self.prompt_part.encode()) * (is_whole or not self.reverse)
+        return data[start : max(start, len(data) - len(self.goal_part.encode()) * (is_whole or self.reverse))]
 
     def ending(self, written: list[int]) -> Ending:
         if written and written[-1] in self.end_ids:
             return "eos"
         for stop in (text.encode(errors="replace") for text in self.stops):
             recent = self.in_reading_order(written[-len(stop) :])  # a token is at least one byte
-            if stop in b"".join(map(self.tokenizer.token_bytes, recent)):
+            data = b"".join(map(self.tokenizer.token_bytes, recent))
+            if stop in (data if len(recent) < len(written) else self.spelling(written)):
                 return "stop"
         return "length" if len(written) >= self.limit else ""
 
     def text_of(self, tokens: list[int], goal: Sequence[int] = ()) -> str:
         """The text that `tokens` add between the prompt and this goal."""
-        text = self.tokenizer.decode_between(self.prompt, tokens, goal)
+        text, part = self.tokenizer.decode_between(self.prompt, tokens, goal), self.prompt_part
+        # At a text's start, some tokenizers leave out a token's space.
+        text = text.removeprefix(part if text.startswith(part) else part.lstrip(" ")).removesuffix(
+            self.goal_part
+        )
         return text[: self.spaces_given].lstrip(" ") + text[self.spaces_given :]
 
     def in_reading_order(self, written: list[int]) -> list[int]:
@@ -255,7 +307,7 @@ def likelihoods(
         check.require_decodable(task.model)
         if task.goal and not takes_goal(task.model):
             raise UserError(
-                "this model's probabilities take no goal, as only its generate_batch does; drop it"
+                "this model's probabilities take no goal; drop it, or score it as part of the text"
             )
     found: dict[int, Likelihood] = {}
     order = sorted(range(len(tasks)), key=lambda n: (len(tasks[n].near) + len(texts[n]), tasks[n].near))
@@ -272,12 +324,19 @@ def _score_batch(pairs: list[tuple[WritingTask, list[int]]]) -> list[Likelihood]
     near = torch.cat(read_passages(first.model, first.reverse, passages))
     if (far := far_states([task for task, _ in pairs])) is not None:
         far = far.repeat_interleave(torch.tensor(lengths, device=first.device), dim=0)
-    targets = torch.tensor([token for _, text in pairs for token in text], device=first.device)
     gaps = [task.gap(text, n) for task, text in pairs for n in range(len(text))]
+    return score_states(first, near, far, [text for _, text in pairs], gaps)
+
+
+def score_states(
+    task: WritingTask, near: Tensor, far: Tensor | None, texts: list[list[int]], gaps: Sequence[int] = ()
+) -> list[Likelihood]:
+    """`near` and `far` are (N, C), for all the tokens of the texts in turn."""
+    targets, lengths = torch.tensor([*chain(*texts)], device=task.device), list(map(len, texts))
     log_probs, is_greedy = torch.zeros(len(targets)), torch.zeros(len(targets), dtype=torch.bool)
     for start in range(0, len(targets), SCORED_LOGITS):
         rows = slice(start, start + SCORED_LOGITS)
-        every = first.log_probs(near[rows], None if far is None else far[rows], gaps=gaps[rows])
+        every = task.log_probs(near[rows], None if far is None else far[rows], gaps=gaps[rows])
         log_probs[rows] = every.gather(1, targets[rows, None])[:, 0]
         is_greedy[rows] = every.argmax(dim=1) == targets[rows]
     return list(map(Likelihood, log_probs.split(lengths), is_greedy.split(lengths)))

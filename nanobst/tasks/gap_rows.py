@@ -135,6 +135,8 @@ class Gap(NamedTuple):
 class Gaps(Documents):
     """Row n is held-out documents, for the loss, and comes with gap n, for the accuracy."""
 
+    join_tries = 1  # draws that are weighed for one answer
+
     def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(task, tokenizer, name)
         gaps = ExampleTask(task.file, task.config, "gap").examples(name)

@@ -1,7 +1,7 @@
 """What the data code asks of anything that generates its own rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nanobst.data.splits import Split
@@ -15,6 +15,7 @@ class Settings(NamedTuple):
 
 class Task(ABC):
     has_documents = False  # it trains on running text, and not on prompts with answers
+    check: Callable[..., bool] | None = None
 
     @abstractmethod
     def tokenizer(self, given: Tokenizer | None) -> Tokenizer:

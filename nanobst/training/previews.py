@@ -51,6 +51,7 @@ def _write(
         sampling_mode=mode,
         max_new_tokens=max(1, min(NEW_TOKENS, config.block_size - 2 * size)),
         rollout_count=ROLLOUTS,
+        join_tries=1,
         seed=(seed + row) % 2**63,
     )
     goal: list[int] = []

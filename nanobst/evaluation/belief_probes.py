@@ -1,0 +1,111 @@
+"""For `nanobst probe`: how well each layer holds a task's true beliefs, beside three controls, and a picture."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nanobst import check
+from nanobst.evaluation.beliefs import Probe, prefix_states, probe, texts_to_probe
+from nanobst.experiments import pictures
+from nanobst.models import build_model
+from nanobst.randomness import derive_seed
+from nanobst.sampling.windows import checked_layer
+from nanobst.tasks.gap_rows import Documents
+
+LAST_TOKENS, LONGER_DOCUMENTS = 4, 500
+TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 3**0.5 / 2]])
+
+
+class Reading(NamedTuple):
+    name: str
+    probe: Probe
+    longer_r2: float | None  # on the tokens of longer documents that lie past the end of any usual one
+
+
+def read_model(model: Any, split: Documents, layers: Sequence[int]) -> Iterator[Reading]:
+    """Each of these layers, or all of them. A model that does not read from left to right shows only its last."""
+    depth = checked_layer(model, -1)
+    layers = [checked_layer(model, layer) for layer in layers] or range(depth + 1)
+    for layer in layers if check.is_decodable(model) else [depth]:
+        yield _read(f"layer {layer}", split, _states(model, split, layer))
+
+
+def read_controls(model: Any, split: Documents) -> Iterator[Reading]:
+    untrained = build_model(model.config).to(next(model.parameters()).device).eval()
+    yield _read("the untrained model", split, _states(untrained, split, None))
+    if split.file.has_next_tokens:
+        yield _read("the true next-token distribution", split, split.next_tokens)
+    yield _read(
+        f"the last {LAST_TOKENS} tokens", split, lambda texts: _last_tokens(list(map(split.encode, texts)))
+    )
+
+
+def _states(model: Any, split: Documents, layer: int | None) -> Any:
+    """Rotary positions go on past the context, and so a longer document is read whole."""
+    has_table = any(name.endswith("position_embedding.weight") for name, _ in model.named_parameters())
+
+    def states(texts: list[str]) -> list[np.ndarray]:
+        context = (
+            0 if has_table or texts[0] in split.texts else 4 + max(len(split.encode(text)) for text in texts)
+        )
+        return prefix_states(model, split, texts, layer, context)
+
+    return states
+
+
+def _last_tokens(documents: list[list[int]]) -> list[np.ndarray]:
+    """(tokens, LAST_TOKENS * V) for each: those tokens, one-hot."""
+    used = np.unique(np.concatenate(documents))
+    padded = [np.pad(np.equal.outer(ids, used), [(LAST_TOKENS - 1, 0), (0, 0)]) for ids in documents]
+    return [
+        np.hstack([rows[n : len(rows) - LAST_TOKENS + n + 1] for n in range(LAST_TOKENS)]) for rows in padded
+    ]
+
+
+def _read(name: str, split: Documents, states_of: Any) -> Reading:
+    texts, longer_r2 = texts_to_probe(split, split.texts), None
+    if split.file.has_longer_documents:
+        rng, usual = random.Random(derive_seed("longer")), max(len(split.encode(text)) for text in texts)
+        longer = [split.file.document(rng, "longer_document").prompt for _ in range(LONGER_DOCUMENTS)]
+        longer = texts_to_probe(split, longer)
+        ends = ([rows[usual:] for rows in each] for each in (states_of(longer), split.beliefs(longer)))
+        longer_r2 = probe(*ends).r2
+    return Reading(name, probe(states_of(texts), split.beliefs(texts)), longer_r2)
+
+
+def plot(probes: dict[str, Probe]) -> Any:
+    """The true beliefs, and beside them what each probe finds. A point's colour follows from its true belief."""
+    first = next(iter(probes.values()))
+    panels = [("True beliefs", first.true, first.true)]
+    panels += [(f"{name}\nR² = {each.r2:.3f}", each.true, each.found) for name, each in probes.items()]
+    across = len(panels) if len(panels) <= 4 else -(-len(panels) // -(-len(panels) // 4))
+    down = -(-len(panels) // across)
+    figure = pictures.new_figure(3.2 * across, 3.3 * down)
+    figure.set_dpi(170)
+    for number, (title, true, shown) in enumerate(panels, 1):
+        axes, (to_plane, to_colour) = figure.add_subplot(down, across, number, aspect="equal"), _views(true)
+        is_triangle, frame = to_plane is TRIANGLE, true @ to_plane
+        if is_triangle:
+            frame = TRIANGLE
+            axes.fill(*TRIANGLE.T, facecolor="none", edgecolor="0.7", linewidth=0.7)
+        size = 0.6 if len(np.unique(true.round(4), axis=0)) > 300 or shown is not true else 14
+        axes.scatter(*(shown @ to_plane).T, size, to_colour, linewidths=0, alpha=0.7, rasterized=True)
+        low, high = frame.min(axis=0), frame.max(axis=0)
+        margin = (0.04 if is_triangle else 0.15) * (high - low).max()
+        axes.set(xlim=(low[0] - margin, high[0] + margin), ylim=(low[1] - margin, high[1] + margin))
+        axes.set_title(title, fontsize=11, parse_math=False)
+        axes.set_axis_off()
+    return figure
+
+
+def _views(true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An (S, 2) projection, and (N, 3) colours: of a distribution over three states, or by principal components."""
+    if true.shape[1] == 3 and true.min() >= 0 and np.allclose(true.sum(axis=1), 1):
+        return TRIANGLE, true.clip(0, 1) * 0.9
+    components = np.pad(np.linalg.svd(true - true.mean(axis=0), full_matrices=False)[2].T, [(0, 0), (0, 2)])[
+        :, :3
+    ]
+    shades = true @ components
+    return components[:, :2], 0.85 * (shades - shades.min(axis=0)) / np.ptp(shades, axis=0).clip(min=1e-9)
