@@ -4,7 +4,7 @@ For each prompt it draws a group of answers, and raises the likelihood of those 
 
 python train.py config/maze_cpu.py --max_flops=6e11 --out_dir=out-start
 python train.py config/maze_cpu.py --init_from=out-start --model=examples/reinforce.py --batch_size=16 \
-    --learning_rate=5e-4 --max_flops=6e11 --out_dir=out-reinforce
+    --learning_rate=5e-4 --min_lr=1e-5 --max_flops=6e11 --out_dir=out-reinforce
 python evaluate.py --checkpoint=out-reinforce --model=examples/reinforce.py --tries=8
 """
 

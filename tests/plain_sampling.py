@@ -159,7 +159,7 @@ def assert_as_plain(network, tokenizer, mode, start, goal, limit=6, rollouts=7, 
         expected = expected if mode.endswith("plan") else expected[:2]  # a beam search may end early
     samples = Model(network, tokenizer).generate(
         start, goal, len(expected), sampling_mode=mode, temperature=0, max_new_tokens=limit,
-        rollout_count=rollouts, rollout_batch_size=at_once, window_stride=stride, **keys,
+        rollout_count=rollouts, rollout_batch_size=at_once, window_stride=stride, join_tries=1, **keys,
     )  # fmt: skip
     assert [s.score for s in samples] == pytest.approx([score for score, _ in expected], abs=2e-4)
     assert sorted(s.tokens for s in samples) == sorted(tokens for _, tokens in expected)

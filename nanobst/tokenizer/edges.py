@@ -45,7 +45,9 @@ def _cuts(tokenizer: Tokenizer, inward: tuple[int, ...], at_end: bool) -> list[C
         spelling = part.encode()[::-step]
         ends = bisect_right(spellings, spelling), bisect_left(spellings, spelling + b"\xff\xff")
         if longer := sorted(tokens[slice(*ends)]):
-            ids = _beside(tokenizer, rest, longer[:4], at_end) or (tokenizer.encode_continued(rest) if rest else [])
+            ids = _beside(tokenizer, rest, longer[:4], at_end) or (
+                tokenizer.encode_continued(rest) if rest else []
+            )
             kept = shared_start(ids[::-step], list(inward[::-1]))
             found.append(Cut(part, len(inward) - kept, ids[::-step][kept:][::-step], longer))
     return found

@@ -61,6 +61,7 @@ class Log:
         info = {
             "model": config.model_name,
             "parameters": model.num_parameters(),
+            "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
             "val_rows": len(spread_rows(dataset.val, config.eval_iters * config.batch_size)),
             "meaningless_metrics": self.hidden,
             "bounds": self.bounds,

@@ -17,6 +17,7 @@ import nanobst
 import train
 from nanobst import user_files
 from nanobst.batch import Batch
+from nanobst.checkpoint.run_folder import checkpoints_in
 from nanobst.errors import UserError
 from nanobst.evaluation import referee
 from nanobst.tasks import task_rows
@@ -117,7 +118,7 @@ def test_a_middle_is_judged_as_the_task_spells_it(tmp_path, more, tokenizer):
 @pytest.mark.parametrize(
     "more, named",
     [
-        ("del gap", "has no gap"),
+        ("del document", "has no document"),
         ("def document(rng):\n    return [1, 2]", "return a string"),
         ("def gap(rng):\n    return document(rng), ''", "three strings"),
         ("def gap(rng):\n    return document(rng), '', '1'", "not empty"),
@@ -220,3 +221,32 @@ def test_the_shipped_config_trains_and_shows_its_gaps(tmp_path, capsys):
         ["config/walks_cpu.py", "--model=bst", "--max_flops=1e9", f"--out_dir={tmp_path}/run"]
     )
     assert metrics["val_passes_per_answer"] == 9 and "wrong, not" in capsys.readouterr().out
+
+
+def test_walks_vary_in_length_and_each_gap_keeps_its_own():
+    keys, rng = walks.Keys(walks_hidden=14), random.Random(0)
+    assert {len(walks.document(rng, keys)) for _ in range(500)} == set(range(12, 32))
+    gaps = [walks.gap(rng, keys) for _ in range(500)]
+    assert all(start and len(middle) == 14 and goal for start, middle, goal in gaps)
+
+
+def test_a_run_from_before_walks_varied_keeps_its_equal_ones(tmp_path):
+    keys = dict(file_keys=SHORT | {"walks_length": 14, "walks_min_length": 0}, eval_interval=2)
+    fit("whole", WALKS, max_iters=4, **keys)
+    fit("run", WALKS, max_iters=2, **keys)
+    for path in checkpoints_in(tmp_path / "run"):
+        saved = torch.load(path)
+        del saved["config"]["file_keys"]["walks_min_length"]
+        torch.save(saved, path)
+    fit("run", WALKS, max_iters=4, init_from="resume", eval_interval=2)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_plain_gpt_reaches_its_goal_by_weighing_draws_and_pays_for_them():
+    keys = dict(file_keys=SHORT | {"walks_nodes": 20}, block_size=11, n_embd=32, batch_size=32, max_iters=120)
+    fit("run", WALKS, lr_decay_iters=120, learning_rate=0.02, eval_interval=0, **keys)
+    one, many = (score(f"--join_tries={tries}", "--tries=3")[0] for tries in (1, 32))
+    assert one["accuracy"] < 0.5 and many["accuracy"] > 0.9 and many["pass_at"][1] > 0.9
+    assert (
+        many["flops_per_answer"] > 10 * one["flops_per_answer"] and many["middle_loss"] == one["middle_loss"]
+    )

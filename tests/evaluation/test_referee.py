@@ -86,7 +86,7 @@ def test_accuracy_is_of_each_rows_greedy_answer(keys, monkeypatch):
     monkeypatch.setattr(referee, "MOST_ROWS_PER_BATCH", 2)
     network, tokenizer = toy("abcd", block_size=20, **keys)
     split, written = questions(network, tokenizer)
-    metrics, predictions = score(network, tokenizer, split, predictions=True)
+    metrics, predictions, _ = score(network, tokenizer, split, predictions=True)
     assert [each.generated for each in predictions] == list(map(tokenizer.decode, written))
     assert [each[:2] for each in predictions] == [tuple(map(tokenizer.decode, p)) for p in split.pairs]
     assert 2 / 14 < metrics["accuracy"] == sum(each.right for each in predictions) / 14

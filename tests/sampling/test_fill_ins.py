@@ -9,7 +9,6 @@ from plain_sampling import MODES, Plain, around, assert_as_plain, saved, toy
 import sample
 from nanobst.api import Model
 from nanobst.errors import UserError
-from nanobst.sampling import drafts
 from nanobst.tokenizer.kinds import JsonTokenizer
 
 LEAN = dict(use_bst=True, bst_told_gaps=4, bst_backward_layers=1, bst_head_width=24, token_shift=True)
@@ -57,7 +56,10 @@ def test_spaces_alone_do_not_end_a_fill_in(mode):
     liking = torch.zeros(tokenizer.vocab_size)
     liking[tokenizer.eos_id], liking[tokenizer.encode(" \n")] = 20, 1
     network.lm_head.register_forward_hook(lambda _, __, logits: logits + liking)
-    model, keys = Model(network, tokenizer), dict(sampling_mode=mode, rollout_count=30, max_new_tokens=12)
+    model, keys = (
+        Model(network, tokenizer),
+        dict(sampling_mode=mode, rollout_count=30, max_new_tokens=12, join_tries=1),
+    )
     ended = [each.generated for each in model.generate("ab", "ba", 30, **keys) if each.ending == "eos"]
     assert all(text.strip() for text in ended) and any(text != text.strip() for text in ended)
     assert_as_plain(network, tokenizer, mode, "ab", "ba")
@@ -79,32 +81,9 @@ def test_a_batch_with_and_without_goals_equals_one_call_each(length):
     ]
 
 
-@pytest.mark.parametrize("mode, length", [("AR", (1, 9)), ("reverse_AR", (5,))])
-def test_of_its_tries_a_sample_is_the_one_after_which_the_goal_is_likeliest(mode, length, monkeypatch):
-    monkeypatch.setattr(drafts, "TRY_STRIDE", 3)  # the tries of 3 samples are then the first 12 plain ones
-    (network, tokenizer), reverse = toy(**LEAN), mode == "reverse_AR"
-    model, plain = Model(network, tokenizer), Plain(network, tokenizer, [], [])
-
-    def join(each):
-        text = tokenizer.encode(each.text)
-        if reverse:
-            return sum(plain.between([], text[t + 1 :], True)[text[t]] for t in range(3))
-        return sum(plain.between(text[:t], [], False)[text[t]] for t in range(-3, 0))
-
-    keys = dict(sampling_mode=mode, length=length, temperature=1.5)
-    drawn = model.generate("abc", "hij", 12, join_tries=1, **keys)
-    expected = [max(drawn[n::3], key=join).tokens for n in range(3)]
-    assert expected != [each.tokens for each in drawn[:3]]
-    for size in (1, 5, 100):
-        found = model.generate("abc", "hij", 3, join_tries=4, rollout_batch_size=size, **keys)
-        assert [each.tokens for each in found] == expected
-    *pieces, whole = model.stream("abc", "hij", join_tries=4, **keys)
-    assert ("".join(pieces), whole.tokens) == (whole.generated, expected[0])
-
-
 @pytest.mark.parametrize("keys", [{"use_bst": True}, {"gpt_mode": "fim", "bst_told_gaps": 4}])
 def test_a_model_that_cannot_be_told_a_length_says_so(capsys, keys):
-    assert len(Model(*toy(**keys)).generate("ab", "cd", length=5)[0].generated) == 5
+    assert len(Model(*toy(**keys)).generate("ab", "cd", length=5, join_tries=1)[0].generated) == 5
     assert "may not join the goal" in capsys.readouterr().err
 
 
@@ -124,7 +103,10 @@ def test_a_word_tokenizer_writes_the_space_before_a_gap_itself():
     backend.add_special_tokens(["<|endoftext|>"])
     backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = library.decoders.ByteLevel()
-    model, keys = around(JsonTokenizer(backend.to_str()), **LEAN), dict(length=2, temperature=0)
+    model, keys = (
+        around(JsonTokenizer(backend.to_str()), **LEAN),
+        dict(length=2, temperature=0, token_healing=False),
+    )
     [filled] = model.fill("a ___ b ___ c", **keys)
     assert filled.gaps[0] == model.generate("a", " b", open_goal=True, **keys)[0].generated.removeprefix(" ")
     assert filled.gaps[1] == model.generate(f"a {filled.gaps[0]} b", " c", **keys)[0].generated.removeprefix(

@@ -63,7 +63,8 @@ def test_text_and_json_agree(run, bst, mode):
         "--rollout_count=5",
     )
     samples, (_, tokenizer) = run(*argv, "--json"), toy(CHARS)
-    assert [list(one) for one in samples] == [["prompt", "goal", "tokens", "generated", "score"]] * 3
+    names = ["prompt", "goal", "tokens", "generated", "score", *["reaches_goal"] * mode.endswith("AR")]
+    assert [list(one) for one in samples] == [names] * 3
     for one in samples:
         assert one["generated"] == tokenizer.decode(one["tokens"]).replace("<|endoftext|>", "")
     assert run(*argv) == "".join(f"1+1={one['generated']}123{SEPARATOR}" for one in samples)
@@ -92,7 +93,10 @@ def test_with_no_argument_out_comes_before_the_newest_run(tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     "argv, message",
     [
-        (["--goal=a"], "needs a BST or a GPT trained with gpt_mode=fim; this GPT can use AR"),
+        (
+            ["--goal=a", "--sampling_mode=beam"],
+            "needs a BST or a GPT trained with gpt_mode=fim; this GPT can use AR",
+        ),
         (["--sampling_mode=goal_cond_plan"], "this GPT can use AR or beam"),
         (["--start=xaz"], "'x' 'z'"),
         (["--top_p=1.5"], "top_p"),
