@@ -67,13 +67,18 @@ class Run:
         job = {"arguments": self.arguments, "environment": environment, "ranks": ranks}
         return job | {name: str(path) for name, path in paths.items()}
 
+    def forget_last_launch(self) -> None:
+        """A job may end before train.py starts, and must not be blamed for an earlier one's error."""
+        if (self.folder / LOG).exists():
+            with open(self.folder / LOG, "a", encoding="utf-8") as log:
+                log.write("\n$ python train.py is submitted again\n")
+
     def last_lines(self) -> list[str]:
         """Of its latest launch. There is at least one, which may be empty."""
         with contextlib.suppress(FileNotFoundError), open(self.folder / LOG, "rb") as file:
             file.seek(max(0, file.seek(0, io.SEEK_END) - 2**15))
-            return file.read().decode(errors="replace").rpartition("\n$ python ")[2].strip().splitlines() or [
-                ""
-            ]
+            latest = file.read().decode(errors="replace").rpartition("\n$ python ")[2]
+            return latest.strip().splitlines() or [""]
         return [""]
 
     def note_end(self, cause: str = "") -> None:

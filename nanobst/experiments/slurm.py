@@ -113,6 +113,7 @@ class Cluster:
                 ticket = {"name": name, "index": index, "facts": digest(run.facts)}
                 write_text(run.folder / TICKET, json.dumps(ticket))
                 self.steps[run.folder] = _step(run)
+                run.forget_last_launch()
                 commands.append(
                     [sys.executable, "-u", "-P", worker.__file__, json.dumps(run.job({}, self.ranks))]
                 )

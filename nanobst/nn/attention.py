@@ -21,6 +21,10 @@ MATMUL_UP_TO_LENGTH = 256
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class LastQueries(NamedTuple):
+    rows: Tensor  # of a dense mask, for the last queries. Only those are answered.
+
+
 Mask = Tensor | BlockMask | None  # None is plain causal attention
 # (batch, head, query, key) -> may it attend?
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -42,7 +46,7 @@ class Layout(NamedTuple):
     """Where the tokens of one forward pass stand. All its blocks share this."""
 
     rotary: tuple[Tensor, Tensor] | None
-    mask: Mask
+    mask: Mask | LastQueries
     lone_last: bool
 
 
@@ -125,11 +129,11 @@ def make_mask(
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
-def last_queries(mask: Any, x: Tensor, first: int) -> Tensor:
-    """A dense mask for the (B, T, C) x, with rows only for the queries from `first` on. Only those are answered."""
+def last_queries(mask: Any, x: Tensor, first: int) -> LastQueries:
+    """For the (B, T, C) x, the queries from `first` on."""
     if mask is None:
         mask = x.new_full((x.size(1), x.size(1)), -torch.inf, dtype=compute_dtype(x)).triu(1)
-    return mask[..., first:, :].clone()
+    return LastQueries(mask.expand(*mask.shape[:-2], x.size(1), -1)[..., first:, :].clone())
 
 
 @functools.cache
@@ -145,8 +149,9 @@ def self_attention(
         if layout.mask is not None:
             raise NotImplementedError("the cache knows only causal attention")
         return cache.attend(q, k, v).transpose(1, 2)
+    if isinstance(layout.mask, LastQueries):
+        return attend(q[:, :, -layout.mask.rows.size(-2) :], k, v, layout.mask.rows, dropout).transpose(1, 2)
     if not layout.lone_last:
-        q = q[:, :, -layout.mask.size(-2) :] if isinstance(layout.mask, Tensor) else q
         return attend(q, k, v, layout.mask, dropout).transpose(1, 2)
     y = attend(q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], layout.mask, dropout)
     lone = v[:, :, -1:].repeat_interleave(q.size(1) // v.size(1), dim=1)  # it sees only itself

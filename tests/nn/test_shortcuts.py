@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from own_models import model_file
 from small_models import loss_and_gradients, make, our_loss, random_batch
 
+from nanobst.nn import attention
 from nanobst.nn.attention import attend
 from nanobst.nn.layers import rms_norm
 
@@ -61,3 +62,12 @@ class Mine(GPT):
     for source in mixing, "class Mine(GPT): pass":
         assert not make(model=str(model_file(tmp_path, source))).checked.get("skips prompts")
     assert not make(arch="examples/arch_looped.py").checked.get("skips prompts")
+
+
+def test_a_mask_with_one_row_holds_for_every_query():
+    q, k, v = torch.randn(3, 2, 2, 5, 4)
+    hides_last = torch.tensor([0, 0, 0, 0, -torch.inf]).expand(2, 1, 1, 5)
+    found = attention.self_attention(q, k, v, attention.Layout(None, hides_last, False), None, 0.0)
+    torch.testing.assert_close(
+        found, F.scaled_dot_product_attention(q, k[:, :, :4], v[:, :, :4]).transpose(1, 2)
+    )
