@@ -60,7 +60,7 @@ from nanobst.api import Model, Sample, load
 from nanobst.checkpoint import run_folder
 from nanobst.sampling.printing import print_filled, print_stream
 from nanobst.sampling.prompts import default_texts, read_prompts, read_text_argument
-from nanobst.sampling.writing_task import check_request
+from nanobst.sampling.writing_task import check_request, decodes_itself, takes_goal
 
 
 def find_source(settings: Settings) -> str:
@@ -202,7 +202,10 @@ def main(argv: list[str]) -> None:
     if not start and not goal:
         default_start, default_goal = default_texts(model.tokenizer, model.config, settings)
         start, goal = "" if "start" in given else default_start, "" if "goal" in given else default_goal
-    one_is_enough = settings.searches or settings.temperature == 0 or settings.chat
+    is_slow = goal and not (
+        takes_goal(model.network) or decodes_itself(model.network)
+    )  # it weighs many draws
+    one_is_enough = settings.searches or settings.temperature == 0 or settings.chat or is_slow
     answer(model, settings, start, goal, 1 if one_is_enough else 10)
 
 

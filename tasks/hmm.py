@@ -5,6 +5,7 @@ the states given the text so far. Mess3 and RRXOR are those of Shai et al. (2024
 Shapes: V tokens, S states.
 """
 
+import json
 import random
 import string
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ def sparse(keys: Keys) -> np.ndarray:
 
 def checked(matrices: Any) -> np.ndarray:
     try:
-        T = np.array(matrices, float)
+        T = np.array(json.loads(matrices) if isinstance(matrices, str) else matrices, float)
     except (TypeError, ValueError):
         T = np.empty(0)
     if T.ndim != 3 or not 0 < T.shape[1] == T.shape[2] or len(T) > len(LETTERS):

@@ -80,6 +80,17 @@ def check_for(rows: Rows, tokenizer: Tokenizer, config: Config) -> Callable[[int
     return check
 
 
+def for_decoded_rows(
+    check: Callable[..., bool], tokenizer: Tokenizer, prompt: str, answer: str
+) -> Callable[[str, str], bool]:
+    """For texts that are cut where their tokens are. An answer's may hold its prompt's end, as in this example."""
+    asked, answered = tokenizer.encode_pair(prompt, answer)
+    kept, written = tokenizer.decode(asked), tokenizer.decode_between(asked, answered)
+    moved = prompt.removeprefix(kept) if prompt.startswith(kept) else ""
+    lead = written.removesuffix(answer) if written.endswith(answer) else ""
+    return lambda start, text: check(start.removesuffix(moved) + moved, text.removeprefix(lead))
+
+
 def load_checker(
     config: Config, parameters: tuple[str, ...] = ("prompt", "answer")
 ) -> Callable[..., bool] | None:

@@ -114,12 +114,11 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: b
     required |= settings | ({"document_mask": False} if any(own.holds_eos for own in splits.values()) else {})
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
     dataset.items, dataset.overlaps = held_out | {"train": _items(parts.get("train", []))}, overlaps
-    if "train" in tasks:
-        dataset.checker = tasks["train"].check
-    elif config.checker:
-        from nanobst.data.answers import load_checker
-
-        dataset.checker = load_checker(config)
+    dataset.checker = (
+        tasks["train"].checker(tokenizer)
+        if "train" in tasks
+        else _checker(parts["train"][0], tokenizer, config)
+    )
     dataset.description = _description(dataset, parts, config)
     if compares_ids and dataset.train.has_answers:
         to_avoid = [splits[split] for split in held_out]
@@ -150,6 +149,17 @@ def eos_of(config: Config, tokenizer: Tokenizer) -> int:
     if eos_id < 0 and config.needs_eos:
         raise UserError("this model needs an EOS, and the data has none; set eos_id, even to an unused id")
     return eos_id
+
+
+def _checker(part: Part, tokenizer: Tokenizer, config: Config) -> Callable[..., bool] | None:
+    if not config.checker:
+        return None
+    from nanobst.data.answers import for_decoded_rows, load_checker
+
+    check = load_checker(config)
+    if check is None or part.rows is None or not part.texts or part.meta.get("has_chats"):
+        return check
+    return for_decoded_rows(check, tokenizer, *part.texts.of(int(part.rows[0]["start"]))[:2])
 
 
 def _open_task(value: str, config: Config, key: str = "dataset") -> "Task":

@@ -24,6 +24,9 @@ class Healing(NamedTuple):
     lead: list[int]  # what stands in their place
     log_prob: float  # of that
     log_total: float  # of all the choices
+    rivals: dict[
+        int, float
+    ] = {}  # the likeliest tokens that could follow the lead, with their log-probabilities
 
 
 @dataclass(eq=False)

@@ -126,9 +126,10 @@ def _write(drafts: list[Draft], advance: Callable[[int], object]) -> Iterator[No
 
 def _draw(drafts: list[Draft]) -> Iterator[None]:
     if drafts[0].task.decoding.draft_tokens:  # each text accepts its own number of drafted tokens
-        for draft in drafts:
+        for draft in (draft for draft in drafts if draft.task.near):  # no text gives no state to draft from
             yield from speculate(draft)
-        return
+        if not (drafts := [draft for draft in drafts if not draft.task.near]):
+            return
     reader = reader_for(drafts, len(drafts))
     heal(reader, drafts)
     for step, (unfinished, log_probs) in enumerate(steps(reader, list(drafts))):

@@ -15,6 +15,7 @@ from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.writing_task import WritingTask, far_states
 from nanobst.tokenizer.edges import Cut, cuts
 
+RIVALS = 5  # as many as a search tries in one place
 UNCUT = Cut("", 0, [], [])
 
 
@@ -79,7 +80,9 @@ def _choose(
     picks = choose(odds.expand(len(drafts), -1), draws_for(drafts, "heal", 0), task.decoding)
     for draft, (number, place) in zip(drafts, (choices[pick] for pick in picks.tolist()), strict=True):
         (lead, following), cut = read[number], options[number]
-        draft.healing = Healing(back, leads[number], lead.item(), odds.logsumexp(0).item())
+        values, places = following.topk(min(RIVALS, len(cut.tokens)))
+        rivals = {cut.tokens[n]: value for n, value in zip(places.tolist(), values.tolist(), strict=True)}
+        draft.healing = Healing(back, leads[number], lead.item(), odds.logsumexp(0).item(), rivals)
         if cut.tokens:
             draft.task = task.without(cut, of_prompt=not task.reverse)
             draft.add(cut.tokens[place], following[place].item())

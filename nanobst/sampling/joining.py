@@ -121,7 +121,10 @@ def _ways(task: WritingTask) -> list[Way]:
         aheads = [[*own.goal[: len(own.goal) - len(shared)], task.eos] for own in tasks]
     else:
         judges = [own.with_nothing_ahead() if own.far else own for own in tasks]
-        aheads = [own.ahead[:JOINING_TOKENS] for own in tasks]
+        unscored = max(
+            0, len(task.ahead) - JOINING_TOKENS
+        )  # so that all ways are scored up to the same place
+        aheads = [own.ahead[: len(own.ahead) - unscored] for own in tasks]
     first = [task.eos] if takes_goal(task.model) else aheads[0][:1]
     ways = [Way(task, first, first, False, judges[0], aheads[0])]
     for cut, own, judge, ahead in zip(found, tasks[1:], judges[1:], aheads[1:], strict=True):

@@ -38,11 +38,11 @@ def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> li
 
     rows = min(decoding.rollout_batch_size, max(1, decoding.rollout_count - 1))
     reader = task.reader(rows, task.limit + len(task.far))
-    queue: list[Branch] = []
     snapshots: dict[Draft, Snapshot] = {}
     drafts, best, done = [Draft(task, 0, is_greedy=True)], list[Draft](), 0
     heal(reader, drafts)
-    task = drafts[0].task
+    task, rivals = drafts[0].task, drafts[0].healing.rivals.items()
+    queue = [Branch(value, drafts[0], 0, token) for token, value in rivals if [token] != drafts[0].tokens]
     while drafts:
         done += len(drafts)
         queue += _roll_out(reader, drafts, advance)

@@ -102,7 +102,7 @@ class WritingTask:
     def _lay_out(self) -> None:
         """Set what each encoder reads before the text, and the windows through which it does."""
         model, tokenizer, decoding, eos = self.model, self.tokenizer, self.decoding, self.eos
-        is_open = decoding.open_goal and self.goal
+        is_open = decoding.open_goal and (self.goal or self.goal_part)
         self.opening = tokenizer.prompt_prefix
         self.closing = [eos] if tokenizer.goal_suffix and not is_open else []  # the goal ends a document
         left, right, pinned, self.too_long = self.prompt, self.closing + self.goal[::-1], 0, False
@@ -175,8 +175,8 @@ class WritingTask:
 
     @property
     def ahead(self) -> list[int]:
-        """`target`, and the EOS that ends it if there is one. A model with one encoder has its goal here too."""
-        text = self.far[::-1] if self.far else self.goal + self.closing
+        """As `target`, but all of it, for any model, and with the EOS that ends it if there is one."""
+        text = self.prompt[::-1] if self.reverse else self.goal + self.closing
         return text[: len(first_document(text, self.eos)) + 1]
 
     def changed(self, **changes: Any) -> "WritingTask":

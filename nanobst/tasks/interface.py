@@ -15,7 +15,6 @@ class Settings(NamedTuple):
 
 class Task(ABC):
     has_documents = False  # it trains on running text, and not on prompts with answers
-    check: Callable[..., bool] | None = None
 
     @abstractmethod
     def tokenizer(self, given: Tokenizer | None) -> Tokenizer:
@@ -32,6 +31,10 @@ class Task(ABC):
     @abstractmethod
     def unseen_prompt(self, tokenizer: Tokenizer, seed: int) -> str:
         """A prompt that training never shows."""
+
+    def checker(self, tokenizer: Tokenizer) -> Callable[[str, str], bool] | None:
+        """For a model that judges its own answers to the prompts that it decodes from its rows."""
+        return None
 
     def characters(self) -> set[str]:
         """Those of its texts, if it makes any. A model that reads characters gets a row for each that it lacks."""

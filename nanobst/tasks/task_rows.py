@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.answers import encode_row, load_checker, opening, some_to_check
+from nanobst.data.answers import encode_row, for_decoded_rows, load_checker, opening, some_to_check
 from nanobst.data.holdout import NONE_LEFT, text_hash
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
 from nanobst.disk_cache import digest, drawn_once
@@ -74,6 +74,11 @@ class ExampleTask(Task):
         prompts = (self.make(rng).prompt for _ in range(PATIENCE))
         unseen = next((prompt for prompt in prompts if self.side(prompt) == "val"), None)
         return self.make(rng).prompt if unseen is None else unseen
+
+    def checker(self, tokenizer: Tokenizer) -> Callable[[str, str], bool] | None:
+        if self.check is None or self.has_documents:
+            return None
+        return for_decoded_rows(self.check, tokenizer, self.survey[0].prompt, self.survey[0].answer)
 
     def keys(self, split: Any, tokenizer: Tokenizer) -> list[int]:
         return [self._key(prompt, tokenizer) for prompt in split.prompts]

@@ -80,7 +80,8 @@ def weights_for(
     """The checkpoint to load if the model is of its kind, or else the weights that the model takes of `start`."""
     is_same_kind = models.is_same_kind(source.config, config)
     if dataset.tokenizer.vocab_size > start.tokenizer.vocab_size:
-        start = _with_new_rows(config, start, dataset.tokenizer, is_same_kind)
+        is_same_kind &= not lora_layers(start)  # its adapters are merged, and new ones take in the new rows
+        start = _with_new_rows(config, with_lora_merged(start), dataset.tokenizer, is_same_kind)
     weights = None if is_same_kind else _weights_taken(config, source, start)
     _refuse_frozen_twins(config, start, dataset)
     return start if is_same_kind else None, weights
@@ -89,19 +90,19 @@ def weights_for(
 def _with_new_rows(config: Config, start: Checkpoint, tokenizer: Tokenizer, is_same_kind: bool) -> Checkpoint:
     """A new token's row is the mean of the others, so its logit is their mean, and it adds under 1 / V to a loss."""
     old, rows, weights = start.tokenizer, start.config.vocab_size, dict(start.model)
-    added = config.vocab_size - rows  # none, if its padding has room
-    wanted = models.shapes_of(models.blank_model(config, after_load=is_same_kind).state_dict())
-    for name, table in start.model.items():
-        if added and len(table) >= rows and wanted.get(name) == (len(table) + added, *table.shape[1:]):
-            means = table[: old.plain_size].mean(dim=0).expand(added, *table.shape[1:])
-            weights[name] = torch.cat([table[:rows], means, table[rows:]])
+    added, first = config.vocab_size - rows, old.plain_size  # no row is added if its padding has room
+    wider = models.blank_model(replace(config, vocab_size=config.vocab_size + 1), after_load=is_same_kind)
+    for name, wide in wider.state_dict().items():  # what grows with the vocabulary has a row for each token
+        if (
+            wide.dim()
+            and (table := weights.get(name)) is not None
+            and rows <= len(table) == len(wide) - added - 1
+        ):
+            weights[name] = torch.cat([table[:rows], table[:1].expand(added, *table.shape[1:]), table[rows:]])
+            weights[name][first : tokenizer.vocab_size] = table[:first].mean(dim=0)
             if old.fim_id is not None:  # it is always the last token
                 weights[name][tokenizer.fim_id] = table[old.fim_id]
-    first = old.plain_size
-    new = [
-        repr(tokenizer.decode([token]))
-        for token in range(first, first + tokenizer.vocab_size - old.vocab_size)
-    ]
+    new = [repr(tokenizer.decode([first + n])) for n in range(tokenizer.vocab_size - old.vocab_size)]
     say(f"new tokens: {models.listed(new, 20)}")
     return Checkpoint(replace(start.config, vocab_size=config.vocab_size), tokenizer, weights)
 

@@ -26,7 +26,7 @@ PROCESSES = [
     dict(hmm_process="mess3"),
     dict(hmm_process="rrxor"),
     dict(hmm_process="sparse", hmm_states=4),
-    dict(hmm_matrices=OWN),
+    dict(hmm_matrices=str(OWN)),  # as a flag gives them
 ]
 
 

@@ -5,7 +5,7 @@ import json
 from statistics import fmean
 
 import pytest
-from data_helpers import own_cache, write  # noqa: F401
+from data_helpers import json_lines, load, own_cache, write  # noqa: F401
 from runs import ROOT, assert_same_run, column, finish, fit, start
 
 import evaluate
@@ -82,3 +82,18 @@ def test_reinforce_learns_from_the_check_alone_and_resumes(guesser, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     with pytest.raises(UserError, match="needs prompts and a check"):
         fit("none", write(tmp_path / "unchecked.py", PICKY), init_from="base", model=REINFORCE)
+
+
+@pytest.mark.parametrize("tokenizer, is_task", [("char", True), ("bpe:270", True), ("char", False)])
+def test_a_models_checker_takes_a_row_as_its_tokens_cut_it(tmp_path, tokenizer, is_task):
+    source = "def example(rng):\n    n = rng.randrange(999)\n    return f'{n} is ', str(n)\n"
+    task = write(
+        tmp_path / "same.py", source + "def check(prompt, answer):\n    return prompt == f'{answer} is '"
+    )
+    rows = write(
+        tmp_path / "rows.jsonl", json_lines({"prompt": f"{n} is ", "answer": str(n)} for n in range(99))
+    )
+    data = (
+        load(task, block_size=16, tokenizer=tokenizer) if is_task else load(rows, block_size=16, checker=task)
+    )
+    assert data.checker("12 is", " 12") and data.checker("12 is ", "12") and not data.checker("12 is", " 13")

@@ -13,6 +13,7 @@ from plain_sampling import Plain, around, saved, toy
 import nanobst
 import sample
 from nanobst.api import Model
+from nanobst.sampling import joining
 from nanobst.tokenizer.kinds import JsonTokenizer
 
 KINDS = {
@@ -233,3 +234,23 @@ def test_healing_reads_the_prompt_no_more_than_once():
     model = around(letters_and_pairs(), block_size=128)
     short, long = (tokens_read(model, "b" * size + "a", "", 4, length=3) for size in (30, 90))
     assert long - short == 60
+
+
+def test_a_search_tries_other_healed_tokens_too(memoriser):
+    samples = memoriser.generate("1: the ", num_samples=3, sampling_mode="beam", max_new_tokens=1)
+    assert len({each.generated for each in samples}) == 3
+
+
+@pytest.mark.parametrize("goal, is_open", [("b", True), ("b", False), ("b" + "ab" * 40, False)])
+def test_all_ways_to_meet_a_goal_are_scored_on_the_same_text(goal, is_open):
+    model = around(letters_and_pairs())
+    ways = joining._ways(model._tasks("b", goal, 1, open_goal=is_open)[0])
+    uncut, cut = (way.task.goal_part + model.tokenizer.decode(way.ahead) for way in ways)
+    assert uncut == cut and (goal + "<|endoftext|>" * (not is_open)).startswith(cut)
+
+
+def test_drafted_tokens_need_no_prompt():
+    model, keys = Model(*toy(model="mtp", documents=False)), dict(temperature=0, max_new_tokens=3)
+    assert [each.tokens for each in model.generate(["", "a"], draft_tokens=2, **keys)] == [
+        each.tokens for each in model.generate(["", "a"], **keys)
+    ]

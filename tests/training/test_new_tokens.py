@@ -41,6 +41,7 @@ def test_a_character_keeps_its_id_however_often_the_alphabet_grows(has_eos):
         ({"tie_embeddings": True}, {"model": "joint_bst"}),
         ({"model": "mtp"}, {}),
         (FIM, {"gpt_mode": "next_token"}),
+        (FIM | {"vocab_size": 128}, {"gpt_mode": "next_token"}),
     ],
 )
 def test_a_task_follows_pretraining_on_characters(tmp_path, stories, base, keys):
@@ -52,7 +53,9 @@ def test_a_task_follows_pretraining_on_characters(tmp_path, stories, base, keys)
     assert new.tokenizer.decode(new.tokenizer.encode("S#/.G=RD")) == "S#/.G=RD"
     size, logits = old.tokenizer.plain_size, []
     for model in old, new:  # it predicts its old tokens as it did
-        text = torch.tensor([[*[model.tokenizer.fim_id] * (base is FIM), *old.tokenizer.encode("the end")]])
+        text = torch.tensor(
+            [[*[model.tokenizer.fim_id] * ("gpt_mode" in base), *old.tokenizer.encode("the end")]]
+        )
         logits.append(model.network.predict(model.network.encode(text))[..., :size])
     torch.testing.assert_close(*logits)
 
@@ -85,6 +88,10 @@ def test_lora_trains_the_new_rows_alone_and_they_are_merged(tmp_path, stories, t
     assert info["trained_parameters"] == trained + (2 - tied) * new["new_lm_head.weight"].numel()
     merged = fit(tmp_path / "gpt", TASK, init_from=str(tmp_path / "run"), model="gpt", max_iters=0, **MAZE)
     assert merged["val_loss"] == pytest.approx(loss, abs=1e-5)
+    if not tied:  # it goes on with yet more tokens
+        fit(tmp_path / "more", stories, init_from=str(tmp_path / "run"), max_iters=0, **FIM | LORA)
+        merged, more = (open_model(str(tmp_path / name)).model for name in ("gpt", "more"))
+        torch.testing.assert_close(more["lm_head.weight"][:-1], merged["lm_head.weight"])
     with pytest.raises(UserError, match="cannot tell from"):
         fit(
             tmp_path / "no",
