@@ -78,11 +78,11 @@ def _read(name: str, split: Documents, states_of: Any) -> Reading:
 def plot(probes: dict[str, Probe]) -> Any:
     """The true beliefs, and beside them what each probe finds. A point's colour follows from its true belief."""
     first = next(iter(probes.values()))
-    panels = [("True beliefs", first.true, first.true)]
+    panels = [("True beliefs\n", first.true, first.true)]
     panels += [(f"{name}\nR² = {each.r2:.3f}", each.true, each.found) for name, each in probes.items()]
     across = len(panels) if len(panels) <= 4 else -(-len(panels) // -(-len(panels) // 4))
     down = -(-len(panels) // across)
-    figure = pictures.new_figure(3.2 * across, 3.3 * down)
+    figure = pictures.new_figure(3.6 * across, 3.6 * down)
     figure.set_dpi(170)
     for number, (title, true, shown) in enumerate(panels, 1):
         axes, (to_plane, to_colour) = figure.add_subplot(down, across, number, aspect="equal"), _views(true)
@@ -90,10 +90,10 @@ def plot(probes: dict[str, Probe]) -> Any:
         if is_triangle:
             frame = TRIANGLE
             axes.fill(*TRIANGLE.T, facecolor="none", edgecolor="0.7", linewidth=0.7)
-        size = 0.6 if len(np.unique(true.round(4), axis=0)) > 300 or shown is not true else 14
+        size = 2 if shown is not true or len(np.unique(true.round(4), axis=0)) > 300 else 24
         axes.scatter(*(shown @ to_plane).T, size, to_colour, linewidths=0, alpha=0.7, rasterized=True)
         low, high = frame.min(axis=0), frame.max(axis=0)
-        margin = (0.04 if is_triangle else 0.15) * (high - low).max()
+        margin = (0.08 if is_triangle else 0.2) * (high - low).max()
         axes.set(xlim=(low[0] - margin, high[0] + margin), ylim=(low[1] - margin, high[1] + margin))
         axes.set_title(title, fontsize=11, parse_math=False)
         axes.set_axis_off()

@@ -26,10 +26,14 @@ class Probe(NamedTuple):
 
 
 def probe(states: Sequence[np.ndarray], beliefs: Sequence[np.ndarray]) -> Probe:
-    """Each has an array for each document. Every other document fits the map, and the rest score it."""
+    """Each has an array for each document. Every other document fits the map, and the rest score it.
+
+    A document's last token is left out: nothing follows it, so a model has no more use for the belief.
+    """
+    states, beliefs = [x[:-1] for x in states], [x[:-1] for x in beliefs]
     inputs = [np.pad(np.concatenate(states[n::2]), [(0, 0), (0, 1)], constant_values=1) for n in (0, 1)]
     fitted, true = (np.concatenate(beliefs[n::2]) for n in (0, 1))
-    if not (all(np.isfinite(x).all() for x in inputs) and (variance := true.var(axis=0).sum())):
+    if not (len(true) and all(np.isfinite(x).all() for x in inputs) and (variance := true.var(axis=0).sum())):
         return Probe(math.nan, true, np.full_like(true, math.nan))
     # Directions that vary less than float32 can tell are rounding errors.
     found = inputs[1] @ np.linalg.lstsq(inputs[0].astype(float), fitted, rcond=1e-6)[0]
