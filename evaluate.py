@@ -106,18 +106,8 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     dtype = pick_precision(settings.dtype, world.device)
     generates = bool(out or (has_answers and model.config.answer_length))
     tries = Tries(settings.tries, settings.temperature, settings.seed) if settings.tries else None
-    metrics, predictions, tried = score_rows(
-        model,
-        split,
-        indices,
-        tokenizer,
-        dtype,
-        world,
-        name,
-        predictions=generates,
-        progress=True,
-        tries=tries,
-    )
+    keys: dict[str, Any] = dict(predictions=generates, progress=True, tries=tries)
+    metrics, predictions, tried = score_rows(model, split, indices, tokenizer, dtype, world, name, **keys)
     if out:
         if not math.isfinite(metrics["loss"]):
             raise UserError("the model's output is not finite; try --dtype=float32 or an earlier checkpoint")

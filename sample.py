@@ -202,9 +202,8 @@ def main(argv: list[str]) -> None:
     if not start and not goal:
         default_start, default_goal = default_texts(model.tokenizer, model.config, settings)
         start, goal = "" if "start" in given else default_start, "" if "goal" in given else default_goal
-    is_slow = goal and not (
-        takes_goal(model.network) or decodes_itself(model.network)
-    )  # it weighs many draws
+    # A model that cannot see its goal weighs many draws for each sample.
+    is_slow = goal and not (takes_goal(model.network) or decodes_itself(model.network))
     one_is_enough = settings.searches or settings.temperature == 0 or settings.chat or is_slow
     answer(model, settings, start, goal, 1 if one_is_enough else 10)
 

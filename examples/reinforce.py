@@ -61,10 +61,8 @@ class Reinforce(GPT):
             torch.arange(len(row)) >= len(each.prompt_tokens) for row, each in zip(rows, samples, strict=True)
         ]
         tokens, is_drawn = (pad_sequence(x, batch_first=True).to(groups.device) for x in (rows, drawn))
-        tokens, is_drawn = (
-            tokens[:, : self.config.block_size + 1],
-            is_drawn[:, 1 : self.config.block_size + 1],
-        )
+        T = self.config.block_size  # what outgrows the context is not trained on
+        tokens, is_drawn = tokens[:, : T + 1], is_drawn[:, 1 : T + 1]
         weights = advantages.expand_as(is_drawn)[is_drawn] * scale / keys.reinforce_group
         loss = self.prediction_loss(self.encode(tokens[:, :-1])[is_drawn], tokens[:, 1:][is_drawn], weights)
         return {"loss": loss, "reward": groups.mean(dim=1).sum() * scale}

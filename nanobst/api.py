@@ -147,9 +147,7 @@ class Model:
             backward: list[Tensor | None] = [None] * len(texts)
             if task.far:
                 passages = [Passage(task.far_window, task.closing + each[::-1], len(each)) for each in texts]
-                depth = (
-                    len(self.network.encoders()[1].blocks) if layer is not None else 0
-                )  # it may have fewer
+                depth = len(getattr(self.network.encoders()[1], "blocks", ()))
                 own = None if layer is None else max(-depth - 1, min(layer, depth))
                 leftward = read_passages(self.network, True, passages, own)
                 backward = [x.float().cpu().flip(0) for x in leftward]

@@ -1,7 +1,10 @@
 """For `nanobst probe`: how well each layer holds a task's true beliefs, beside three controls, and a picture."""
 
+import math
 import random
+import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +17,7 @@ from nanobst.randomness import derive_seed
 from nanobst.sampling.windows import checked_layer
 from nanobst.tasks.gap_rows import Documents
 
-LAST_TOKENS, LONGER_DOCUMENTS = 4, 500
+LAST_TOKENS, LONGER_DOCUMENTS = 4, 300
 TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 3**0.5 / 2]])
 
 
@@ -37,9 +40,7 @@ def read_controls(model: Any, split: Documents) -> Iterator[Reading]:
     yield _read("the untrained model", split, _states(untrained, split, None))
     if split.file.has_next_tokens:
         yield _read("the true next-token distribution", split, split.next_tokens)
-    yield _read(
-        f"the last {LAST_TOKENS} tokens", split, lambda texts: _last_tokens(list(map(split.encode, texts)))
-    )
+    yield _read(f"the last {LAST_TOKENS} tokens", split, partial(_last_tokens, split))
 
 
 def _states(model: Any, split: Documents, layer: int | None) -> Any:
@@ -47,16 +48,15 @@ def _states(model: Any, split: Documents, layer: int | None) -> Any:
     has_table = any(name.endswith("position_embedding.weight") for name, _ in model.named_parameters())
 
     def states(texts: list[str]) -> list[np.ndarray]:
-        context = (
-            0 if has_table or texts[0] in split.texts else 4 + max(len(split.encode(text)) for text in texts)
-        )
-        return prefix_states(model, split, texts, layer, context)
+        is_whole = not has_table and texts[0] not in split.texts
+        return prefix_states(model, split, texts, layer, context=sys.maxsize * is_whole)
 
     return states
 
 
-def _last_tokens(documents: list[list[int]]) -> list[np.ndarray]:
+def _last_tokens(split: Documents, texts: list[str]) -> list[np.ndarray]:
     """(tokens, LAST_TOKENS * V) for each: those tokens, one-hot."""
+    documents = list(map(split.encode, texts))
     used = np.unique(np.concatenate(documents))
     padded = [np.pad(np.equal.outer(ids, used), [(LAST_TOKENS - 1, 0), (0, 0)]) for ids in documents]
     return [
@@ -80,8 +80,8 @@ def plot(probes: dict[str, Probe]) -> Any:
     first = next(iter(probes.values()))
     panels = [("True beliefs\n", first.true, first.true)]
     panels += [(f"{name}\nR² = {each.r2:.3f}", each.true, each.found) for name, each in probes.items()]
-    across = len(panels) if len(panels) <= 4 else -(-len(panels) // -(-len(panels) // 4))
-    down = -(-len(panels) // across)
+    down = math.ceil(len(panels) / 4)
+    across = math.ceil(len(panels) / down)
     figure = pictures.new_figure(3.6 * across, 3.6 * down)
     figure.set_dpi(170)
     for number, (title, true, shown) in enumerate(panels, 1):

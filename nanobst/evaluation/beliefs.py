@@ -14,6 +14,7 @@ import torch
 from nanobst import check
 from nanobst.data.answers import document_opening
 from nanobst.sampling.windows import Passage, Window, long_stride, read_passages
+from nanobst.sampling.writing_task import is_fim
 from nanobst.tasks.gap_rows import Documents
 
 MOST_TOKENS = 100_000  # of documents for one probe
@@ -55,11 +56,8 @@ def prefix_states(
 ) -> list[np.ndarray]:
     """(tokens, C) for each text: the state after each of its prefixes, which has read nothing but that prefix."""
     tokenizer, documents = split.tokenizer, list(map(split.encode, texts))
-    opening = [
-        tokenizer.eos_id,
-        *[tokenizer.plain_size] * (model.config.gpt_mode == "fim"),
-    ]  # the second is <|fim|>
-    opening += document_opening(tokenizer)
+    mark = [tokenizer.fim_id] if tokenizer.fim_id and is_fim(model) else []  # after an empty goal
+    opening = [tokenizer.eos_id, *mark, *document_opening(tokenizer)]
     window = Window(context or model.encoder_context(), long_stride(model.config))
     if check.is_decodable(model):
         passages = [Passage(window, opening + ids, len(ids)) for ids in documents]

@@ -60,9 +60,7 @@ from nanobst.sampling.windows import checked_layer, encode_to_layer
 from nanobst.tasks.gap_rows import Documents
 from nanobst.user_files import SAVED
 
-Row = dict[
-    str, Any
-]  # run, layer, ahead, accuracy, majority, tested; or for beliefs run, state, r2, longer_r2
+Row = dict[str, Any]  # run, layer, ahead, accuracy, majority, tested; or run, state, r2, longer_r2
 FITTING, TUNING, TESTING = range(3)
 # The part of each row, in turn.
 PARTS = (FITTING, TESTING, FITTING, TUNING, FITTING, FITTING, TESTING, FITTING, FITTING, FITTING)

@@ -24,9 +24,7 @@ class Healing(NamedTuple):
     lead: list[int]  # what stands in their place
     log_prob: float  # of that
     log_total: float  # of all the choices
-    rivals: dict[
-        int, float
-    ] = {}  # the likeliest tokens that could follow the lead, with their log-probabilities
+    rivals: dict[int, float] = {}  # the likeliest tokens after the lead, and their log-probabilities
 
 
 @dataclass(eq=False)

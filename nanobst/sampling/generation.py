@@ -118,9 +118,10 @@ def _write(drafts: list[Draft], advance: Callable[[int], object]) -> Iterator[No
                 requests.write(batch)
                 yield
             else:
-                single = [draft for draft in batch if not is_weighed(draft.task)]
-                yield from _draw(single) if single else ()
-                yield from join([draft for draft in batch if draft not in single]) if single != batch else ()
+                if single := [draft for draft in batch if not is_weighed(draft.task)]:
+                    yield from _draw(single)
+                if weighed := [draft for draft in batch if draft not in single]:
+                    yield from join(weighed)
             advance(len(batch))
 
 

@@ -121,9 +121,7 @@ def _ways(task: WritingTask) -> list[Way]:
         aheads = [[*own.goal[: len(own.goal) - len(shared)], task.eos] for own in tasks]
     else:
         judges = [own.with_nothing_ahead() if own.far else own for own in tasks]
-        unscored = max(
-            0, len(task.ahead) - JOINING_TOKENS
-        )  # so that all ways are scored up to the same place
+        unscored = max(0, len(task.ahead) - JOINING_TOKENS)  # all ways are scored up to one place
         aheads = [own.ahead[: len(own.ahead) - unscored] for own in tasks]
     first = [task.eos] if takes_goal(task.model) else aheads[0][:1]
     ways = [Way(task, first, first, False, judges[0], aheads[0])]
@@ -146,9 +144,8 @@ def _tries(draft: Draft, ways: list[Way]) -> list[Try]:
 def _draw(reader: CachedReader, tries: list[Try]) -> Iterator[None]:
     """Afterwards they stand in the order of the cache's rows."""
     heal(reader, tries)
-    for (
-        each
-    ) in tries:  # one token may hold the end of the prompt, all of the middle and the start of the goal
+    # One token may hold the end of the prompt, all of the middle and the start of the goal.
+    for each in tries:
         task, first = each.task, each.tokens[:1]
         if each.way.spans and first and first[0] in each.way.joiners and task.least <= 1:
             middle = task.spelling(first, is_whole=True)

@@ -55,9 +55,7 @@ class Documents(Split):
         self.fim = Fim(tokenizer.eos_id, tokenizer.plain_size, config.goal_range, True)
         shares = [config.val_fraction, config.test_fraction] if self.endless else []
         self.fingerprint = digest("documents", name, texts, [*map(task.file.hold_out_key, texts)], shares)
-        self.has_beliefs = (
-            self.file.has_beliefs and len(texts) > 1
-        )  # a probe is fitted on some, and scored on others
+        self.has_beliefs = self.file.has_beliefs and len(texts) > 1  # one to fit a probe, and one to score it
         if self.has_beliefs:  # a mistake must not wait for the end of training
             self.beliefs(texts[:CHECKED_DOCUMENTS])
             if self.file.has_next_tokens:

@@ -93,11 +93,8 @@ def _with_new_rows(config: Config, start: Checkpoint, tokenizer: Tokenizer, is_s
     added, first = config.vocab_size - rows, old.plain_size  # no row is added if its padding has room
     wider = models.blank_model(replace(config, vocab_size=config.vocab_size + 1), after_load=is_same_kind)
     for name, wide in wider.state_dict().items():  # what grows with the vocabulary has a row for each token
-        if (
-            wide.dim()
-            and (table := weights.get(name)) is not None
-            and rows <= len(table) == len(wide) - added - 1
-        ):
+        table = weights.get(name, torch.empty(0))
+        if wide.dim() and rows <= len(table) == len(wide) - added - 1:
             weights[name] = torch.cat([table[:rows], table[:1].expand(added, *table.shape[1:]), table[rows:]])
             weights[name][first : tokenizer.vocab_size] = table[:first].mean(dim=0)
             if old.fim_id is not None:  # it is always the last token
@@ -165,20 +162,14 @@ def _refuse_frozen_twins(config: Config, start: Checkpoint, dataset: Dataset) ->
     """
     model = models.blank_model(config)
     freeze(model, config.freeze)
-    trained = [name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
-    if (
-        any(name.startswith("lm_head.") for name in trained)
-        or config.eval_only
-        or "lm_head.weight" not in start.shapes()
-    ):
+    trains = any(p.requires_grad for p in model.lm_head.parameters())
+    if trains or config.eval_only or "lm_head.weight" not in start.shapes():
         return
     tokenizer, rows = dataset.tokenizer, dataset.train.training_rows(config.seed, np.arange(256))
     table = start.model["lm_head.weight"][: tokenizer.vocab_size]
-    new = (
-        ()
-        if any(name.endswith(("token_embedding.weight", "lm_head.weight")) for name in trained)
-        else config.new_token_ids
-    )
+    new = config.new_token_ids  # they all start alike, unless a table of their own trains, as in LoRA
+    if any(p.requires_grad and name in NEW_ROWS for name, p in model.named_parameters()):
+        new = ()
     taught = rows.tokens[:, 1:][rows.scored].unique().tolist()
     for token in (token for token in taught if tokenizer.is_special(token) or token in new):
         distances = (table - table[token]).norm(dim=1)
