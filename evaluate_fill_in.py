@@ -220,10 +220,10 @@ def main(argv: list[str]) -> dict[str, Any]:
     require_held_out(config, dataset, checkpoint.config, checkpoint.loop, "val")
     split, count, inside = dataset.val, settings.documents, settings.open_goal
     if settings.sentences:
-        gaps = gaps_between_sentences(split, model.tokenizer, 4 * sum(sizes), count, inside)
+        gaps = gaps_between_sentences(split, dataset.tokenizer, 4 * sum(sizes), count, inside)
         enough, fix = "three sentences", "drop sentences"
     else:
-        gaps = held_out_gaps(split, model.tokenizer, sizes, count, inside)
+        gaps = held_out_gaps(split, dataset.tokenizer, sizes, count, inside)
         enough, fix = f"{sum(sizes)} tokens", "lower start_tokens or middle_tokens"
     if not gaps:
         raise UserError(f"no held-out document has {enough}; {fix}")

@@ -91,8 +91,8 @@ class BST(LanguageModel):
     def predict(self, forward: Tensor, backward: Tensor | None = None, reverse: bool = False) -> Tensor:
         if backward is None and self.config.bst_head_only_with_goal and not reverse:
             return self.lm_head(forward)
-        if not self.config.bst_backward_encoder:
-            backward = torch.zeros_like(forward if backward is None else backward)
+        if backward is None and self.backward_encoder is None:
+            backward = torch.zeros_like(forward)
         elif backward is None:
             backward = self.encode(torch.full((1, 1), self.config.eos_id, device=forward.device), True)[0, 0]
         x = self.head(*torch.broadcast_tensors(forward, backward))[..., int(reverse), :]

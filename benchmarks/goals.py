@@ -50,9 +50,7 @@ def plot(curves: dict[str, Curve]) -> Any:
         axes.vlines(flops.mean(axis=1), 100 * right.min(axis=1), 100 * right.max(axis=1), color=colour)
         for tries, x, y in zip(curve, flops.mean(axis=1), 100 * right.mean(axis=1), strict=True):
             if len(curve) > 1:
-                axes.annotate(
-                    tries, (x, y), (-6, 6), textcoords="offset points", ha="right", color=colour, size=8
-                )
+                axes.annotate(tries, (x, y), (7, -11), textcoords="offset points", color=colour, size=8)
     axes.set_title("The mean and range of the seeds. Numbers count the draws that are weighed.", fontsize=10)
     pictures.finish(figure, lines, list(curves), columns=2)
     return figure

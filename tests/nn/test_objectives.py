@@ -108,6 +108,7 @@ def test_without_the_previous_token_only_next_tokens_are_scored():
 
 def test_without_a_backward_encoder_the_head_sees_no_suffix(monkeypatch):
     model, batch = make(use_bst=True, bst_pairs_per_token=0, bst_backward_encoder=False), random_batch(2)
+    assert model.checked["fused pairs"]  # or this ablation would be charged several times the FLOPs
     monkeypatch.setattr(plain_models, "backward_state", lambda *_: torch.zeros(16))
     expected = loss_and_gradients(model, plain_models.bst_loss(model, batch))
     torch.testing.assert_close(

@@ -5,6 +5,7 @@ import torch
 from plain_sampling import Plain
 from runs import assert_same_run, fit
 from small_models import LEAN
+from tiny_pretrained import pretrained
 
 import convert
 import evaluate_fill_in
@@ -99,3 +100,14 @@ def test_each_variant_of_the_table_is_a_valid_config():
     configs = {name: Config(**shipped | keys) for name, keys in fill_in.VARIANTS.items()}
     assert len({repr(config) for config in configs.values()}) == len(configs)
     assert configs["full"].bst_told_gaps and configs["full"].bst_whole_edge_pairs
+
+
+def test_a_pretrained_model_gets_the_same_gaps_as_a_run_that_starts_from_it(
+    tmp_path, tmp_path_factory, stories
+):
+    base = f"hf:{pretrained(tmp_path_factory, 'qwen2.5')}"
+    fit(tmp_path, stories, init_from=base, max_iters=1)
+    flags = [f"--dataset={stories}", "--length=5", "--join_tries=2", f"--judge={base}", *SIZES]
+    before, after = (evaluate_fill_in.main([f"--checkpoint={source}", *flags]) for source in (base, tmp_path))
+    assert [each["middle"] for each in before["samples"]] == [each["middle"] for each in after["samples"]]
+    assert before["text_loss_with_true"] == after["text_loss_with_true"] and 0 <= before["overlap"] < 1
