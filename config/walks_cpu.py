@@ -1,5 +1,6 @@
 # Train on plain random walks, then reach a goal that no training row ever asked for. About a minute on one core.
 # Try --model=bst, and --gpt_mode=fim. The budget is in FLOPs, so every model gets the same compute.
+# `python evaluate.py --checkpoint=out-walks-cpu --join_tries=64` lets a plain GPT reach the goal too.
 out_dir = "out-walks-cpu"
 dataset = "tasks/walks.py"
 walks_hidden = 8
@@ -22,7 +23,7 @@ qk_norm = True
 token_shift = True
 
 optimizer = "muon"
-learning_rate = 4e-2  # these two are the BST's best; docs/findings.md has the other models'
+learning_rate = 4e-2  # these two are the BST's best
 muon_learning_rate = 1.6e-2
 muon_momentum = 0.9
 weight_decay = 0.05
