@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from model_gpt import Block, Encoder
 from nanobst.config import Config
 from nanobst.keys import key
-from nanobst.nn.attention import LayerCache, Mask, MaskFunction
+from nanobst.nn.attention import LastQueries, LayerCache, Mask, MaskFunction
 
 REACH = 16  # under a model's own mask, the earlier positions are sought among this many columns
 HASH_PRIME = 1_000_003
@@ -73,7 +73,7 @@ class SpeedrunLayout(NamedTuple):
     """A `Layout`, and one more field."""
 
     rotary: tuple[Tensor, Tensor] | None
-    mask: Mask
+    mask: Mask | LastQueries
     lone_last: bool
     earlier: Earlier
 
