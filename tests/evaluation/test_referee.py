@@ -90,7 +90,7 @@ def test_accuracy_is_of_each_rows_greedy_answer(keys, monkeypatch):
     assert [each.generated for each in predictions] == list(map(tokenizer.decode, written))
     assert [each[:2] for each in predictions] == [tuple(map(tokenizer.decode, p)) for p in split.pairs]
     assert 2 / 14 < metrics["accuracy"] == sum(each.right for each in predictions) / 14
-    assert score(network, tokenizer, split) == (metrics, [])
+    assert score(network, tokenizer, split) == (metrics, [], [])
 
     split.check = lambda index, text: index < 9 and text == tokenizer.decode(written[index])
     assert score(network, tokenizer, split).metrics == metrics | {"accuracy": 9 / 14}

@@ -68,7 +68,8 @@ def test_fill_ins_tend_to_the_true_conditional_as_the_tries_grow(kind, mode, len
     network, tokenizer = small(kind)
     true, model = conditional(network, tokenizer, length, mode != "AR"), Model(network, tokenizer)
     keys = dict(sampling_mode=mode, length=length, rollout_batch_size=2000, **EXACT)
-    found = [distance(model.generate("ab", "ca", 200, join_tries=tries, **keys), true) for tries in (1, 32)]
+    most = 96 if kind == "bst" else 32  # an untrained head is a poor proposal
+    found = [distance(model.generate("ab", "ca", 200, join_tries=tries, **keys), true) for tries in (1, most)]
     floor = sum(
         math.sqrt(chance * (1 - chance) / (2 * math.pi * 200)) for chance in true.values()
     )  # of exact draws

@@ -206,7 +206,9 @@ def test_in_a_dry_run_too_the_weights_decide_the_shape(capsys, tmp_path, stories
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*.py")), ids=lambda path: path.stem)
 def test_few_of_a_ranks_pairs_are_padding(path):
-    keys = read_overrides(Config, [str(path)]) | dict(model="bst", eos_id=0, vocab_size=1000)
+    keys = read_overrides(Config, [str(path)]) | dict(
+        model="bst", gpt_mode="next_token", eos_id=0, vocab_size=1000
+    )
     all_pairs = {"bst_pairs_per_token": 0} if "paper" in path.stem else {}  # these come in tiles
     config = Config(**keys | all_pairs)
     batch = random_batch(
