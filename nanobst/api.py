@@ -266,12 +266,7 @@ class Model:
                 "of prompt, and this prompt is shorter"
             )
         knows_length = takes_length(self.network) or decodes_itself(self.network)
-        if (
-            decoding.length
-            and task.fills_in
-            and not knows_length
-            and (decoding.searches or not is_weighed(task))
-        ):
+        if decoding.length and task.fills_in and not knows_length and not is_weighed(task):
             self._warn_once(
                 "this model cannot be told a length, so its text is cut there and may not join the goal; "
                 "use AR with several join_tries"

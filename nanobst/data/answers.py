@@ -46,6 +46,11 @@ def some_to_check(examples: Sequence[Item]) -> Iterator[Item]:
     return takewhile(lambda _: time.monotonic() <= deadline, examples[:CHECKED_ROWS])
 
 
+def lead_of(written: str, answer: str) -> str:
+    """The prompt's last characters, such as a space, with which the answer's tokens begin when they are `written`."""
+    return written.removesuffix(answer) if written.endswith(answer) else ""
+
+
 def check_for(rows: Rows, tokenizer: Tokenizer, config: Config) -> Callable[[int, str], bool]:
     """A `Split.check`, by a row's list of answers or by the user's checker, which must accept those."""
     checker = load_checker(config)
@@ -64,8 +69,7 @@ def check_for(rows: Rows, tokenizer: Tokenizer, config: Config) -> Callable[[int
 
     def check(index: int, generated: str) -> bool:
         prompt, answers, own = texts(index)
-        if own.endswith(answers[0]):  # the answer's tokens may begin with the prompt's last characters
-            generated = generated.removeprefix(own.removesuffix(answers[0]))
+        generated = generated.removeprefix(lead_of(own, answers[0]))
         if checker:
             return checker(prompt, generated)
         return generated.strip() in map(str.strip, [own, *answers])
@@ -87,7 +91,7 @@ def for_decoded_rows(
     asked, answered = tokenizer.encode_pair(prompt, answer)
     kept, written = tokenizer.decode(asked), tokenizer.decode_between(asked, answered)
     moved = prompt.removeprefix(kept) if prompt.startswith(kept) else ""
-    lead = written.removesuffix(answer) if written.endswith(answer) else ""
+    lead = lead_of(written, answer)
     return lambda start, text: check(start.removesuffix(moved) + moved, text.removeprefix(lead))
 
 

@@ -4,7 +4,7 @@ import math
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,15 +64,23 @@ def _last_tokens(split: Documents, texts: list[str]) -> list[np.ndarray]:
     ]
 
 
-def _read(name: str, split: Documents, states_of: Any) -> Reading:
-    texts, longer_r2 = texts_to_probe(split, split.texts), None
+@lru_cache(maxsize=1)  # every layer and control of a run is read on the same documents
+def _documents(split: Documents) -> list[tuple[list[str], list[np.ndarray]]]:
+    """The held-out texts with their beliefs, and then the longer ones if the task has any."""
+    groups = [texts_to_probe(split, split.texts)]
     if split.file.has_longer_documents:
-        rng, usual = random.Random(derive_seed("longer")), max(len(split.encode(text)) for text in texts)
+        rng = random.Random(derive_seed("longer"))
         longer = [split.file.document(rng, "longer_document").prompt for _ in range(LONGER_DOCUMENTS)]
-        longer = texts_to_probe(split, longer)
-        ends = ([rows[usual:] for rows in each] for each in (states_of(longer), split.beliefs(longer)))
-        longer_r2 = probe(*ends).r2
-    return Reading(name, probe(states_of(texts), split.beliefs(texts)), longer_r2)
+        groups.append(texts_to_probe(split, longer))
+    return [(texts, split.beliefs(texts)) for texts in groups]
+
+
+def _read(name: str, split: Documents, states_of: Any) -> Reading:
+    (texts, beliefs), *longer = _documents(split)
+    usual, longer_r2 = max(map(len, beliefs)), None
+    for own_texts, own_beliefs in longer:
+        longer_r2 = probe([x[usual:] for x in states_of(own_texts)], [x[usual:] for x in own_beliefs]).r2
+    return Reading(name, probe(states_of(texts), beliefs), longer_r2)
 
 
 def plot(probes: dict[str, Probe]) -> Any:

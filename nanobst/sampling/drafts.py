@@ -14,6 +14,7 @@ from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.writing_task import Ending, WritingTask, far_states
 
+BRANCHING = 5  # a search takes the likeliest token and queues the rest of this many
 AnyDraft = TypeVar("AnyDraft", bound="Draft")
 
 
@@ -105,6 +106,12 @@ def choose(log_probs: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:
     cumulative = weights.cumsum(dim=1)
     rank = (cumulative < draws[:, None] * cumulative[:, -1:]).sum(dim=1, keepdim=True)
     return tokens.gather(1, rank)[:, 0]
+
+
+def pick(weights: Tensor, draw: float) -> int:
+    """One place among (N,) weights, for a draw from [0, 1)."""
+    cumulative = weights.double().cumsum(dim=0)
+    return min(int((cumulative <= draw * cumulative[-1]).sum()), len(cumulative) - 1)
 
 
 def uniform_for(drafts: Sequence[Draft], purpose: str, step: int, count: int) -> np.ndarray:

@@ -120,7 +120,7 @@ def _write(drafts: list[Draft], advance: Callable[[int], object]) -> Iterator[No
             else:
                 if single := [draft for draft in batch if not is_weighed(draft.task)]:
                     yield from _draw(single)
-                if weighed := [draft for draft in batch if draft not in single]:
+                if weighed := [draft for draft in batch if is_weighed(draft.task)]:
                     yield from join(weighed)
             advance(len(batch))
 

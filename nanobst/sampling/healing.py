@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanobst.sampling.drafts import Draft, Healing, check_finite, choose, draws_for
+from nanobst.sampling.drafts import BRANCHING, Draft, Healing, check_finite, choose, draws_for
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.writing_task import WritingTask, far_states
 from nanobst.tokenizer.edges import Cut, cuts
 
-RIVALS = 5  # as many as a search tries in one place
 UNCUT = Cut("", 0, [], [])
 
 
@@ -77,12 +76,13 @@ def _choose(
     choices = [
         (number, place) for number, (_, following) in enumerate(read) for place in range(len(following))
     ]
+    log_total = odds.logsumexp(0).item()
     picks = choose(odds.expand(len(drafts), -1), draws_for(drafts, "heal", 0), task.decoding)
     for draft, (number, place) in zip(drafts, (choices[pick] for pick in picks.tolist()), strict=True):
         (lead, following), cut = read[number], options[number]
-        values, places = following.topk(min(RIVALS, len(cut.tokens)))
+        values, places = following.topk(min(BRANCHING, len(cut.tokens)))
         rivals = {cut.tokens[n]: value for n, value in zip(places.tolist(), values.tolist(), strict=True)}
-        draft.healing = Healing(back, leads[number], lead.item(), odds.logsumexp(0).item(), rivals)
+        draft.healing = Healing(back, leads[number], lead.item(), log_total, rivals)
         if cut.tokens:
             draft.task = task.without(cut, of_prompt=not task.reverse)
             draft.add(cut.tokens[place], following[place].item())

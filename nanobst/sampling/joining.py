@@ -17,9 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from nanobst.sampling.drafts import Draft, add_tokens, draws_for, reader_for, steps, uniform_for
+from nanobst.sampling.drafts import Draft, add_tokens, draws_for, pick, reader_for, steps, uniform_for
 from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.windows import long_stride
@@ -86,6 +85,8 @@ def tries_of(task: WritingTask) -> int:
 
 def is_weighed(task: WritingTask) -> bool:
     """With one try there is nothing to choose, unless only its goal can tell a model where to stop."""
+    if task.decoding.searches:
+        return False
     return task.fills_in and (tries_of(task) > 1 or (task.least < task.limit and not takes_goal(task.model)))
 
 
@@ -102,7 +103,7 @@ def join(drafts: list[Draft]) -> Iterator[None]:
     for draft, group, draw in zip(drafts, groups, draws_for(drafts, "keep", 0).tolist(), strict=True):
         if temperature := draft.task.decoding.temperature:
             weights = torch.tensor([each.log_weight for each in group], dtype=torch.float64)
-            _keep(draft, group[_pick((weights - weights.max()) / temperature, draw)])
+            _keep(draft, group[pick(((weights - weights.max()) / temperature).softmax(dim=0), draw)])
         else:
             _keep(draft, max(group, key=lambda each: each.log_whole))
     yield
@@ -157,7 +158,7 @@ def _draw(reader: CachedReader, tries: list[Try]) -> Iterator[None]:
         for each, own, (which, whether), total in zip(unfinished, log_probs, draws, totals, strict=True):
             if joiners := _joiners(each):
                 odds = own[joiners]
-                place = _pick(odds, which) if len(joiners) > 1 else 0
+                place = pick(odds.double().softmax(dim=0), which) if len(joiners) > 1 else 0
                 found = Join(list(each.tokens), each.log_prob, joiners[place], odds[place].item())
                 each.offer(found, odds.logsumexp(dim=0).item(), whether)
             each.log_allowed += total
@@ -173,11 +174,6 @@ def _joiners(each: Try) -> list[int]:
     if task.ending(each.tokens) or len(each.tokens) + 1 < task.least:
         return []
     return way.wordy if task.is_blank(each.tokens) else way.joiners
-
-
-def _pick(log_odds: Tensor, draw: float) -> int:
-    cumulative = log_odds.double().softmax(dim=0).cumsum(dim=0)
-    return min(int((cumulative <= draw * cumulative[-1]).sum()), len(cumulative) - 1)
 
 
 def _weigh(reader: CachedReader, tries: list[Try]) -> None:

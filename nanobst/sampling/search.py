@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanobst.sampling.drafts import Draft, steps
+from nanobst.sampling.drafts import BRANCHING, Draft, steps
 from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import CachedReader, Snapshot
 from nanobst.sampling.windows import Passage, read_passages
 from nanobst.sampling.writing_task import WritingTask
 
-BRANCHING = 5  # a rollout takes the likeliest token and queues the rest of this many
 PAIRS_PER_PASS = 1024  # bounds the logits held while rollouts are scored
 
 

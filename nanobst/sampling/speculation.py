@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nanobst.nn.lookahead import Past
 from nanobst.randomness import derive_seed
-from nanobst.sampling.drafts import Draft, check_finite, odds
+from nanobst.sampling.drafts import Draft, check_finite, odds, pick
 from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import threads_for
 from nanobst.sampling.writing_task import WritingTask, far_states
@@ -68,7 +68,7 @@ def _guess(
         else:
             allowed = task.allowed(logits[None].float(), [task.may_end(text.tokens + guesses)])
             guessed_from.append(_distribution(allowed.cpu(), task)[0])
-            guesses.append(_draw(guessed_from[-1], draws))
+            guesses.append(pick(guessed_from[-1], draws.random()))
         if guesses[-1] in task.end_ids:  # what follows it would be another document
             break
         past.tokens.append(guesses[-1])
@@ -98,16 +98,11 @@ def _checked(
     for n, (guess, q) in enumerate(zip(guesses, guessed_from, strict=True)):
         if not draws.random() * q[guess] < p[n, guess]:
             beyond = (p[n] - q).clamp(min=0)
-            return [*guesses[:n], _draw(beyond if beyond.sum() > 0 else p[n], draws)]
-    return [*guesses, _draw(p[-1], draws)]
+            return [*guesses[:n], pick(beyond if beyond.sum() > 0 else p[n], draws.random())]
+    return [*guesses, pick(p[-1], draws.random())]
 
 
 def _distribution(log_probs: Tensor, task: WritingTask) -> Tensor:
     """(B, V) probabilities after temperature, top_k and top_p."""
     weights, tokens = odds(log_probs, task.decoding)
     return torch.zeros_like(log_probs).scatter_(1, tokens, weights / weights.sum(dim=1, keepdim=True))
-
-
-def _draw(weights: Tensor, draws: np.random.Generator) -> int:
-    cumulative = weights.double().cumsum(dim=0)
-    return int((cumulative <= draws.random() * cumulative[-1]).sum())

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from nanobst.batch import Batch
 from nanobst.config import Config
-from nanobst.data.answers import encode_row, for_decoded_rows, load_checker, opening, some_to_check
+from nanobst.data.answers import encode_row, for_decoded_rows, lead_of, load_checker, opening, some_to_check
 from nanobst.data.holdout import NONE_LEFT, text_hash
 from nanobst.data.splits import SHORT_ANSWER_TOKENS, Split, as_batch
 from nanobst.disk_cache import digest, drawn_once
@@ -206,8 +206,7 @@ class TaskRows(Split):
 
     def _written_is_right(self, example: Example, text: str) -> bool:
         """A model's first token may hold the end of the prompt, such as a space, which is not the answer's."""
-        written = self._as_written(example)
-        lead = written.removesuffix(example.answer) if written.endswith(example.answer) else ""
+        lead = lead_of(self._as_written(example), example.answer)
         return self._is_right(example, text.removeprefix(lead))
 
     def _require_own_answers_pass(self, example: Example) -> None:
