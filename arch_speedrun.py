@@ -6,7 +6,7 @@
 
 python train.py config/speedrun_cpu.py --dataset=my_text.txt
 
-docs/speedrun.md says what each part buys. Shapes: B rows, T positions, C = n_embd, N earlier positions.
+docs/findings.md says what each part buys. Shapes: B rows, T positions, C = n_embd, N earlier positions.
 """
 
 from collections.abc import Iterator, Sequence

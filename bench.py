@@ -2,10 +2,10 @@
 
     python bench.py [NAME...] [--text=tinyshakespeare.txt] [--json] [--check]
 
-With no name, every benchmark runs. docs/performance.md explains each figure. The names:
+With no name, every benchmark runs. docs/findings.md explains each figure. The names:
 
     all_pairs  stargraph  step_vs_gpt  lean_bst_step  joint_bst_step  nextlat_step  step_vs_transformers
-    muon_step  speedrun  loss_memory  time_to_loss  small_run  suite_runs  shared_cores  host_time
+    muon_step  speedrun  loss_memory  time_to_loss  small_run  shared_cores  host_time
     parallel_speed  sharding_memory  gpu_configs  cuda_graphs  preparing  first_batch  loading  slow_rows
     cached_generation  batched_prompts  planning  speculative
 """
@@ -28,9 +28,7 @@ class Options:
     text: str = key("", "a local copy of Tiny Shakespeare")
     device: str = key("auto", "auto (CUDA, else MPS, else CPU), cpu, mps, cuda or cuda:N")
     seeds: int = key(1, "time_to_loss trains this many, at about three minutes each", least=1)
-    before: str = key(
-        "", "another checkout of nanoBST, for small_run and suite_runs to time this one against"
-    )
+    before: str = key("", "another checkout of nanoBST, for small_run to time this one against")
     json: bool = key(False, "end with one JSON object of all the ratios")
     check: bool = key(False, "fail if a figure misses its bar, or if a benchmark that was named is left out")
 

@@ -8,7 +8,7 @@ short, the missing side counts as empty, and only the target on the known side t
 A document has about T^2 / 2 pairs, and `all_pairs_loss` is the paper's loss on all of them. By default, training
 takes every pair that has an empty side, and draws one more suffix for each prefix, most often a near one
 (bst_pairs_per_token=0 takes all). Nothing corrects for the draw: a row's chosen targets weigh alike and add up
-to 1, and a step's loss is the mean over its rows. docs/bst.md has the reasons, and the options, which are all off.
+to 1, and a step's loss is the mean over its rows. docs/models.md has the reasons, and the options, which are all off.
 """
 
 from collections.abc import Sequence

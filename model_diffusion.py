@@ -2,7 +2,7 @@
 
 State t predicts token t + 1, as in a GPT, so a GPT's weights are a good start (Gong et al., arXiv 2410.17891).
 A slot is a token that may be hidden: any token of running text, or a place on a canvas, which is padded with EOS.
-Shapes: B rows, T positions. docs/objectives.md explains the loss, the canvas and the orders.
+Shapes: B rows, T positions. docs/models.md explains the loss, the canvas and the orders.
 """
 
 import functools

@@ -13,7 +13,6 @@ BARS = {
     "gpt_step_vs_transformers": (1.1, math.inf),
     "gpt_step_vs_compiled_transformers": (1.0, math.inf),
     "speedrun_time_vs_text_cpu": (0, 0.65),
-    "suite_runs_speedup": (1.35, math.inf),
     "muon_step_speedup": (1.5, math.inf),
     "shared_cores_slowdown": (0, 2.5),
     "host_time_train_gpt2": (0, 1.3),

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -32,8 +31,6 @@ from benchmarks.timing import (
 )
 from nanobst import hardware
 from nanobst.checkpoint.metrics_file import last_row
-from nanobst.experiments.inference import mean_interval
-from nanobst.experiments.local import cores
 from nanobst.paths import checkout_root
 
 NANOGPT_CPU_RECIPE = """config/train_shakespeare_char.py --compile=False --eval_iters=20 --log_interval=1
@@ -93,43 +90,9 @@ def small_run(setup: Setup) -> Figures:
 
     before, now = checkouts_take_turns(setup, command)
     flops = float(last_row(setup.scratch / "now/metrics.csv")["flops"])
-    return {"small_run_speedup": ratio([before], [now], share_of_peak=flops / now / one_cores_peak())}
-
-
-def suite_runs(setup: Setup) -> Figures:
-    """Runs an hour over another checkout's, as a renamed GPT joins the suite's mazes with a warm compile cache."""
-    if not setup.before:
-        raise Skipped("it needs a checkout to compare with; pass --before=PATH")
-    maze: dict[str, Any] = dict(
-        dataset="tasks/maze.py", block_size=64, device="cpu", compile=True, max_iters=100
-    )
-    brief_run(setup, "config/suite.py", **maze)
-    for name, root in ("before", Path(setup.before)), ("now", checkout_root()):
-        shutil.copy(root / "model_gpt.py", setup.scratch / f"{name}.py")
-
-    def command(name: str) -> list[str]:
-        own = [f"--model={setup.scratch / name}.py", f"--out_dir={setup.scratch / name}", "--device=cpu"]
-        return ["compare.py", "--suite", "--tasks=maze", *own]
-
-    def runs(name: str, pattern: str) -> list[dict[str, str]]:
-        paths = (setup.scratch / name).glob(f"maze/{pattern}/metrics.csv")
-        return [last_row(path) for path in sorted(paths, key=lambda path: path.parent.name[-1])]  # by seed
-
-    spent = checkouts_take_turns(setup, command, turn=5)
-    before, now = (
-        3600 * len(runs(name, "**")) / each for name, each in zip(("before", "now"), spent, strict=True)
-    )
-    pairs = zip(runs("before", "arm=*"), runs("now", "arm=*"), strict=True)
-    points = mean_interval(
-        [100 * (float(new["test_accuracy"]) - float(old["test_accuracy"])) for old, new in pairs]
-    )
-    share = sum(float(row["flops"]) for row in runs("now", "**")) / spent[1] / (cores() * one_cores_peak())
-    return {"suite_runs_speedup": ratio([now], [before], share_of_peak=share, points_gained=points)}
-
-
-def one_cores_peak() -> float:
     with one_thread():
-        return hardware.peak_flops(torch.device("cpu"), torch.float32)
+        peak = hardware.peak_flops(torch.device("cpu"), torch.float32)
+    return {"small_run_speedup": ratio([before], [now], share_of_peak=flops / now / peak)}
 
 
 def checkouts_take_turns(setup: Setup, command: Callable[[str], list[str]], turn: float = 0.5) -> list[float]:
@@ -280,5 +243,5 @@ def random_tokens(folder: Path) -> dict[str, Any]:
     return dict(dataset=str(folder), eos_id=0)
 
 
-BENCHMARKS = [time_to_loss, small_run, suite_runs, shared_cores, host_time, parallel_speed, sharding_memory]
+BENCHMARKS = [time_to_loss, small_run, shared_cores, host_time, parallel_speed, sharding_memory]
 BENCHMARKS += [gpu_configs, cuda_graphs]

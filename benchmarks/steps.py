@@ -35,7 +35,7 @@ from nanobst.training.optimizers import build_optimizers, sort_parameters
 from nanobst.world import World
 
 TEXT_MODEL: dict[str, Any] = dict(n_layer=4, n_head=4, n_embd=256, vocab_size=1000, eos_id=0, block_size=256)
-SPEEDRUN_STEPS = {"text_cpu": 290, "speedrun_cpu": 160}  # of the runs in docs/speedrun.md
+SPEEDRUN_STEPS = {"text_cpu": 290, "speedrun_cpu": 160}  # of the runs in docs/findings.md
 
 
 def shipped(name: str) -> dict[str, Any]:

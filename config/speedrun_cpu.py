@@ -1,4 +1,4 @@
-# config/text_cpu.py's job, for less time: --dataset=my_text.txt. docs/speedrun.md has the figures.
+# config/text_cpu.py's job, for less time: --dataset=my_text.txt. docs/findings.md has the figures.
 out_dir = "out-speedrun-cpu"
 dataset = "shakespeare_char"
 

@@ -1,5 +1,5 @@
 # Find the path from the centre of a star graph to a tip. A BST learns it; a GPT (--model=gpt) guesses.
-# Expect 50% for some hundred steps, then a jump. docs/findings.md says what keeps small models from getting stuck.
+# Expect 50% for some hundred steps, then a jump. docs/tutorial.md says what keeps small models from getting stuck.
 out_dir = "out-stargraph-cpu"
 dataset = "stargraph"
 stargraph_degree = 2

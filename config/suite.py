@@ -1,5 +1,5 @@
 # The trunk and the recipe that every arm of the leaderboard shares. experiments/suite/ adds each task's keys.
-# An edit here outdates the stored results: see docs/leaderboard.md.
+# An edit here outdates the stored results: see docs/comparing.md.
 out_dir = "out-suite-run"
 
 arch = "speedrun"

@@ -8,7 +8,7 @@
     nanobst evaluate   score a model's fill-ins
     nanobst compare    CONFIG --vary model=gpt,bst --seeds=0,1,2 --out_dir=D
     nanobst report     RUN... [--out=FILE.png]
-    nanobst leaderboard  write docs/results.md and its picture from the stored results
+    nanobst leaderboard  write docs/results.md and its pictures from the stored results
     nanobst probe      the true beliefs in a model's states, or how far ahead they see
     nanobst harness    standard benchmarks, through lm-evaluation-harness
     nanobst keys       every key of a training run, as Markdown

@@ -27,6 +27,7 @@ class Given(dict[str, Any]):
         super().__init__(keys)
         self.arguments = list(arguments)
         self.files: dict[Path, bytes] = {}
+        self.from_files: set[str] = set()  # the `file_keys` that config files set
 
 
 def read_overrides(
@@ -53,6 +54,7 @@ def read_overrides(
     for setting in others:
         if spec := declared.get(setting.name):
             given["file_keys"] = (given.get("file_keys") or {}) | {spec.name: _value(spec, setting)}
+            (given.from_files.add if setting.file else given.from_files.discard)(spec.name)
         else:
             _report_unknown(setting, [*keys, *declared])
     return given
@@ -212,7 +214,7 @@ def _read_config_file(name: str, current: Mapping[str, Any]) -> list[Setting]:
 def _refuse_yaml(name: str) -> None:
     if name.lower().endswith((".yaml", ".yml")):
         raise UserError(
-            f"{name} is YAML, and a config file here is Python; docs/migrating.md gives our key for each of "
+            f"{name} is YAML, and a config file here is Python; docs/convert.md gives our key for each of "
             "microsoft/BST's"
         )
 

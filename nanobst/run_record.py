@@ -85,7 +85,12 @@ def code_digests(keys: Mapping[str, Any], configs: Iterable[Path]) -> Facts:
 
 
 def digests_from(role: str, main: Path) -> Facts:
-    """Of a file and the Python files that it uses, but for installed ones.
+    used = {f"its {role}'s {name}": path for name, path in files_used_by(main)[1:]}
+    return _file_digests({f"its {role}": main} | used)
+
+
+def files_used_by(main: Path) -> list[tuple[str, Path]]:
+    """That file and the Python files that it uses, but for installed ones, each with its name.
 
     They are found by reading, so an import inside a function counts, and compare.py finds them before a run does.
     """
@@ -98,7 +103,7 @@ def digests_from(role: str, main: Path) -> Facts:
             is_new = not any(found.samefile(known) for _, known in files)
             if is_new and len(files) < MAX_FILES and found.stat().st_size <= user_files.MAX_SOURCE_BYTES:
                 files.append((name, found))
-    return _file_digests({f"its {role}": main} | {f"its {role}'s {name}": path for name, path in files[1:]})
+    return files
 
 
 @functools.cache

@@ -25,7 +25,7 @@ from nanobst.paths import checkout_root
 
 DATA_KEYS = ("dataset", "val_dataset", "test_dataset")
 MAX_SOURCE_BYTES = 1 << 20
-SHIPPED_FOLDERS = ("config", "tasks", "examples", "experiments", "experiments/suite")
+SHIPPED_FOLDERS = ("config", "tasks", "examples", "experiments")
 CLASS = "class "  # starts the name of a model or an architecture that is no file
 SAVED = "saved:"  # marks a path that came from a checkpoint, and so may not be run
 _DEFINES_EXAMPLE = re.compile(
@@ -59,8 +59,8 @@ def is_arch_file(name: str) -> bool:
 def locate(name: str) -> Path:
     """A path as it is or, for config/NAME.py and the like that is not here, the shipped file of that name."""
     path = Path(os.path.expanduser(name))
-    may_be_shipped = path.parent.as_posix() in SHIPPED_FOLDERS and not path.exists()
-    return checkout_root() / path if may_be_shipped else path
+    may_be_shipped = len(path.parts) > 1 and path.parts[0] in SHIPPED_FOLDERS and not path.exists()
+    return checkout_root() / path if may_be_shipped and ".." not in path.parts else path
 
 
 def spelled(name: str) -> str:

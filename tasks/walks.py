@@ -25,6 +25,7 @@ class Keys:
     walks_hidden: int = key(8, "nodes that a gap hides", least=1, below=1000)
     walks_graph: int = key(0, "the seed of the graph", least=0)
     walks_temperature: float = key(1.0, "at which a gap is filled; 0 = greedy", least=0)
+    walks_answer_flops: float = key(0.0, "an answer weighs as many draws as fit in these; 0 = one", least=0)
 
 
 def TOKENS(keys: Keys) -> str:
@@ -33,6 +34,10 @@ def TOKENS(keys: Keys) -> str:
 
 def TEMPERATURE(keys: Keys) -> float:
     return keys.walks_temperature
+
+
+def ANSWER_FLOPS(keys: Keys) -> float:
+    return keys.walks_answer_flops
 
 
 @functools.cache

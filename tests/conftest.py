@@ -97,8 +97,9 @@ def tiny_suite(tmp_path, monkeypatch, runs_in_process):
     """A folder in place of experiments/suite, with five seeds and no tasks yet."""
     (folder := tmp_path / "suite").mkdir()
     monkeypatch.setattr(board, "FOLDER", folder)
-    monkeypatch.setattr(suite, "USUAL_SEEDS", range(5))
+    monkeypatch.setattr(board, "USUAL_SEEDS", tuple(range(5)))
+    monkeypatch.setattr(board, "SEEDS", tuple(range(5)))
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
-    monkeypatch.setattr(suite, "LONGER_SEEDS", (0,))
+    monkeypatch.setattr(suite, "LONGER", (((1, 2), 2), ((1,), 1)))
     monkeypatch.setattr(hardware, "can_compile", lambda _: False)
     return folder

@@ -88,13 +88,12 @@ def test_a_miss_names_the_figure_and_its_bar():
 
 def test_the_help_and_the_manual_name_the_benchmarks_that_there_are():
     assert set(bench.__doc__.partition("The names:")[2].split()) == bench.BENCHMARKS.keys()
-    cited = set(
-        re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/performance.md").read_text(encoding="utf-8"), re.M)
-    )
+    cited = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/findings.md").read_text(encoding="utf-8"), re.M))
     assert bench.BENCHMARKS.keys() ^ cited == {
         "gpu_configs",
         "cuda_graphs",
         "speedrun",
+        "small_run",
     }  # these are in its text
 
 

@@ -141,7 +141,7 @@ def test_a_yaml_config_is_pointed_to_the_guide(tmp_path):
         ["--config", tmp_path / "a.yaml"],
         [f"--config={tmp_path / 'a.yaml'}"],
     ):
-        with pytest.raises(UserError, match="docs/migrating.md"):
+        with pytest.raises(UserError, match="docs/convert.md"):
             parse(*arguments)
 
 

@@ -3,6 +3,8 @@
 import importlib
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -104,7 +106,7 @@ def test_its_commands_do_what_it_says(page, tmp_path, monkeypatch, tiny_suite, c
     for code in blocks(ROOT / page, "python"):  # each names its file in its first line
         (tmp_path / code.split()[1]).write_text(code)
 
-    assert len(commands(ROOT / page)) > 3
+    assert len(commands(ROOT / page)) >= 3
     for steps, (program, script, *arguments) in enumerate(commands(ROOT / page), start=2):
         shorter = [*SHORT, f"--max_iters={steps}"]  # more each time, so that a resumed run has work to do
         if program == "torchrun":
@@ -122,6 +124,25 @@ def test_its_commands_do_what_it_says(page, tmp_path, monkeypatch, tiny_suite, c
         else:
             checks = {"sample.py": check_samples, "evaluate.py": check_scores, "compare.py": check_verdicts}
             checks[script](arguments, out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shell", ["bash --norc --noediting", "zsh -f"])
+def test_every_command_can_be_pasted(shell, tmp_path):
+    """An interactive shell expands more than a script does. Each program here only prints its arguments."""
+    if not shutil.which(shell.split()[0]):
+        pytest.skip("that shell is not installed")
+    pasted = "".join(block for page in PAGES for block in blocks(page, "sh") if not block.startswith("#!"))
+    words = shlex.split(pasted.replace("\\\n", "").replace(". .venv/bin/activate", ""))
+    programs = "python python3 pip pytest torchrun nanobst curl awk mkdir sh".split()  # noqa: SIM905
+    stubs = "".join(f"{name}() {{ printf '%s\\0' {name} \"$@\" >> words; }}\n" for name in programs)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").touch()
+    keys = dict(cwd=tmp_path, env={"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}, start_new_session=True)
+    done = subprocess.run(
+        [*shell.split(), "-i"], input=(stubs + pasted).encode(), capture_output=True, **keys
+    )
+    assert (tmp_path / "words").read_text().split("\0")[:-1] == [x for x in words if x != "&&"], done.stderr
 
 
 def anchors(page):

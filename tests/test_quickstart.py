@@ -27,7 +27,12 @@ def test_every_model_ends_with_paths_and_a_sentence(tmp_path, capsys, model):
         [*ON_CPU, f"--out_dir={tmp_path}", f"--model={model}", "--max_iters=3", "--eval_iters=1"]
     )
     out, err = capsys.readouterr()
-    assert "=[" in out.splitlines()[-1] and "warning" not in err
+    assert "=[" in out.splitlines()[-1] and "warning" not in err and "no use for" not in err
     assert err.splitlines()[-1].startswith(
         f"After 3 steps, {model} finds the path in {metrics['val_accuracy']:.1%}"
     )
+
+
+def test_a_flag_that_the_model_lacks_is_named(tmp_path, capsys):
+    train.main([*ON_CPU, f"--out_dir={tmp_path}", "--mtp_weight=2", "--max_iters=0", "--eval_iters=1"])
+    assert "have no use for mtp_weight\n" in capsys.readouterr().err

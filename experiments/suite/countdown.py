@@ -3,7 +3,7 @@
 Reach a target from three numbers up to 12. The test asks only for targets that training never did.
 """
 
-from nanobst.experiments.board import pinned_trials
+from nanobst.experiments.rivals import pinned_trials
 
 config = "config/suite.py"
 keys = dict(

@@ -3,7 +3,7 @@
 Find a shortest path through a 5x5 maze.
 """
 
-from nanobst.experiments.board import pinned_trials
+from nanobst.experiments.rivals import pinned_trials
 
 config = "config/suite.py"
 keys = dict(dataset="tasks/maze.py", test_fraction=0.1, maze_size=5, block_size=64)

@@ -4,7 +4,7 @@ Find the path from the centre of G(2,5) to a tip. Guessing the arm gets 50%, and
 GPT does no better. Every arm has the same curriculum, and NextLat and MTP look three tokens further ahead.
 """
 
-from nanobst.experiments.board import pinned_trials
+from nanobst.experiments.rivals import pinned_trials
 
 config = "config/suite.py"
 keys = dict(

@@ -4,7 +4,7 @@ Predict the next character of the last 5% of the text, with a context of 64. The
 lower is better. Diffusion's is only an upper bound.
 """
 
-from nanobst.experiments.board import pinned_trials
+from nanobst.experiments.rivals import pinned_trials
 
 config = "config/suite.py"
 keys = dict(dataset="shakespeare_suite", block_size=64, batch_size=16, bigram_rows=4096, eval_iters=32)

@@ -4,7 +4,7 @@ After training on plain random walks, fill 8 hidden nodes between a start and a 
 draw of a GPT, NextLat or MTP does not depend on the goal. The paper's BST is given it, but not its distance.
 """
 
-from nanobst.experiments.board import pinned_trials
+from nanobst.experiments.rivals import pinned_trials
 
 config = "config/suite.py"
 keys = dict(dataset="tasks/walks.py", test_fraction=0.1, walks_hidden=8, block_size=33, n_layer=2)

@@ -1,8 +1,9 @@
 """Let a model answer a split's prompts or fill its gaps, judge the texts, and count what they cost."""
 
+import copy
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from nanobst.data.splits import Split, epoch_order
 from nanobst.errors import UserError, warn
 from nanobst.nn.flop_counter import counting
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.generation import generate_many
+from nanobst.sampling.generation import Sample, generate_many
+from nanobst.sampling.joining import TRY_STRIDE
 from nanobst.sampling.kv_cache import fits_cache
 from nanobst.sampling.requests import request_for
 from nanobst.sampling.writing_task import WritingTask, decodes_itself, likelihoods, takes_goal
@@ -23,6 +25,7 @@ from nanobst.tokenizer.base import Tokenizer
 if TYPE_CHECKING:
     from nanobst.tasks.gap_rows import Gaps
 
+MOST_JOIN_TRIES = 4096
 MOST_EXTRA_TOKENS = 256  # an answer may be this much longer than the row's own
 COUNTED_ANSWERS, ENOUGH_PASSES = 16, 128  # counting is slow, so no answer is begun after this many passes
 
@@ -132,10 +135,36 @@ def gets_goal(model: Any, join_tries: int | None) -> bool:
     )
 
 
+def _join_tries(model: Any, split: "Gaps") -> int:
+    """Unless they were asked for, as many as the task's ANSWER_FLOPS pay for."""
+    allowed = split.file.answer_flops
+    if split.join_tries or not allowed:
+        return split.join_tries or 1
+
+    def cost(tries: int) -> float:
+        trial = copy.copy(split)
+        trial.join_tries = tries
+        return count_costs(model, split.tokenizer, trial).get("flops_per_answer", math.inf)
+
+    can_weigh = not decodes_itself(model) or (hasattr(model, "score_batch") and not split.file.temperature)
+    fits, too_many, guess = 1, MOST_JOIN_TRIES + 1 if can_weigh else 2, 2
+    while fits + 1 < too_many:  # counting is slow, so each guess takes the cost to be proportional
+        spent = cost(guess)
+        fits, too_many = (guess, too_many) if spent <= allowed else (fits, guess)
+        guess = min(max(int(guess * allowed / spent), fits + 1), too_many - 1)
+    if fits == 1 and allowed < (one := cost(1)) < math.inf:
+        raise UserError(
+            f"one answer takes this model {one:.3g} FLOPs, and {split.file.name} allows {allowed:.3g}; "
+            "make it cheaper"
+        )
+    split.join_tries = fits
+    return fits
+
+
 def _gap_tasks(
     model: Any, split: "Gaps", indices: np.ndarray, tries: Tries, scoring: bool = False
 ) -> list[WritingTask]:
-    join_tries, kind = (1, _Scoring) if scoring else (split.join_tries, WritingTask)
+    join_tries, kind = (1, _Scoring) if scoring else (_join_tries(model, split), WritingTask)
     keys = dict(join_tries=join_tries, rollout_batch_size=len(indices))
     tasks = []
     for _, start, middle, goal in (split.gaps[index] for index in indices):
@@ -143,6 +172,19 @@ def _gap_tasks(
         prompt, goal = split.tokenizer.with_prefix(start), goal if gets_goal(model, join_tries) else []
         tasks.append(kind(model, split.tokenizer, prompt, goal, decoding))
     return tasks
+
+
+def _write_middles(tasks: list[WritingTask], numbers: list[int]) -> list[Sample]:
+    """The sampler weighs the draws of most models. One that decodes itself keeps the draw that it finds likeliest."""
+    model, count = tasks[0].model, tasks[0].decoding.join_tries or 1
+    samples = generate_many(tasks, numbers)
+    if count == 1 or not decodes_itself(model) or tasks[0].decoding.temperature:
+        return samples
+    drawn = [task.changed(decoding=replace(task.decoding, temperature=1.0)) for task in tasks] * (count - 1)
+    samples += generate_many(drawn, [number + k * TRY_STRIDE for k in range(1, count) for number in numbers])
+    scores = model.score_batch(list(map(request_for, tasks * count)), [sample.tokens for sample in samples])
+    best = np.reshape(list(map(float, scores)), (count, len(tasks))).argmax(axis=0)
+    return [samples[k * len(tasks) + n] for n, k in enumerate(best)]
 
 
 def _middle_log_probs(model: Any, split: "Gaps", indices: np.ndarray) -> list[Any]:
@@ -157,7 +199,7 @@ def _middle_log_probs(model: Any, split: "Gaps", indices: np.ndarray) -> list[An
 def _fill_gaps(model: Any, split: "Gaps", indices: np.ndarray, tries: Tries) -> list[FilledGap]:
     assert split.check is not None
     tasks = [task for task in _gap_tasks(model, split, indices, tries) for _ in range(tries.count)]
-    samples, filled = generate_many(tasks, tries.numbers(indices.tolist())), []
+    samples, filled = _write_middles(tasks, tries.numbers(indices.tolist())), []
     rows = indices.repeat(tries.count).tolist()
     log_probs = _middle_log_probs(model, split, indices) if tries.count == 1 else [None] * len(rows)
     for index, sample, log_prob in zip(rows, samples, log_probs, strict=True):
@@ -181,7 +223,7 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
             return {}
         fits_cache(model)  # this check runs the model, so it must come before the count
     indices = epoch_order(0, np.arange(min(split.size, COUNTED_ANSWERS)), split.size)
-    answers, passes = 0, list[None]()
+    answers, passes, write = 0, list[None](), _write_middles if hasattr(split, "gaps") else generate_many
     try:
         if hasattr(split, "gaps"):
             tasks = _gap_tasks(model, split, indices, ONE_TRY)
@@ -191,7 +233,7 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
             for encoder in set(model.encoders()):
                 hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: passes.append(None)))
             while answers < len(tasks) and len(passes) < ENOUGH_PASSES:
-                generate_many([tasks[answers]])
+                write([tasks[answers]], [0])
                 answers += 1
     except UserError as error:  # a diverged model must not end its run here
         warn(f"the cost of an answer is not reported: {error}")

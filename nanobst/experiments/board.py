@@ -1,18 +1,27 @@
-"""The leaderboard as it is stored: for each task an experiment file, and beside it each run's keys and scores."""
+"""The leaderboard as it is stored: a file for each task, and beside it each run's keys and scores.
+
+An entry, which is a newcomer that has been kept, has the same kind of JSON file for each of its tasks in `entries`.
+"""
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nanobst import run_record, user_files
 from nanobst.atomic import write_text
 from nanobst.errors import UserError, say
+from nanobst.experiments.arms import read_arms
+from nanobst.experiments.experiment import USUAL_SEEDS, Options
 from nanobst.experiments.results import Metric, Result, read_json_object
+from nanobst.experiments.rivals import RATES, SEEDS, rivals
+from nanobst.experiments.runs import add_data
+from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
 from nanobst.run_record import Facts
 
-VERSION = 1  # raised with any change to the suite, since scores of two versions do not compare
+VERSION = 2  # raised with any change to what a task is, since scores of two versions do not compare
 FOLDER = checkout_root() / "experiments" / "suite"
 TASKS = ("stargraph", "maze", "countdown", "sudoku", "walks", "text")
 FIRST_STEPS = 10  # each run's loss is stored for this step, so that a test can tell if it is still the same
@@ -24,35 +33,39 @@ class StoredRun:
     budget: float
     seed: int
     is_trial: bool
-    keys: dict[str, Any]  # the arm's own
+    keys: dict[str, Any]  # the arm's own, and those of its budget
     tuned: dict[str, Any]
     diverged: bool
     scores: dict[str, float]  # and costs, at the last step
     bounds: list[str]  # the scores that are only upper bounds
     first_steps: dict[str, float]  # the training loss and the FLOPs at step FIRST_STEPS
     machine: str
+    solved: dict[str, float] = field(default_factory=dict)  # at the first validation that reached the target
 
     def result(self, shared: Facts, label: str = "") -> Result:
+        curves: dict[str, dict[float, float]] = {}
+        for row in self.solved, self.scores:
+            for name, value in row.items():
+                curves.setdefault("step" if name == "steps" else name, {})[row.get("steps", 0)] = value
         return Result(
             Path(self.arm),
             label or self.arm,
             "failed" if self.diverged else "finished",
-            curves={"step" if name == "steps" else name: {0.0: value} for name, value in self.scores.items()},
+            curves,
             config=shared | self.keys | self.tuned | {"max_flops": self.budget, "seed": self.seed},
-            info={
-                "parameters": self.scores.get("parameters"),
-                "bounds": self.bounds,
-                "diverged": self.diverged,
-            },
+            info=dict(parameters=self.scores.get("parameters"), bounds=self.bounds, diverged=self.diverged),
             varied={"arm": self.arm},
             tuned=self.tuned,
         )
 
 
-def stored_run(result: Result, keys: dict[str, Any], is_trial: bool) -> StoredRun:
-    launch = result.launches[-1].info
+def stored_run(result: Result, keys: dict[str, Any], is_trial: bool, target: float) -> StoredRun:
+    def at(step: float, *names: str) -> dict[str, float]:
+        return {name: result.curves[name][step] for name in names if step in result.curves.get(name, {})}
+
+    launch, dtype = result.launches[-1].info, result.config["dtype"]
     scores = {name: x for name, x in result.figures().items() if name != "peak_memory" and math.isfinite(x)}
-    early = {name: result.curves.get(name, {}) for name in ("train_loss", "flops")}
+    solved = [step for step, x in result.curves.get("val_accuracy", {}).items() if x >= target > 0]
     return StoredRun(
         arm=result.varied["arm"],
         budget=result.budget,
@@ -63,19 +76,22 @@ def stored_run(result: Result, keys: dict[str, Any], is_trial: bool) -> StoredRu
         diverged=result.has_diverged,
         scores=scores,
         bounds=[name for name in result.info.get("bounds") or () if name in scores],
-        first_steps={name: curve[FIRST_STEPS] for name, curve in early.items() if FIRST_STEPS in curve},
-        machine=f"{launch['hardware']['device']}, torch {launch['packages']['torch']}",
+        first_steps=at(FIRST_STEPS, "train_loss", "flops"),
+        machine=f"{launch['hardware']['device']}, torch {launch['packages']['torch']}, {dtype}",
+        solved={"steps": solved[0]} | at(solved[0], "flops", "val_accuracy") if solved else {},
     )
 
 
 @dataclass
 class Board:
-    """The stored results of one task."""
+    """The results of one task: those of the standard arms, or those of one entry."""
 
     task: str
     metric: Metric
     shared: Facts  # the keys of every arm at the base budget, and the digests of the data
     runs: list[StoredRun]
+    suite_version: int = VERSION
+    changes_trunk: bool = False
 
     @property
     def arms(self) -> list[str]:
@@ -89,31 +105,108 @@ class Board:
         runs = [run for run in self.runs if not run.is_trial and run.budget == budget]
         return [run for run in runs if arm in ("", run.arm)]
 
-
-def pinned_trials(name: str, rates: list[float], low: float, high: float) -> dict[str, Any]:
-    """The four that version 1 gave an arm with a key of its own."""
-    return {f"muon_learning_rate,{name}": list(zip(rates, (high, low, low, high), strict=True))}
+    def results(self, budget: float = 0) -> list[Result]:
+        return [run.result(self.shared) for run in self.reported(budget or self.budgets[0])]
 
 
-def experiment_file(task: str) -> Path:
-    return FOLDER / f"{task}.py"
+# ---- A task, which is a name on the board or the path of a user's file
 
 
-def read(task: str) -> Board:
-    stored = read_json_object(FOLDER / f"{task}.json")
-    if stored.get("suite_version") != VERSION:
+def tasks() -> list[str]:
+    """The standard ones, and then those that users have added."""
+    return list(dict.fromkeys([*TASKS, *sorted(path.stem for path in FOLDER.glob("*.json"))]))
+
+
+def is_users(task: str) -> bool:
+    return task.lower().endswith(".py")
+
+
+def name_of(task: str) -> str:
+    return Path(task).stem if is_users(task) else task
+
+
+def file_of(task: str) -> Path:
+    return user_files.locate(task).resolve() if is_users(task) else FOLDER / f"{task}.py"
+
+
+def from_root(path: Path) -> str:
+    """So that it names the same file in any checkout."""
+    return (path.relative_to(checkout_root()) if path.is_relative_to(checkout_root()) else path).as_posix()
+
+
+def experiment_of(task: str) -> Options:
+    """Its file is an experiment, or else a task on which the standard arms are to run."""
+    if not user_files.is_task_file(file := str(file_of(task))):
+        if not file_of(task).is_file():
+            raise UserError(f"there is no file {task}; check --tasks")
+        experiment = Options(**read_overrides(Options, [file]))
+        if not (experiment.arms and experiment.budgets):
+            raise UserError(
+                f"{task} is no task and no experiment; define `example(rng)`, or `arms` and `budgets`"
+            )
+        return replace(experiment, seeds=experiment.seeds or USUAL_SEEDS)
+    module = user_files.load(file, "tasks")
+    if not isinstance(own := getattr(module, "SUITE", {}), dict):
+        raise UserError(f"SUITE in {task} is no dict; write it as SUITE = dict(max_flops=2e11)")
+    # A row of examples is only as long as it must be, while documents fill theirs.
+    keys: dict[str, Any] = dict(test_fraction=0.1, block_size=256 if hasattr(module, "example") else 64) | own
+    return Options(
+        budgets=[keys.pop("max_flops", 6e11)],
+        metric=keys.pop("metric", ""),
+        target=keys.pop("target", 0.0),
+        config="config/suite.py",
+        keys=keys | {"dataset": from_root(file_of(task))},
+        arms=rivals(),
+        tune=RATES,
+        seeds=SEEDS,
+    )
+
+
+def shared_facts(task: str) -> Facts:
+    """What the stored arms and a newcomer must have in common: the suite's keys, and the digests of its data."""
+    experiment = replace(experiment_of(task), arms={task: {}}, tune=None)
+    [arm] = read_arms(experiment, [])
+    add_data(runs := arm.runs({}, min(experiment.keys_by_budget), [0], Path()), {})
+    return {name: value for name, value in runs[0].facts.items() if not name.startswith(run_record.CODE)}
+
+
+def refuse_outdated(stored: Board) -> None:
+    now = shared_facts(stored.task)
+    # Data that cannot be opened has no digest, and the first run will say why.
+    before = {name: value for name, value in stored.shared.items() if name in now or " " not in name}
+    if changes := run_record.describe(run_record.differences(before, now)):
         raise UserError(
-            f"the task {task} has no stored results of suite version {VERSION}; restore {FOLDER / task}.json, or "
-            f"train them with `python compare.py --suite --remake --tasks={task}`"
+            f"{stored.task} is not the task that the stored arms ran ({changes}); undo that edit, or train them "
+            f"again with --suite --remake --tasks={stored.task}"
         )
-    runs = [StoredRun(**run) for run in stored["runs"]]
-    return Board(task, Metric(**stored["metric"]), stored["shared"], runs)
 
 
-def write(board: Board) -> None:
+# ---- The JSON files
+
+
+def read(task: str, path: Path | None = None) -> Board:
+    path = path or FOLDER / f"{task}.json"
+    try:
+        stored = read_json_object(path)
+        stored |= {"metric": Metric(**stored["metric"]), "runs": [StoredRun(**run) for run in stored["runs"]]}
+        return Board(task, **stored)
+    except (KeyError, TypeError):
+        raise UserError(
+            f"{path} has no stored results of the task {task}; restore it, or train them again"
+        ) from None
+
+
+def entries(stored: Board) -> list[Board]:
+    """Those that ran the task as it is now."""
+    found = [read(stored.task, path) for path in sorted(FOLDER.glob(f"entries/{stored.task}.*.json"))]
+    return [entry for entry in found if (entry.shared, entry.metric) == (stored.shared, stored.metric)]
+
+
+def write(board: Board, path: Path | None = None) -> None:
     """A line for each run, so that a diff shows which ones changed."""
-    head = {"suite_version": VERSION, "metric": board.metric._asdict(), "shared": board.shared}
+    head = {"suite_version": board.suite_version, "metric": board.metric._asdict(), "shared": board.shared}
+    head |= {"changes_trunk": True} if board.changes_trunk else {}
     lines = "".join(f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in head.items())
     runs = ",\n".join(f"    {json.dumps(asdict(run))}" for run in board.runs)
-    write_text(path := FOLDER / f"{board.task}.json", f'{{\n{lines}  "runs": [\n{runs}\n  ]\n}}\n')
+    write_text(path := path or FOLDER / f"{board.task}.json", f'{{\n{lines}  "runs": [\n{runs}\n  ]\n}}\n')
     say(f"wrote {path}")

@@ -1,4 +1,4 @@
-"""Write docs/results.md and docs/leaderboard.png from the leaderboard's stored results.
+"""Write docs/results.md and its pictures from the leaderboard's stored results.
 
 python -m nanobst leaderboard
 """
@@ -7,35 +7,40 @@ import ast
 import math
 import shlex
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanobst.atomic import write_text
-from nanobst.errors import UserError, run_script
+from nanobst import user_files
+from nanobst.atomic import atomic_file
+from nanobst.errors import UserError, run_script, say
 from nanobst.experiments import board, outputs, pictures, tables
 from nanobst.experiments.board import Board
 from nanobst.experiments.inference import scipy_stats
+from nanobst.experiments.results import spelled
 from nanobst.experiments.summary import Summary, summarise
 from nanobst.keys import key
 from nanobst.overrides import read_command
 from nanobst.paths import checkout_root
 
 MARKS = {"better": " ▲", "worse": " ▼"}
-LEFT_OUT = ("Seeds", "Parameters", "FLOPs", "Passes an answer")  # of the usual columns
+UNITS = {"belief_r2": "R²", "bits_per_byte": "bits a byte"}
+TRUNK_MARK = " (changes the trunk)"
+LEFT_OUT = ("Seeds", "FLOPs", "Passes an answer")  # of the usual columns
 INTRODUCTION = """# The leaderboard
 
-These are the results of suite version {version}. In each task, all arms have the same trunk, data and training FLOPs,
-and four tuning trials. A score is the mean of six fresh seeds on test problems or, where seeds either solve a task or
-do not, the number that reach 90%. ▲ marks an arm that is better than the GPT by an exact rank test, and ▼ one that is
-worse. [leaderboard.md](leaderboard.md) gives the method, its limits and the way to join.
-`python -m nanobst leaderboard` writes this page.
+In each task, all arms have the same trunk, data, training FLOPs and number of tuning runs. A score is the mean of
+fresh seeds on test problems or, where seeds either solve a task or do not, the number that do. ▲ marks an arm that
+is better than the GPT by an exact rank test, and ▼ one that is worse. [comparing.md](comparing.md#the-leaderboard)
+gives the method, its limits and the way to join. `python -m nanobst leaderboard` writes this page.
 
 {overview}
-Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone,
-on one thread of the machine that is named above each table. A bound that is above the GPT's loss gets no verdict,
-since the true loss may be lower, and three seeds are too few for one.
+![Each seed's score on each task, with the means and their intervals](leaderboard.png)
+
+Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone, on
+one thread, and they compare only on one machine. A bound that is above the GPT's loss gets no verdict, since the
+true loss may be lower.
 """
 
 
@@ -44,86 +49,121 @@ class Options:
     out_dir: str = key("", "where the page and the picture go; left out, the checkout's docs folder")
 
 
-def _summary(stored: Board, budget: float = 0) -> Summary:
-    runs = stored.reported(budget or stored.budgets[0])
-    return summarise([run.result(stored.shared) for run in runs], stored.metric)
+def _summary(stored: Board) -> Summary:
+    """At the base budget. Each entry is judged as it was when it joined, so that none changes another's verdict."""
+    summary = summarise(stored.results(), stored.metric)
+    for entry in board.entries(stored):
+        row = summarise(stored.results() + entry.results(), stored.metric).rows[-1]
+        summary.rows.append(replace(row, arm=row.arm + TRUNK_MARK * entry.changes_trunk))
+    return summary
+
+
+def _over_budgets(stored: Board) -> Summary:
+    return summarise([run for budget in stored.budgets for run in stored.results(budget)], stored.metric)
 
 
 def _description(task: str) -> tuple[str, str]:
-    """The title and the text of the experiment file's docstring."""
-    docstring = ast.get_docstring(ast.parse(board.experiment_file(task).read_bytes())) or task
+    """The title and the text of its file's docstring. A first paragraph that is no title leaves that to its name."""
+    docstring = ast.get_docstring(ast.parse(user_files.read_source(board.file_of(task)))) or ""
     title, _, text = docstring.partition("\n\n")
-    return title.removesuffix("."), text
+    return (title.removesuffix("."), text) if 0 < len(title) <= 30 else (task, title)
 
 
 def overview(boards: Sequence[Board]) -> str:
-    records = []
+    """A row for each arm, and a column for each task. Those of an earlier version say so."""
+    columns = dict[str, dict[str, str]]()
     for stored in boards:
-        title, is_share, rows = _description(stored.task)[0], stored.metric.is_share, _summary(stored).rows
+        metric, rows = stored.metric, _summary(stored).rows
         unit = (
-            ", seeds solved" if rows[0].is_solved_or_not else "" if is_share else f", {stored.metric.title}"
+            "solved"
+            if rows[0].is_solved_or_not
+            else ""
+            if metric.is_share
+            else UNITS.get(metric.name, metric.title)
         )
-        records.append({"Task": title + unit})
+        older = f" (v{stored.suite_version})" * (stored.suite_version != board.VERSION)
+        cells = columns[", ".join(filter(None, [_description(stored.task)[0], unit])) + older] = {}
         for row in rows:
-            score = f"{row.mean.value:.1%}" if is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
+            score = (
+                f"{row.mean.value:.1%}" if metric.is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
+            )
             score = f"{row.solved} of {len(row.scores)}" if row.is_solved_or_not else score
-            records[-1][row.arm] = score + MARKS.get(row.verdict, "")
+            cells[row.arm] = score + MARKS.get(row.verdict, "")
+    arms = dict.fromkeys(arm for cells in columns.values() for arm in cells)
+    return tables.markdown(
+        [{"Arm": arm} | {x: cells.get(arm, "") for x, cells in columns.items()} for arm in arms]
+    )
+
+
+def _table(summary: Summary) -> str:
+    records = []
+    for row, record in zip(summary.rows, tables.records(summary), strict=True):
+        record["Solved"] *= any(each.solved for each in summary.rows)
+        flops = ["never" if math.isinf(x) else f"{x:.2g}" for x in row.to_solve]
+        record["Each seed"] = ", ".join(flops or [tables.number(summary.metric, x) for x in row.scores])
+        records.append({heading: cell for heading, cell in record.items() if heading not in LEFT_OUT})
     return tables.markdown(records)
 
 
-def _table(stored: Board, budget: float) -> str:
-    summary, records = _summary(stored, budget), []
-    for row, record in zip(summary.rows, tables.records(summary), strict=True):
-        flags = f"--tasks={stored.task} --rerun={shlex.quote(row.arm)}"
-        flags += " --longer" if budget > stored.budgets[0] else ""
-        record["Solved"] *= any(each.solved for each in summary.rows)
-        record["Each seed"] = ", ".join(tables.number(stored.metric, x) for x in row.scores)
-        record["To run it again"] = f"`python compare.py --suite {flags}`"
-        records.append({heading: cell for heading, cell in record.items() if heading not in LEFT_OUT})
-    machines = dict.fromkeys(run.machine for run in stored.reported(budget))
-    return f"These ran on {'; '.join(machines)}.\n\n{tables.markdown(records, str)}"
+def _section(stored: Board) -> Iterator[str]:
+    (title, text), entries = _description(stored.task), board.entries(stored)
+    runs, file = (
+        [run for each in (stored, *entries) for run in each.runs],
+        f"experiments/suite/{stored.task}.py",
+    )
+    reported, base = [run for run in runs if not run.is_trial], stored.budgets[0]
+    yield f"## {tables.markdown_text(title)}\n\n{text}\n"
+    yield (
+        f"This is version {stored.suite_version} of the task, and [`{file}`](../{file}) has its keys. Each arm has "
+        f"{len(stored.reported(base, stored.arms[0]))} seeds of {base:g} FLOPs. These ran on "
+        f"{'; '.join(dict.fromkeys(run.machine for run in reported))}.\n"
+        f"`python compare.py --suite --tasks={stored.task} --rerun={shlex.quote(stored.arms[0])}` trains a row again.\n"
+    )
+    yield _table(_summary(stored))
+    for entry in entries:
+        yield f"The entry {tables.markdown_text(f'{entry.arms[0]} has {spelled(entry.runs[0].keys)}')}.\n"
+    if stored.budgets[1:]:
+        yield "### With larger budgets\n\nAdd `--longer` to train one of these arms again.\n"
+        yield _table(_over_budgets(stored))
+    if stored.budgets[2:]:
+        yield f"![Each arm's curve, and its compute multiple]({stored.task}_budgets.png)\n"
+    tried = [run.result({}) for run in runs if run.is_trial]
+    trials = tables.tuning_table(tried, [run.result({}) for run in reported], stored.metric)
+    yield f"<details><summary>The trials</summary>\n\n{trials}\n</details>\n"
 
 
 def page(boards: Sequence[Board]) -> str:
-    parts = [INTRODUCTION.format(version=board.VERSION, overview=overview(boards))]
-    for stored in boards:
-        (title, text), (base, *longer) = _description(stored.task), stored.budgets
-        file = f"experiments/suite/{stored.task}.py"
-        parts += [
-            f"## {title}\n",
-            text,
-            f"A run has {base:g} FLOPs, and [`{file}`](../{file}) has its keys.\n",
-        ]
-        tried = [run.result({}) for run in stored.runs if run.is_trial]
-        trials = tables.tuning_table(tried, [run.result({}) for run in stored.reported(base)], stored.metric)
-        parts += [_table(stored, base), f"<details><summary>The trials</summary>\n\n{trials}\n</details>\n"]
-        for budget in longer:
-            parts += [
-                f"### With {budget / base:g} times the budget and the same keys\n",
-                _table(stored, budget),
-            ]
-    return "\n".join(parts)
+    sections = [part for stored in boards for part in _section(stored)]
+    return "\n".join([INTRODUCTION.format(overview=overview(boards)), *sections])
 
 
 def draw(boards: Sequence[Board]) -> Any:
     """A panel for each task: each seed, and the mean with its interval. To the right is better in all of them."""
     across = min(3, len(boards))
     down = math.ceil(len(boards) / across)
-    figure = pictures.new_figure(3.4 * across, 2.1 * down)
+    figure = pictures.new_figure(3.6 * across, 2.3 * down)
     for number, stored in enumerate(boards, 1):
-        axes, scale = figure.add_subplot(down, across, number), 100 if stored.metric.is_share else 1
-        rows = _summary(stored).rows
-        axes.axvline(scale * rows[0].mean.value, color="C0", linestyle=":", linewidth=1)
+        axes, metric, rows = figure.add_subplot(down, across, number), stored.metric, _summary(stored).rows
+        scale = 100 if metric.is_share else 1
         for place, (row, colour) in enumerate(zip(rows, pictures.colours(len(rows)), strict=True)):
-            seeds = [scale * x for x in row.scores]
+            seeds = row.to_solve or [scale * x for x in row.scores]
             axes.plot(seeds, [place] * len(seeds), ".", color=colour, alpha=0.35)
             axes.plot([scale * row.mean.low, scale * row.mean.high], [place] * 2, "|-", color=colour)
-            axes.plot(scale * row.mean.value, place, ">" if row.is_bound else "o", color=colour)
-        axes.set_yticks(range(len(rows)), [row.arm + " (bound)" * row.is_bound for row in rows])
+            centre = row.flops_to_solve if metric.target else scale * row.mean.value
+            axes.plot(centre, place, ">" if row.is_bound else "o", color=colour)
+        notes = [f" ({row.solved} solved)" if metric.target else " (bound)" * row.is_bound for row in rows]
+        axes.set_yticks(
+            range(len(rows)), [x.arm + note for x, note in zip(rows, notes, strict=True)], parse_math=False
+        )
         axes.set_ylim(len(rows) - 0.5, -0.5)
-        axes.xaxis.set_inverted(not stored.metric.higher_is_better)
-        axes.set_title(_description(stored.task)[0], fontsize=10)
-        axes.set_xlabel(f"test {stored.metric.title}{', %' * stored.metric.is_share}", fontsize=9)
+        axes.xaxis.set_inverted(bool(metric.target) or not metric.higher_is_better)
+        axes.set_title(_description(stored.task)[0], fontsize=10, parse_math=False)
+        label = (
+            "FLOPs to solve, and their median"
+            if metric.target
+            else f"test {metric.title}{', %' * metric.is_share}"
+        )
+        axes.set_xlabel(label, fontsize=9)
         axes.grid(axis="x", alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -134,14 +174,21 @@ def main(argv: list[str]) -> None:
     if words:
         raise UserError(f"this command takes no {words[0]}; its one flag is --out_dir")
     scipy_stats()  # the page is never written without its verdicts
-    boards, docs = [board.read(task) for task in board.TASKS], checkout_root() / "docs"
+    boards, docs = list(map(board.read, board.tasks())), checkout_root() / "docs"
     out_dir = Path(options.out_dir).expanduser() if options.out_dir else docs
-    if out_dir.resolve() == docs:  # these two are ours, and git keeps their history
-        pictures.save(draw(boards), docs / "leaderboard.png")
-        write_text(docs / "results.md", page(boards))
+    files = {"results.md": page(boards).encode(), "leaderboard.png": pictures.rendered(draw(boards))}
+    for stored in boards:
+        if stored.budgets[2:]:
+            files[f"{stored.task}_budgets.png"] = pictures.rendered(
+                pictures.draw_scores(_over_budgets(stored))
+            )
+    if out_dir.resolve() == docs:  # these are ours, and git keeps their history
+        for name, content in files.items():
+            with atomic_file(docs / name) as file:
+                file.write(content)
+        say(f"wrote {', '.join(files)} in {docs}")
     else:
-        picture = pictures.rendered(draw(boards))
-        outputs.write({out_dir / "leaderboard.png": picture, out_dir / "results.md": page(boards)})
+        outputs.write({out_dir / name: content for name, content in files.items()})
     print(overview(boards), end="")
 
 

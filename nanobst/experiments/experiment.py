@@ -72,15 +72,17 @@ class SuiteOptions(RunOptions):
 
         python compare.py --suite --model=examples/token_order.py
         python compare.py --suite --arch=examples/arch_recurrent.py --tasks=maze --out_dir=out-recurrent
+        python compare.py --suite --tasks=examples/sort_task.py
 
-    All other --key=value flags go to that model. The same command again skips finished runs and resumes the
-    rest. docs/leaderboard.md has the details.
+    The last trains those arms on a task of your own. All other --key=value flags go to your model. The same
+    command again skips finished runs and resumes the rest. docs/comparing.md has the details.
     """
 
     out_dir: str = key("out-suite", "where the run folders and the results go", heading="The runs")
     threads: int = key(1, "CPU threads of a run; the stored runs had one", least=1)
     suite: bool = key(True, "use the leaderboard's tasks", heading="The suite")
-    tasks: str = key("", "some of them, as in maze,stargraph; left out, all six")
+    tasks: str = key("", "some of them, as in maze,stargraph, or .py files of your own; left out, all")
+    store: bool = key(False, "keep the new model or task, with its runs, on this checkout's leaderboard")
     rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
-    longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budget")
+    longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budgets")
     remake: bool = key(False, "tune and train all the arms, and replace the stored results")

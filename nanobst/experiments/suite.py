@@ -1,168 +1,195 @@
-"""`compare.py --suite`: a newcomer joins the leaderboard, a stored arm is trained again, or the board is remade."""
+"""`compare.py --suite`: a model or a task joins the leaderboard, or stored arms are trained again."""
 
 import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nanobst import models, run_record, user_files
-from nanobst.config import BUILT_IN_ARCHS, Config
 from nanobst.errors import UserError, say, warn
-from nanobst.experiments import board, outputs, runner, tables
+from nanobst.experiments import board, newcomers, outputs, runner, tables
 from nanobst.experiments.arms import read_arms
 from nanobst.experiments.board import Board, StoredRun
-from nanobst.experiments.experiment import USUAL_SEEDS, Experiment, SuiteOptions
+from nanobst.experiments.experiment import Options, SuiteOptions
 from nanobst.experiments.inference import scipy_stats
-from nanobst.experiments.runs import add_data, given_by
+from nanobst.experiments.newcomers import MACHINE_KEYS, Newcomer
+from nanobst.experiments.runs import given_by
 from nanobst.experiments.summary import Summary, summarise
-from nanobst.key_help import groups_of
-from nanobst.keys import keys_of
-from nanobst.overrides import read_overrides
-from nanobst.user_files import shipped_schemas
 
-LONGER_SEEDS = USUAL_SEEDS[:3]
-MACHINE_KEYS = ("device", "compile", "data_workers")  # they go with any command of the suite
+# For each larger budget in turn: the multiples of an arm's last rate that it tries, and its seeds.
+LONGER = (((0.5, 1, 2), 6), ((1,), 2))
+TRUNK = "It changes the trunk, so a difference need not come from its objective."
 
 
 def main(options: SuiteOptions, flags: list[str]) -> None:
     """`flags` are those of train.py."""
     scipy_stats()  # to ask for it now, and not after the runs
     named = [task.strip() for task in options.tasks.split(",") if task.strip()]
-    tasks = list(dict.fromkeys(named or board.TASKS))
-    for task in set(tasks) - set(board.TASKS):
-        raise UserError(f"the suite has no task {task!r}; use some of {','.join(board.TASKS)}")
-    has_newcomer = bool(given_by(flags).keys() - set(MACHINE_KEYS))
-    if [has_newcomer, bool(options.rerun), options.remake].count(True) != 1:
+    tasks, given = list(dict.fromkeys(named or board.TASKS)), given_by(flags)
+    own, has_newcomer = list(filter(board.is_users, tasks)), bool(given.keys() - set(MACHINE_KEYS))
+    for task in set(tasks) - {*board.tasks(), *own}:
         raise UserError(
-            "--suite takes one of a newcomer (--model=mine.py or --arch=mine.py), --rerun=ARM and --remake"
+            f"the suite has no task {task!r}; use some of {','.join(board.tasks())}, or a .py file"
         )
-    if options.longer and has_newcomer:
+    if len(set(map(board.name_of, tasks))) < len(tasks):
+        raise UserError(f"two of the tasks {options.tasks} have one name; rename a file")
+    if [has_newcomer or bool(own), bool(options.rerun), options.remake].count(True) != 1:
+        raise UserError(
+            "--suite takes one of a newcomer (--model=mine.py, --arch=mine.py or --tasks=my_task.py), --rerun=ARM "
+            "and --remake"
+        )
+    if (has_newcomer or own) and options.longer:
         raise UserError(
             "--longer goes with --rerun or --remake, as a newcomer runs at the base budget; drop it"
         )
+    if options.store and not (has_newcomer or own):
+        raise UserError("--store keeps a new model or task, and this command has none; drop it")
     if options.remake:
-        remake(tasks, flags, options)
-    elif options.rerun:
-        rerun([board.read(task) for task in tasks], flags, options)
-    else:
-        join([board.read(task) for task in tasks], flags, options)
+        return remake(tasks, flags, options)
+    if options.rerun:
+        return rerun(list(map(board.read, tasks)), flags, options)
 
-
-def experiment_of(task: str) -> Experiment:
-    return Experiment(**read_overrides(Experiment, [str(board.experiment_file(task))]))
-
-
-def with_stored_keys(task: str, runs: Sequence[StoredRun], budget: float) -> Experiment:
-    """The arms of these runs, each with the keys that won as its only choice."""
-    arms = {run.arm: run.keys | {"tune": {name: [x] for name, x in run.tuned.items()}} for run in runs}
-    return replace(experiment_of(task), arms=arms, tune=None, budgets=(budget,))
-
-
-def shared_facts(task: str) -> run_record.Facts:
-    """What the stored arms and a newcomer must have in common: the suite's keys, and the digests of its data."""
-    experiment = replace(experiment_of(task), arms={task: {}}, tune=None)
-    [arm] = read_arms(experiment, [])
-    add_data(runs := arm.runs({}, min(experiment.budgets), [0], Path()), {})
-    return {name: value for name, value in runs[0].facts.items() if not name.startswith(run_record.CODE)}
-
-
-def _refuse_outdated(stored: Board) -> None:
-    now = shared_facts(stored.task)
-    # Data that cannot be opened has no digest, and the first run will say why.
-    before = {name: value for name, value in stored.shared.items() if name in now or " " not in name}
-    if changes := run_record.describe(run_record.differences(before, now)):
-        raise UserError(
-            f"{stored.task} is not the task that the stored arms ran ({changes}); undo that edit, or train them "
-            f"again with --suite --remake --tasks={stored.task}"
+    newcomer = newcomers.read_newcomer(flags, tasks) if has_newcomer else None
+    copies = newcomers.copies_to_store(newcomer, tasks) if options.store else {}
+    if newcomer:
+        _claim_results(newcomer, options)
+    boards = {task: board.read(task) for task in tasks if task not in own}
+    for stored in boards.values():
+        board.refuse_outdated(stored)
+    for task in own:
+        boards[task] = add_task(
+            task, [f"--{key}={given[key]}" for key in MACHINE_KEYS if key in given], options
         )
+        if options.store:
+            newcomers.store_copy(task, copies[task])
+            name = board.name_of(task)
+            boards[task] = replace(boards[task], task=name, shared=board.shared_facts(name))
+            board.write(boards[task])
+    if newcomer:
+        join(newcomer, {task: boards[task] for task in tasks}, flags, options, copies)
+    if options.store:
+        say("`python -m nanobst leaderboard` puts this on the page")
 
 
-def _run(
-    experiment: Experiment, flags: list[str], seeds: Sequence[int], folder: str, options: SuiteOptions
-) -> runner.Outcome:
-    out_dir = Path(options.out_dir).expanduser() / folder
-    outcome = runner.run(read_arms(experiment, flags), experiment, seeds, out_dir, options)
+def at_base_budget(task: str) -> Options:
+    experiment = board.experiment_of(task)
+    return replace(experiment, budgets=dict([*experiment.keys_by_budget.items()][:1]))
+
+
+def with_stored_keys(task: str, runs: Sequence[StoredRun]) -> Options:
+    """The arms and seeds of these runs, each arm with the keys that won as its only choice."""
+    arms = {run.arm: run.keys | {"tune": {name: [x] for name, x in run.tuned.items()}} for run in runs}
+    seeds = tuple(dict.fromkeys(run.seed for run in runs))
+    return replace(board.experiment_of(task), arms=arms, tune=None, budgets=(runs[0].budget,), seeds=seeds)
+
+
+def _run(experiment: Options, flags: list[str], folder: str, options: SuiteOptions) -> runner.Outcome:
+    has_own_trunk = any("arch" in keys for keys in (given_by(flags), *(experiment.arms or {}).values()))
+    arms = read_arms(
+        experiment, [f"--compile={not has_own_trunk}", *flags]
+    )  # that may take minutes to compile
+    outcome = runner.run(
+        arms, experiment, experiment.seeds, Path(options.out_dir).expanduser() / folder, options
+    )
     runner.refuse_failures(outcome.results)
     return outcome
 
 
-# ---- A newcomer
+def _stored_runs(experiment: Options, outcome: runner.Outcome) -> list[StoredRun]:
+    [brought], arms = experiment.keys_by_budget.values(), experiment.arms or {}
+    own = {
+        arm: brought | {name: x for name, x in keys.items() if name != "tune"} for arm, keys in arms.items()
+    }
+    return [
+        board.stored_run(run, own[run.varied["arm"]], is_trial, outcome.metric.target)
+        for is_trial, runs in ((True, outcome.trials), (False, outcome.results))
+        for run in runs
+    ]
 
 
-def join(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> None:
-    """A task on which it fails does not stop the others."""
-    name, choices = _read_newcomer(flags)
+def _as_markdown(summary: Summary, outcome: runner.Outcome) -> str:
+    trials = tables.tuning_table(outcome.trials, outcome.results, outcome.tune_metric)
+    return f"{tables.as_markdown(summary)}\n{trials}"
+
+
+# ---- A new task or a new model
+
+
+def add_task(task: str, flags: list[str], options: SuiteOptions) -> Board:
+    experiment, folder = at_base_budget(task), f"{board.name_of(task)}/rivals"
+    outputs.claim([page := Path(options.out_dir).expanduser() / folder / "results.md"])
+    say(f"\n{', '.join(experiment.arms or ())} train on {task}")
+    outcome = _run(experiment, flags, folder, options)
+    tables.show(summary := summarise(outcome.results, outcome.metric))
+    outputs.write({page: _as_markdown(summary, outcome)})
+    return Board(task, outcome.metric, board.shared_facts(task), _stored_runs(experiment, outcome))
+
+
+def _claim_results(newcomer: Newcomer, options: SuiteOptions) -> tuple[Path, Path, str]:
+    """Its page, its table of figures, and the page's heading."""
     page, csv = (Path(options.out_dir).expanduser() / file for file in ("results.md", "summary.csv"))
-    heading = f"# {tables.markdown_text(name)} on suite version {board.VERSION}"
+    heading = f"# {tables.markdown_text(newcomer.name)} on suite version "
     outputs.claim([page, csv])
-    if page.exists() and page.read_text("utf-8", "replace").partition("\n")[0] not in ("", heading):
+    if page.exists() and (text := page.read_text("utf-8", "replace")) and not text.startswith(heading):
         raise UserError(
-            f"{page} holds other results than those of {name}; give it a folder of its own, as in "
-            f"--out_dir={page.parent}-{Path(name.partition(' on ')[0]).stem}"
+            f"{page} holds other results than those of {newcomer.name}; give it a folder of its own, as in "
+            f"--out_dir={page.parent}-{Path(newcomer.name.partition(' on ')[0]).stem}"
         )
-    alone, is_our_trunk = {}, "arch" not in given_by(flags)  # another may take minutes to compile
-    for stored in boards:
-        _refuse_outdated(stored)
-        experiment = experiment_of(stored.task)
-        alone[stored.task] = replace(experiment, arms={name: {"tune": choices}}, budgets=(stored.budgets[0],))
-    say(f"{name} joins suite version {board.VERSION}; no rival is trained")
+    return page, csv, heading
 
-    command = shlex.join(["python", "compare.py", "--suite", *flags])
-    parts, records, verdicts, failures = [heading + "\n", tables.markdown_text(command) + "\n"], [], [], []
-    for number, stored in enumerate(boards, start=1):
-        say(f"\n{stored.task}, task {number} of {len(boards)}")
+
+def join(
+    newcomer: Newcomer,
+    boards: dict[str, Board],
+    flags: list[str],
+    options: SuiteOptions,
+    copies: dict[str, Path],
+) -> None:
+    """A task on which it fails does not stop the others."""
+    name, (page, csv, heading) = newcomer.name, _claim_results(newcomer, options)
+    versions = " and ".join(sorted({str(stored.suite_version) for stored in boards.values()}))
+    command = tables.markdown_text(shlex.join(["python", "compare.py", "--suite", *flags]))
+    parts, records, verdicts, failures = [f"{heading}{versions}\n", command + "\n"], [], [], []
+    for number, (task, stored) in enumerate(boards.items(), start=1):
+        say(f"\n{name} on {task}, task {number} of {len(boards)}; no rival is trained")
+        experiment = replace(at_base_budget(task), arms={name: {"tune": newcomer.choices}}, baseline="")
         try:
-            outcome = _run(
-                alone[stored.task], [f"--compile={is_our_trunk}", *flags], USUAL_SEEDS, stored.task, options
-            )
+            outcome = _run(experiment, flags, board.name_of(task), options)
         except UserError as error:
-            failures.append(f"{stored.task}: {error}")
+            failures.append(f"{task}: {error}")
             warn(f"{name} gets no verdict on {failures[-1]}")
             continue
         summary = _against_each_arm(stored, outcome)
+        row = summary.rows[0]
+        changes_trunk = bool(row.whole) and newcomers.changes_the_trunk(newcomer, row.whole[0], stored.shared)
+        summary.notes += [TRUNK] * changes_trunk
         tables.show(summary)
-        parts += [f"## {stored.task}\n", tables.as_markdown(summary)]
-        parts.append(tables.tuning_table(outcome.trials, outcome.results, outcome.tune_metric))
-        for row, record in zip(summary.rows, tables.summary_records(summary), strict=True):
-            records.append({"task": stored.task, "rival": row.baseline} | record)
+        parts += [f"## {tables.markdown_text(task)}\n", _as_markdown(summary, outcome)]
+        for each, record in zip(summary.rows, tables.summary_records(summary), strict=True):
+            records.append(
+                {"task": task, "rival": each.baseline} | record | {"changes_trunk": int(changes_trunk)}
+            )
         outputs.write({page: "\n".join(parts), csv: tables.as_csv(records)})
-        verdicts.append(f"{name} on {stored.task}: {_in_one_line(summary)}.")
+        verdicts.append(f"{name} on {task}: {_in_one_line(summary)}." + f" {TRUNK}" * changes_trunk)
+        if options.store and row.no_score:
+            failures.append(f"{task}: it is not stored, since {row.no_score}")
+        elif options.store:
+            for file in copies.keys() & newcomer.files.values():
+                newcomers.store_copy(file, copies[file])
+            runs = _stored_runs(
+                replace(experiment, arms={name: newcomers.stored_keys(newcomer, copies)}), outcome
+            )
+            newcomer.entry_file(task).parent.mkdir(exist_ok=True)
+            board.write(replace(stored, runs=runs, changes_trunk=changes_trunk), newcomer.entry_file(task))
     print("", *verdicts, sep="\n")
     if failures:
         raise UserError(f"{name} has no verdict on {len(failures)} of {len(boards)} tasks; {failures[0]}")
 
 
-def _read_newcomer(flags: list[str]) -> tuple[str, dict[str, Any]]:
-    """Its name, and what its files ask to have tuned."""
-    given = given_by(flags)
-    files = {key: given[key] for key in ("model", "arch") if given.get(key)}
-    if not files:
-        raise UserError("--suite needs a newcomer; add --model=mine.py or --arch=mine.py")
-    choices: dict[str, Any] = {}
-    for key, file in files.items():
-        for kind in user_files.classes_in(file, key)[:1] if file not in BUILT_IN_ARCHS else ():
-            if not isinstance(own := getattr(sys.modules[kind.__module__], "TUNE", {}), dict):
-                raise UserError(f'TUNE in {file} is no dict; write it as TUNE = {{"my_weight": [0.3, 1.0]}}')
-            choices |= own
-
-    groups, tasks = (
-        groups_of(Config),
-        [own for file, own in shipped_schemas().items() if file.startswith("tasks/")],
-    )
-    fixed = {spec.name for heading in ("Data", "Stopping", "Stargraph") for spec in groups[heading]}
-    fixed |= {"init_from", *models.SCORING_KEYS, *(name for schema in tasks for name in keys_of(schema))}
-    for name in sorted({*given, *(given.get("file_keys") or {}), *choices} & fixed):
-        raise UserError(f"{name} would change the suite's data or budget, so no verdict would hold; drop it")
-    return " on ".join(Path(file).name for file in files.values()), choices
-
-
 def _against_each_arm(stored: Board, outcome: runner.Outcome) -> Summary:
     """The newcomer's row, with each stored arm in turn as the baseline."""
-    results = [run.result(stored.shared) for run in stored.reported(stored.budgets[0])] + outcome.results
-    summaries = [summarise(results, stored.metric, rival) for rival in stored.arms]
+    summaries = [summarise(stored.results() + outcome.results, stored.metric, rival) for rival in stored.arms]
     return replace(summaries[0], rows=[summary.rows[-1] for summary in summaries])
 
 
@@ -179,22 +206,22 @@ def _in_one_line(summary: Summary) -> str:
 
 
 def rerun(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> None:
+    asked = []
     for stored in boards:
-        if options.rerun not in stored.arms:
-            names = ", ".join(map(repr, stored.arms))
+        holders = {arm: each for each in (stored, *board.entries(stored)) for arm in each.arms}
+        if not (holder := holders.get(options.rerun)):
+            names = ", ".join(map(repr, holders))
             raise UserError(f"{stored.task} has no arm {options.rerun!r}; use one of {names}")
-        if options.longer and len(stored.budgets) == 1:
+        if not (budgets := holder.budgets[1:] if options.longer else holder.budgets[:1]):
             raise UserError(
                 f"{stored.task} has no runs at a larger budget; drop --longer, or name other --tasks"
             )
-        _refuse_outdated(stored)
-    for stored in boards:
-        before = stored.reported(stored.budgets[-1 if options.longer else 0], options.rerun)
-        experiment = with_stored_keys(stored.task, before, before[0].budget)
-        outcome = _run(experiment, flags, [run.seed for run in before], f"{stored.task}/rerun", options)
+        board.refuse_outdated(stored)
+        asked += [(stored, holder.reported(budget, options.rerun)) for budget in budgets]
+    for stored, before in asked:
+        outcome = _run(with_stored_keys(stored.task, before), flags, f"{stored.task}/rerun", options)
         results = [run.result(stored.shared, "the stored runs") for run in before] + outcome.results
-        summary = summarise(results, stored.metric)
-        tables.show(summary)
+        tables.show(summary := summarise(results, stored.metric))
         old, new = (", ".join(f"{score:.4f}" for score in row.scores) for row in summary.rows)
         print(f"\n{stored.task}, stored on {before[0].machine}: {old}\n{stored.task}, now: {new}")
         print(
@@ -205,30 +232,36 @@ def rerun(boards: Sequence[Board], flags: list[str], options: SuiteOptions) -> N
 
 
 def remake(tasks: Sequence[str], flags: list[str], options: SuiteOptions) -> None:
-    """Each task is stored as soon as it is done, and the larger budgets come last."""
-    with_longer = [task for task in tasks if len(experiment_of(task).budgets) > 1]
+    """Each task and budget is stored as soon as it is done, and the larger budgets come last."""
+    with_longer = [task for task in tasks if len(board.experiment_of(task).keys_by_budget) > 1]
     if options.longer and not with_longer:
         raise UserError(
             f"there is no larger budget in {', '.join(tasks)}; drop --longer, or name other --tasks"
         )
     for task in () if options.longer else tasks:
         say(f"\n{task}")
-        experiment = replace(experiment_of(task), budgets=(min(experiment_of(task).budgets),))
-        outcome = _run(experiment, flags, USUAL_SEEDS, task, options)
-        board.write(Board(task, outcome.metric, shared_facts(task), _stored_runs(experiment, outcome)))
-    for stored in map(board.read, with_longer):  # each arm keeps the keys that won, and runs fewer seeds
-        say(f"\n{stored.task}, at the larger budget")
-        _refuse_outdated(stored)
-        base, larger = stored.budgets[0], max(experiment_of(stored.task).budgets)
-        experiment = with_stored_keys(stored.task, stored.reported(base), larger)
-        outcome = _run(experiment, flags, LONGER_SEEDS, stored.task, options)
-        kept = [run for run in stored.runs if run.budget == base]
-        board.write(replace(stored, runs=kept + _stored_runs(experiment, outcome)))
-    say("`python -m nanobst leaderboard` makes the page and the picture from these")
+        outcome = _run(experiment := at_base_budget(task), flags, task, options)
+        board.write(Board(task, outcome.metric, board.shared_facts(task), _stored_runs(experiment, outcome)))
+    for place in range(1, 1 + len(LONGER)):
+        for stored in map(board.read, with_longer):
+            if budgets := [*board.experiment_of(stored.task).keys_by_budget][place:]:
+                say(f"\n{stored.task}, at {budgets[0]:g} FLOPs")
+                board.refuse_outdated(stored)
+                outcome = _run(experiment := at_larger_budget(stored, place), flags, stored.task, options)
+                kept = [run for run in stored.runs if run.budget < budgets[0]]
+                board.write(replace(stored, runs=kept + _stored_runs(experiment, outcome)))
+    say("`python -m nanobst leaderboard` makes the page and the pictures from these")
 
 
-def _stored_runs(experiment: Experiment, outcome: runner.Outcome) -> list[StoredRun]:
-    arms = experiment.arms or {}
-    own = {arm: {name: x for name, x in keys.items() if name != "tune"} for arm, keys in arms.items()}
-    trials = [board.stored_run(run, own[run.varied["arm"]], is_trial=True) for run in outcome.trials]
-    return trials + [board.stored_run(run, own[run.varied["arm"]], is_trial=False) for run in outcome.results]
+def at_larger_budget(stored: Board, place: int) -> Options:
+    """Each arm keeps the keys that won at the budget before, and tries the neighbours of its rate at most."""
+    experiment, (factors, seeds) = board.experiment_of(stored.task), LONGER[place - 1]
+    (before, _), (budget, keys) = [*experiment.keys_by_budget.items()][place - 1 : place + 1]
+    rate, arms = next(iter(experiment.tune or {})), dict[str, Any]()
+    for run in stored.reported(before):
+        choices = {name: [x * k for k in factors] if name == rate else [x] for name, x in run.tuned.items()}
+        arms[run.arm] = (experiment.arms or {})[run.arm] | {"tune": choices}
+    changes: dict[str, Any] = dict(
+        budgets={budget: keys}, trials=len(factors), seeds=experiment.seeds[:seeds]
+    )
+    return replace(experiment, arms=arms, tune=None, **changes)

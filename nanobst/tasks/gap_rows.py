@@ -133,7 +133,9 @@ class Gap(NamedTuple):
 class Gaps(Documents):
     """Row n is held-out documents, for the loss, and comes with gap n, for the accuracy."""
 
-    join_tries = 1  # draws that are weighed for one answer
+    join_tries = (
+        0  # draws that are weighed for one answer; 0 until they are fitted to the file's ANSWER_FLOPS
+    )
 
     def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(task, tokenizer, name)

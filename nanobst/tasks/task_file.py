@@ -68,9 +68,7 @@ class TaskFile:
 
         self.tokens, self.answer_length = self._tokens(), self._count("ANSWER_LENGTH")
         self.held_out_rows = self._count("HELD_OUT_ROWS") or HELD_OUT_ROWS
-        self.temperature = self.has_gaps and self._constant("TEMPERATURE") or 0.0
-        if not (isinstance(self.temperature, Real) and 0 <= float(self.temperature) < math.inf):
-            self._refuse("TEMPERATURE", self.temperature, "a number from 0 up")
+        self.temperature, self.answer_flops = self._of_gaps("TEMPERATURE"), self._of_gaps("ANSWER_FLOPS")
 
     def example(self, rng: random.Random) -> Example:
         match result := self._makers["example"](rng):
@@ -151,6 +149,12 @@ class TaskFile:
         if value is not None and not (type(value) is int and 1 <= value <= MAX_COUNT):
             self._refuse(name, value, f"a whole number from 1 to {MAX_COUNT:,}")
         return value or 0
+
+    def _of_gaps(self, name: str) -> float:
+        value = (self.has_gaps and self._constant(name)) or 0.0
+        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+            self._refuse(name, value, "a number from 0 up")
+        return float(value)
 
     def _refuse(self, name: str, value: Any, wanted: str) -> NoReturn:
         fix = "make it" if name.isupper() else "return"

@@ -67,6 +67,12 @@ def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
         progress.seen = base.loop.get("seen", {})
     else:
         config, dataset = with_data(given, None)
+    known = {
+        *(config.file_keys or ()),
+        *getattr(given, "from_files", ()),
+    }  # a config may serve several models
+    if ignored := (given.get("file_keys") or {}).keys() - known:
+        say(f"this model and data have no use for {models.listed(ignored)}")
     progress.data_fingerprint = dataset.fingerprint
     progress.seen = contamination.seen_after(dataset, progress.seen)
     progress.set_length(config, 0 if dataset.train.endless else dataset.train.size)
@@ -143,8 +149,6 @@ def with_file_keys(keys: dict[str, Any]) -> dict[str, Any]:
                 own[name] = value
         chosen[f"{split}_keys"] = own | dataset_keys.changed_keys(draft, split) or None
 
-    if ignored := given.keys() - values.keys():
-        say(f"this model and data have no use for {models.listed(ignored)}")
     for name, value in values.items():
         try:
             json.dumps(value)

@@ -20,6 +20,8 @@ from nanobst.batch import Batch
 from nanobst.checkpoint.run_folder import checkpoints_in
 from nanobst.errors import UserError
 from nanobst.evaluation import referee
+from nanobst.sampling.decoding import Decoding
+from nanobst.sampling.requests import request_for
 from nanobst.tasks import task_rows
 from nanobst.tokenizer.kinds import EOS
 
@@ -250,3 +252,26 @@ def test_a_plain_gpt_reaches_its_goal_by_weighing_draws_and_pays_for_them():
     assert (
         many["flops_per_answer"] > 10 * one["flops_per_answer"] and many["middle_loss"] == one["middle_loss"]
     )
+    allowed = score(f"--walks_answer_flops={many['flops_per_answer']}")[0]
+    assert allowed["accuracy"] > 0.9 and 0.95 < allowed["flops_per_answer"] / many["flops_per_answer"] <= 1
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("name", ["told", "diffusion", "joint_bst"])
+def test_an_answer_spends_what_the_task_allows_and_no_more(name):
+    fit("run", WALKS, max_iters=2, block_size=11, init_std=0.3, file_keys=SHORT, **MODELS[name])
+    flags = ["--walks_temperature=0", "--max_rows=8", *[f"--model={TOLD}"] * (name == "told")]
+    one, first = score(*flags)
+    more, kept = score(*flags, f"--walks_answer_flops={12 * one['flops_per_answer']}")
+    assert 8 < more["flops_per_answer"] / one["flops_per_answer"] <= 12
+    if name != "joint_bst":  # each middle is at least as likely as the greedy one, and some are likelier
+        model = nanobst.load("run", **{"model": TOLD} if name == "told" else {})
+        decoding = Decoding(length=(3,))
+        tasks = [model._text_task(row["prompt"], row["goal"], decoding, False) for row in first]
+        texts = [model.tokenizer.encode(row["generated"]) for row in first + kept]
+        greedy, best = torch.stack(model.network.score_batch([*map(request_for, tasks * 2)], texts)).view(
+            2, -1
+        )
+        assert (best >= greedy - 1e-5).all() and (best > greedy).any()
+    with pytest.raises(UserError, match="allows 100; make it cheaper"):
+        score(*flags, "--walks_answer_flops=100")

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from runs import TINY, finish, start
+from runs import ROOT, TINY, finish, start
 from test_compare import HOLD, TASK, wait_for
 from tiny_checkpoints import refusal
 
@@ -282,3 +282,13 @@ def test_an_experiment_that_is_stopped_ends_as_an_unbroken_one(experiment, tmp_p
     assert (tmp_path / "x.csv").read_bytes() == (out / "summary.csv").read_bytes()
     assert (tmp_path / "x.tex").read_bytes() == (out / "results.tex").read_bytes()
     assert (out / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["stargraph_5_5", "stargraph_7_7", "countdown"])
+def test_the_papers_arms_look_as_far_ahead_as_was_published(name):
+    _, arms, seeds = compare.read_arguments([f"--experiment={ROOT}/experiments/papers/{name}.py"])
+    configs = {arm.name: Config(**given_by(arm.runs({}, 0, seeds, Path())[0].arguments)) for arm in arms}
+    assert {config.model_name for config in configs.values()} == {"gpt", "bst", "mtp", "nextlat"}
+    horizon = 1 if name == "countdown" else configs["GPT"].stargraph_path_length - 2
+    assert configs["MTP"].mtp_horizon == configs["NextLat"].nextlat_horizon == horizon
+    assert not any(arm.choices for arm in arms) and len({x.max_iters for x in configs.values()}) == 1

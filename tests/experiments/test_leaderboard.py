@@ -9,12 +9,17 @@ from test_tuning import tuned_by
 import train
 from nanobst import run_record
 from nanobst.experiments import arms, board, board_page, suite, tuning
-from nanobst.experiments.experiment import USUAL_SEEDS
 from nanobst.overrides import Setting
 
-BOARDS = {task: board.read(task) for task in board.TASKS}
-GENERATED = [(task, arm) for task, stored in BOARDS.items() if task != "text" for arm in stored.arms]
-OUTDATED = "this outdates the leaderboard; undo it, or see docs/leaderboard.md#changing-the-suite"
+BOARDS = {task: board.read(task) for task in board.tasks()}
+FIRST_SEEDS = {
+    (task, arm): each.reported(each.budgets[0], arm)[0]
+    for task, stored in BOARDS.items()
+    for each in (stored, *board.entries(stored))
+    for arm in each.arms
+}
+GENERATED = [(task, arm) for task, arm in FIRST_SEEDS if task != "text"]
+OUTDATED = "this outdates the leaderboard; undo it, or see docs/comparing.md#changing-the-board"
 ROUNDING = 2e-4  # another processor's is under a tenth of this
 
 
@@ -24,7 +29,7 @@ class Enough(Exception):
 
 def first_steps(folder, task, arm, *flags):
     """The stored figures of the arm's first seed, and the new ones."""
-    run, found = BOARDS[task].reported(BOARDS[task].budgets[0], arm)[0], {}
+    run, found = FIRST_SEEDS[task, arm], {}
 
     class Stop:
         def on_train_batch_end(self, step, metrics, **_):
@@ -32,7 +37,7 @@ def first_steps(folder, task, arm, *flags):
                 found.update(train_loss=metrics["train_loss"], flops=metrics["flops"])
                 raise Enough
 
-    [own] = arms.read_arms(suite.with_stored_keys(task, [run], run.budget), [])
+    [own] = arms.read_arms(suite.with_stored_keys(task, [run]), [])
     arguments = own.runs(run.tuned, run.budget, [run.seed], folder)[0].arguments
     with pytest.raises(Enough), pytest.MonkeyPatch.context() as patch:
         patch.setattr(train, "validation_is_due", lambda _: False)
@@ -56,25 +61,35 @@ def rank(keys, trials, metric):
     return tuning.rank([trial for trial in trials if trial.tuned == keys], metric)
 
 
-@pytest.mark.parametrize("task", BOARDS)
-def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
-    stored, experiment = BOARDS[task], suite.experiment_of(task)
-    if task == "text":  # its data is a download
-        monkeypatch.setattr(suite, "add_data", lambda *_: None)
-        stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})
-    assert not run_record.differences(stored.shared, suite.shared_facts(task)), OUTDATED
-    assert stored.budgets == sorted(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
+def assert_was_run(experiment, stored):
+    """At the experiment's one budget."""
+    [(budget, brought)] = experiment.keys_by_budget.items()
     for arm in arms.read_arms(experiment, []):
-        runs = [run for run in stored.runs if run.arm == arm.name]
+        runs = [run for run in stored.runs if run.arm == arm.name and run.budget == budget]
         own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
         trials = [run.result({}) for run in runs if run.is_trial]
         tried, best = tuned_by(arm.choices, experiment.trials, lambda keys: rank(keys, trials, stored.metric))  # noqa: B023
         assert [trial.tuned for trial in trials] == tried, OUTDATED
-        assert all(run.keys == own for run in runs), OUTDATED
+        assert all(run.keys == brought | own for run in runs), OUTDATED
         assert all(run.tuned == best for run in runs if not run.is_trial), OUTDATED
-        assert tuple(run.seed for run in stored.reported(stored.budgets[0], arm.name)) == USUAL_SEEDS
-        for budget in stored.budgets[1:]:
-            assert tuple(run.seed for run in stored.reported(budget, arm.name)) == suite.LONGER_SEEDS
+        assert tuple(run.seed for run in stored.reported(budget, arm.name)) == experiment.seeds
+
+
+@pytest.mark.parametrize("task", BOARDS)
+def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
+    stored, experiment = BOARDS[task], board.experiment_of(task)
+    assert len(board.entries(stored)) == len([*board.FOLDER.glob(f"entries/{task}.*.json")]), OUTDATED
+    if task == "text":  # its data is a download
+        monkeypatch.setattr(board, "add_data", lambda *_: None)
+        stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})
+    assert not run_record.differences(stored.shared, board.shared_facts(task)), OUTDATED
+    assert stored.budgets == sorted(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
+    assert stored.metric.target == experiment.target, OUTDATED
+    assert_was_run(suite.at_base_budget(task), stored)
+    if stored.suite_version == 1:  # at its larger budget, each arm kept its keys for three seeds
+        monkeypatch.setattr(suite, "LONGER", [((1,), 3)])
+    for place in range(1, len(stored.budgets)):
+        assert_was_run(suite.at_larger_budget(stored, place), stored)
 
 
 def test_the_page_and_the_readme_show_the_stored_results():

@@ -186,6 +186,27 @@ def test_the_example_objective_is_short_and_equals_its_definition():
     torch.testing.assert_close(loss_and_gradients(model), expected)
 
 
+def test_jtp_equals_its_definition():
+    keys = {"jtp_horizon": 3, "jtp_weight": 0.5}
+    model = build_model(Config(**SMALL, model=str(ROOT / "examples/jtp.py"), file_keys=keys))
+    batch = batch_with_prompts()
+    h, later = model.encode(batch.tokens[:, :-1]), 0
+    for k in 1, 2, 3:
+        terms = []
+        for row, t in np.ndindex(3, 10 - k):
+            tokens = batch.tokens[row]
+            if batch.scored[row, t + k] and 0 not in tokens[t + 1 : t + k + 1]:
+                slots = model.slot_norm(model.embed(tokens[t : t + k + 1]) + model.state_gain * h[row, t])
+                queries, keys, values = model.qkv(slots).view(k + 1, 3, 2, 8).unbind(1)
+                weights = ((keys * queries[k]).sum(-1, keepdim=True) / 8**0.5).softmax(0)
+                state = model.later_norm(model.out((weights * values).sum(0).flatten()) + h[row, t])
+                terms.append(F.cross_entropy(model.lm_head(state), tokens[t + k + 1]))
+        later += torch.stack(terms).mean() / 3
+    loss = F.cross_entropy(model.lm_head(h)[batch.scored], batch.tokens[:, 1:][batch.scored]) + 0.5 * later
+    expected = loss.detach(), torch.autograd.grad(loss, list(model.parameters()))
+    torch.testing.assert_close(loss_and_gradients(model), expected)
+
+
 @pytest.fixture(scope="module")
 def order_run(tmp_path_factory, stories):
     folder = tmp_path_factory.mktemp("order")
