@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nanobst import api, models, run_record, user_files
+from nanobst import api, check, models, run_record, user_files
 from nanobst.atomic import atomic_file
 from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
 from nanobst.errors import UserError
@@ -74,10 +74,8 @@ def changes_the_trunk(newcomer: Newcomer, run: Result, shared: run_record.Facts)
         plain.token_embedding.load_state_dict(own.token_embedding.state_dict())
     except RuntimeError:  # other weights
         return True
-    draws = torch.Generator().manual_seed(0)
-    tokens = torch.randint(config.vocab_size, (8, config.block_size), generator=draws)
-    ours, theirs = plain.encode(tokens), own.encode(tokens)
-    return ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=1e-4)
+    tokens = check.made_up_row(plain).tokens[:, :-1]
+    return not check.agree(own.encode(tokens), plain.encode(tokens), 1e-4)
 
 
 def copies_to_store(newcomer: Newcomer | None, tasks: list[str]) -> dict[str, Path]:
@@ -91,12 +89,14 @@ def copies_to_store(newcomer: Newcomer | None, tasks: list[str]) -> dict[str, Pa
         path = board.file_of(file)
         if not re.fullmatch(r"[\w-]+\.py", path.name):
             raise UserError(f"{file} cannot be stored by that name; use only letters, digits, _ and -")
-        if copy.exists() and copy.read_bytes() != path.read_bytes():
+        is_standard = file in tasks and copy.stem in board.TASKS
+        if is_standard or (copy.exists() and copy.read_bytes() != path.read_bytes()):
             raise UserError(
                 f"the board has another {copy.name}; rename yours, or delete {copy} and its JSON files"
             )
-        for name, _ in run_record.files_used_by(path)[1:]:
-            if not (user_files.shipped_name(name[6:-3]) or name.startswith(("arch_", "examples/", "tasks/"))):
+        for name, used in run_record.files_used_by(path)[1:]:
+            is_ours = name.startswith(("model_", "arch_", *(f"{x}/" for x in user_files.SHIPPED_FOLDERS)))
+            if not (is_ours and used == checkout_root() / name):
                 raise UserError(f"only one file is stored, and {file} uses {name}; move that code into it")
     if newcomer:
         keys = stored_keys(newcomer, copies)

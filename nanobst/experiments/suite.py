@@ -85,10 +85,14 @@ def with_stored_keys(task: str, runs: Sequence[StoredRun]) -> Options:
 
 
 def _run(experiment: Options, flags: list[str], folder: str, options: SuiteOptions) -> runner.Outcome:
-    has_own_trunk = any("arch" in keys for keys in (given_by(flags), *(experiment.arms or {}).values()))
-    arms = read_arms(
-        experiment, [f"--compile={not has_own_trunk}", *flags]
-    )  # that may take minutes to compile
+    given = {
+        name
+        for keys in (given_by(flags), experiment.keys, *(experiment.arms or {}).values())
+        for name in keys or ()
+    }
+    if "compile" not in given:  # a trunk other than ours may take minutes to compile
+        flags = [f"--compile={'arch' not in given}", *flags]
+    arms = read_arms(experiment, flags)
     outcome = runner.run(
         arms, experiment, experiment.seeds, Path(options.out_dir).expanduser() / folder, options
     )
@@ -156,13 +160,15 @@ def join(
         experiment = replace(at_base_budget(task), arms={name: {"tune": newcomer.choices}}, baseline="")
         try:
             outcome = _run(experiment, flags, board.name_of(task), options)
+            summary = _against_each_arm(stored, outcome)
+            row = summary.rows[0]
+            changes_trunk = bool(row.whole) and newcomers.changes_the_trunk(
+                newcomer, row.whole[0], stored.shared
+            )
         except UserError as error:
             failures.append(f"{task}: {error}")
             warn(f"{name} gets no verdict on {failures[-1]}")
             continue
-        summary = _against_each_arm(stored, outcome)
-        row = summary.rows[0]
-        changes_trunk = bool(row.whole) and newcomers.changes_the_trunk(newcomer, row.whole[0], stored.shared)
         summary.notes += [TRUNK] * changes_trunk
         tables.show(summary)
         parts += [f"## {tables.markdown_text(task)}\n", _as_markdown(summary, outcome)]

@@ -217,6 +217,7 @@ def test_an_edited_task_is_refused(run, tiny_suite, tmp_path):
 NEWCOMERS = {
     "a further loss": (False, "", ["--model=examples/jtp.py"]),
     "a second encoder": (False, "", ["--model=joint_bst"]),
+    "another way to read": (False, "", ["--model=diffusion"]),
     "a key": (True, "", ["--model=gpt", "--qk_norm"]),
     "a default key": (True, "default_keys = classmethod(lambda *_: dict(token_shift=True))", []),
     "an architecture": (True, "", ["--arch=examples/arch_looped.py"]),
