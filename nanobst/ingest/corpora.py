@@ -165,8 +165,6 @@ def _presumed_tokenizer(corpus: TokenCorpus, config: Config) -> Tokenizer:
     if token_files.shard_header(first)[0] == token_files.LLAMA3_MAGIC:
         return kinds.IdsTokenizer(size or 128256, eos_id if eos_id >= 0 else 128000)
     if size and size not in GPT2_SIZES:
-        if eos_id >= size:
-            raise UserError(f"eos_id={eos_id} is outside the vocabulary of {size}; lower it")
         return kinds.IdsTokenizer(size, eos_id)
     try:
         tokenizer = kinds.load_tokenizer("gpt2")

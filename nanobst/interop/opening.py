@@ -49,12 +49,9 @@ def open_model(
 
 
 def _with_eos_id(checkpoint: Checkpoint, eos_id: int, source: str) -> Checkpoint:
-    size = checkpoint.tokenizer.vocab_size
     if checkpoint.tokenizer.kind != "ids":
         raise UserError(f"the tokenizer of {source} already decides its EOS; drop --eos_id")
-    if eos_id >= size:
-        raise UserError(f"eos_id={eos_id} is outside the vocabulary; use less than {size}")
-    tokenizer = IdsTokenizer(size, eos_id)
+    tokenizer = IdsTokenizer(checkpoint.tokenizer.vocab_size, eos_id)
     tokenizer.prompt_prefix = [eos_id] if checkpoint.tokenizer.prompt_prefix else []
     return Checkpoint(replace(checkpoint.config, eos_id=eos_id), tokenizer, checkpoint.model, checkpoint.step)
 
@@ -152,11 +149,9 @@ def _with_eos(gpt: Checkpoint) -> Checkpoint:
     """
     if gpt.config.eos_id >= 0:
         return gpt
-    size = gpt.tokenizer.vocab_size
-    if gpt.tokenizer.kind != "char":
+    if not isinstance(gpt.tokenizer, CharTokenizer):
         raise UserError("a BST needs an EOS token and this GPT has none; name one with convert.py --eos_id")
-    tokenizer = CharTokenizer([gpt.tokenizer.decode([i]) for i in range(size)])
-    tokenizer.prompt_prefix = []
+    size, tokenizer = gpt.tokenizer.vocab_size, gpt.tokenizer.with_more("", eos=True)
     weights = dict(gpt.model)
     for name in ("token_embedding.weight", "lm_head.weight"):
         weights[name] = torch.cat([weights[name][:size], weights[name][:size].mean(dim=0, keepdim=True)])

@@ -39,6 +39,7 @@ class Conventions:
 
 class Tokenizer(ABC):
     kind: str
+    _pieces: list[bytes]  # each id's bytes, unless the kind has a `_bytes` of its own
     rows_fill_context = False  # a prompt, its answer and an EOS always take exactly block_size tokens
     makes_up_space = False  # it puts a space before each text, as SentencePiece does
     spells_text = True  # its tokens are pieces of the text, where others' are numbers with gaps between
@@ -55,8 +56,8 @@ class Tokenizer(ABC):
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
         """`encode` as an array. `continued` text follows other text, so no space is made up before it."""
 
-    @abstractmethod
-    def _bytes(self, token: int) -> bytes: ...
+    def _bytes(self, token: int) -> bytes:
+        return self._pieces[token]
 
     def encode(self, text: str) -> list[int]:
         """`<|endoftext|>` gives eos_id. Nothing is added before or after."""
@@ -100,8 +101,12 @@ class Tokenizer(ABC):
             return b""
         return EOS.encode() if token == self.eos_id else self._bytes(token)
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def running_text(self, ids: Iterable[int]) -> str:
+        """What these tokens add to running text, with any space at its start."""
         return b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.running_text(ids).removeprefix(" " if self.makes_up_space else "")
 
     def decode_between(self, before: Sequence[int], ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text of `ids` where they stand: some tokenizers put a space or a comma between neighbours."""
@@ -110,7 +115,7 @@ class Tokenizer(ABC):
         before, after = before[-NEIGHBOURS:], after[:NEIGHBOURS]
         left, right, whole = self.decode(before), self.decode(after), self.decode([*before, *ids, *after])
         if self.spells_text and after:  # on their own they would lose a leading space
-            right = b"".join(map(self.token_bytes, after)).decode(errors="replace")
+            right = self.running_text(after)
         if whole.startswith(left) and whole.endswith(right):
             return whole[len(left) : len(whole) - len(right)]
         return self.decode(ids)  # a character lies partly in a neighbour

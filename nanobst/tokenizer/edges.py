@@ -36,7 +36,7 @@ def _cuts(tokenizer: Tokenizer, inward: tuple[int, ...], at_end: bool) -> list[C
     if not inward:
         return []
     step = -1 if at_end else 1  # [::step] puts the edge first, or back again
-    text = b"".join(map(tokenizer.token_bytes, inward[::step])).decode(errors="replace")
+    text = tokenizer.running_text(inward[::step])
     if tokenizer.encode_continued(text) != list(inward[::step]):  # they begin or end inside a character
         return _cuts(tokenizer, inward[:-1], at_end)
     (spellings, tokens), found = _sorted_spellings(tokenizer, at_end), []
@@ -45,9 +45,8 @@ def _cuts(tokenizer: Tokenizer, inward: tuple[int, ...], at_end: bool) -> list[C
         spelling = part.encode()[::-step]
         ends = bisect_right(spellings, spelling), bisect_left(spellings, spelling + b"\xff\xff")
         if longer := sorted(tokens[slice(*ends)]):
-            ids = _beside(tokenizer, rest, longer[:4], at_end) or (
-                tokenizer.encode_continued(rest) if rest else []
-            )
+            beside = _beside(tokenizer, rest, longer[:4], at_end)
+            ids = beside or (tokenizer.encode_continued(rest) if rest else [])
             kept = shared_start(ids[::-step], list(inward[::-1]))
             found.append(Cut(part, len(inward) - kept, ids[::-step][kept:][::-step], longer))
     return found
@@ -56,7 +55,7 @@ def _cuts(tokenizer: Tokenizer, inward: tuple[int, ...], at_end: bool) -> list[C
 def _beside(tokenizer: Tokenizer, text: str, tokens: list[int], at_end: bool) -> list[int] | None:
     """The text's ids beside the first of these tokens that stays whole there. Spaces depend on what follows them."""
     for token in tokens:
-        own = tokenizer.token_bytes(token).decode(errors="replace")
+        own = tokenizer.running_text([token])
         ids = tokenizer.encode_continued(text + own if at_end else own + text)
         if ids[-1 if at_end else 0] == token:
             return ids[:-1] if at_end else ids[1:]
@@ -73,5 +72,4 @@ def _sorted_spellings(tokenizer: Tokenizer, at_end: bool) -> tuple[list[bytes], 
 
 def is_usual(tokenizer: Tokenizer, cut: Cut, at_end: bool) -> bool:
     """Whether the tokenizer itself would ever cut there. Its commonest tokens are tried, which have the low ids."""
-    text = b"".join(map(tokenizer.token_bytes, cut.ids)).decode(errors="replace")
-    return _beside(tokenizer, text, cut.tokens[:200], at_end) is not None
+    return _beside(tokenizer, tokenizer.running_text(cut.ids), cut.tokens[:200], at_end) is not None

@@ -26,11 +26,10 @@ class CharTokenizer(Tokenizer):
 
     def __init__(self, chars: Sequence[str], eos: bool = True, added: str = "") -> None:
         """Ids in the order of `chars`, then an EOS if asked, and then the characters that a later run `added`."""
-        if not all(isinstance(char, str) and len(char) == 1 for char in chars):
-            raise UserError("this vocabulary holds more than single characters; pass its --tokenizer instead")
-        self.chars, self._texts = "".join(chars) + added, [*chars, *[EOS] * eos, *added]
+        self.chars = "".join(chars) + added
+        self._pieces = [text.encode(errors="replace") for text in (*chars, *[EOS] * eos, *added)]
         definition = {"chars": "".join(chars), "eos": eos} | ({"added": added} if added else {})
-        super().__init__("char", len(self._texts), len(chars) if eos else -1, **definition)
+        super().__init__("char", len(self._pieces), len(chars) if eos else -1, **definition)
         points = _code_points(self.chars)
         self._ids = np.full(int(points.max(initial=0)) + 2, -1, np.int32)  # the last stands for all above
         self._ids[points] = [token for token in range(self.vocab_size) if token != self.eos_id]
@@ -52,12 +51,10 @@ class CharTokenizer(Tokenizer):
             raise UserError(f"the char tokenizer has no {missing}; use only the characters it was made from")
         return _join_with_eos(ids, parts, self.eos_id)
 
-    def _bytes(self, token: int) -> bytes:
-        return self._texts[token].encode(errors="replace")
-
 
 class ByteTokenizer(Tokenizer):
     kind = "byte"
+    _pieces = [bytes([byte]) for byte in range(256)]
 
     def __init__(self) -> None:
         super().__init__("byte", 257, 256)
@@ -65,9 +62,6 @@ class ByteTokenizer(Tokenizer):
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
         parts = well_formed(text).encode().split(EOS.encode())
         return _join_with_eos(np.frombuffer(b"".join(parts), np.uint8).astype(np.int32), parts, self.eos_id)
-
-    def _bytes(self, token: int) -> bytes:
-        return bytes([token])
 
 
 class TiktokenTokenizer(Tokenizer):
@@ -155,23 +149,19 @@ class JsonTokenizer(Tokenizer):
         return bool(self._added.get(token, "").strip()) or token in self.end_ids
 
     def _decode(self, ids: Iterable[int], eos_text: str) -> str:
-        runs: list[list[int]] = [[]]
-        marks = []
+        text, run = "", list[int]()
         for token in map(int, ids):
             if token in (self.eos_id, self.fim_id):
-                marks.append(eos_text if token == self.eos_id else FIM)
-                runs.append([])
+                text += self._decode_run(run) + (eos_text if token == self.eos_id else FIM)
+                run = []
             elif 0 <= token < self.vocab_size:
-                runs[-1].append(token)
-        return "".join(self._decode_run(run) + mark for run, mark in zip(runs, [*marks, ""], strict=True))
+                run.append(token)
+        return text + self._decode_run(run)
 
     def _decode_run(self, ids: list[int]) -> str:
         text = self.backend.decode(ids, skip_special_tokens=False)
-        if "\ufffd" not in text or self._byte_level:
-            return text
         # For one stray byte the library replaces a whole run of byte tokens, whole characters and all.
-        text = b"".join(map(self._bytes, ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self.makes_up_space else text
+        return super().decode(ids) if "\ufffd" in text and not self._byte_level else text
 
     def _bytes(self, token: int) -> bytes:
         if token in self._added:
@@ -193,7 +183,8 @@ class WordTokenizer(Tokenizer):
     def __init__(self, words: Sequence[str], spaced: bool = False) -> None:
         """If `spaced`, spaces only separate words, and decoding puts one between each two."""
         super().__init__("words", len(words) + 1, len(words), words=list(words), spaced=spaced)
-        self.words, self.spaced, self.spells_text = list(words), spaced, not spaced
+        self.words, self.makes_up_space, self.spells_text = list(words), spaced, not spaced
+        self._pieces = [(" " * spaced + word).encode(errors="replace") for word in words]
         self._ids = {word: token for token, word in enumerate([*words, EOS])}
         self._lengths = sorted({len(word) for word in self._ids}, reverse=True)
         # A text of only these can be read in one way, a character at a time, which is faster.
@@ -211,7 +202,7 @@ class WordTokenizer(Tokenizer):
                     break
             else:
                 word = text[place]
-                if not (self.spaced and word == " "):
+                if self.spells_text or word != " ":
                     rest = text[place : place + 20]
                     raise UserError(f"no token matches {rest!r}; the tokens are {_listed(self.words)}")
             place += len(word)
@@ -222,20 +213,17 @@ class WordTokenizer(Tokenizer):
         cut = len(prompt.rstrip(" ")) if " " in self._ids else len(prompt)
         return self.encode(prompt[:cut]), self.encode(prompt[cut:] + answer)
 
-    def _bytes(self, token: int) -> bytes:
-        return (" " * self.spaced + self.words[token]).encode(errors="replace")
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return super().decode(ids).removeprefix(" " * self.spaced)
-
 
 class IdsTokenizer(Tokenizer):
     """For token files whose tokenizer is unknown: the text is the ids, separated by spaces."""
 
     kind = "ids"
+    makes_up_space = True
     spells_text = False
 
     def __init__(self, vocab_size: int, eos: int) -> None:
+        if eos >= vocab_size:
+            raise UserError(f"eos_id={eos} is outside the vocabulary of {vocab_size}; lower it")
         super().__init__("ids", vocab_size, eos, vocab_size=vocab_size, eos=eos)
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
@@ -251,9 +239,6 @@ class IdsTokenizer(Tokenizer):
     def _bytes(self, token: int) -> bytes:
         return f" {token}".encode()
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return super().decode(ids).removeprefix(" ")
-
 
 class StarGraphTokenizer(Tokenizer):
     """Lines like `3,1|3,2/3,2=3,2`. A node is its own id, then come | = / $ and EOS. Commas have none."""
@@ -261,13 +246,13 @@ class StarGraphTokenizer(Tokenizer):
     kind = "stargraph"
     rows_fill_context = True
     spells_text = False
-    SIGNS = "|=/$"
 
     def __init__(self, max_nodes: int) -> None:
         super().__init__("stargraph", max_nodes + 6, max_nodes + 4, max_nodes=max_nodes)
         self.max_nodes = max_nodes
-        self._words = [*map(str, range(max_nodes)), *self.SIGNS, EOS, ""]
-        self._ids = {word: token for token, word in enumerate(self._words)}
+        words = [*map(str, range(max_nodes)), *"|=/$", EOS, ""]
+        self._ids = {word: token for token, word in enumerate(words)}
+        self._pieces = [(f"{word}," if word.isdecimal() else word).encode() for word in words]
 
     def encode_array(self, text: str, continued: bool = False) -> np.ndarray:
         words = re.findall(r"[0-9]+|<\|endoftext\|>|[^,\s]", text)
@@ -278,9 +263,6 @@ class StarGraphTokenizer(Tokenizer):
                 f"a star graph has no {error}; it takes nodes below stargraph_max_nodes={self.max_nodes}, "
                 "written as in 3,1|3,2/3,2="
             ) from None
-
-    def _bytes(self, token: int) -> bytes:
-        return self._words[token].encode() + (b"," if token < self.max_nodes else b"")
 
     def decode(self, ids: Iterable[int]) -> str:
         return re.sub(r",(?!\d)", "", super().decode(ids))
@@ -296,7 +278,7 @@ def tokenizer_from_state(state: dict[str, Any]) -> Tokenizer:
     try:
         conventions = Conventions(**definition.pop("conventions", {}))
         tokenizer = kinds[name](**definition)
-    except (TypeError, KeyError, AttributeError):
+    except (TypeError, KeyError, AttributeError, ValueError):
         raise UserError(f"the saved {name} tokenizer is damaged; use another copy of the file") from None
     tokenizer.prompt_prefix, tokenizer.conventions = list(prefix), conventions
     return tokenizer.with_fim() if fim else tokenizer

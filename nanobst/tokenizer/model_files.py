@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import pickle
 from pathlib import Path
 from typing import Any, NoReturn
@@ -54,7 +53,7 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would run {module}.{name}")
 
 
-def read_meta_pkl(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_meta_pkl(path: str | Path) -> dict[str, Any]:
     """nanoGPT's table of characters. A pickle that names any class or function is refused."""
     data = io.BytesIO(_read_bytes(Path(path)))
     try:

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 import jinja2  # comes with torch
 from jinja2 import nodes
-from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
@@ -51,24 +50,15 @@ def _compile(template: str) -> jinja2.Template:
     def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
 
-    extensions: Any = [_GenerationTag, "jinja2.ext.loopcontrols"]
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    # Some templates mark the assistant's text with {% generation %}, which prints what it holds, as {% with %} does.
+    template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     sandbox.globals["raise_exception"] = raise_exception
     del sandbox.globals["lipsum"]  # random words, as many as it is asked for
     filters = sandbox.filters | {"tojson": tojson}
     sandbox.filters = {name: _limited_filter(name, own) for name, own in filters.items()}
     sandbox.filters.update(check_time=_check_time, check_value=_check_value)
     return sandbox.from_string(_AddChecks().visit(sandbox.parse(template)).set_environment(sandbox))
-
-
-class _GenerationTag(Extension):
-    """Some templates mark the assistant's text with {% generation %}. It prints what it holds."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Any) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=1)
 
 
 class _AddChecks(NodeTransformer):
