@@ -17,7 +17,7 @@ import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from nanobst.keys import key
 from nanobst.prelude import before_imports
@@ -40,7 +40,7 @@ class Options:
 if __name__ == "__main__":
     before_imports(Options, __doc__)
 
-from nanobst import models, user_files
+from nanobst import models
 from nanobst.checkpoint import run_folder
 from nanobst.checkpoint.format import Checkpoint, is_sharded, write_weights
 from nanobst.errors import UserError, run_script, say
@@ -51,6 +51,7 @@ from nanobst.interop.opening import hub_name, open_model
 from nanobst.interop.plain_gpt import plain_gpt
 from nanobst.overrides import read_command
 from nanobst.tokenizer.kinds import load_tokenizer
+from nanobst.user_files import SAVED
 
 RUN_MARKS = (*run_folder.POINTERS, ".lock", MICROSOFT_SETTINGS)
 RUN_FILES = (*RUN_MARKS, run_folder.NANOGPT_CHECKPOINT, run_folder.INFO, "config.json", "metrics.csv")
@@ -83,15 +84,12 @@ def check_destination(file: Path, inputs: list[str]) -> None:
 
 def write_single(out: Path, checkpoint: Checkpoint, model: str = "", arch: str = "") -> None:
     """Tensors are copied as they are, so the model's file runs only if it is named, to check them."""
-    files: Any = {
-        name: getattr(checkpoint.config, name).removeprefix(user_files.SAVED) for name in ("model", "arch")
-    }
-    config = replace(checkpoint.config, **files)
+    config = checkpoint.config
     if model or arch:
-        config = models.with_model(checkpoint.config, model, arch)
-        models.check_tensors(
-            models.shapes_of(checkpoint.model), models.tensor_shapes(config), "the checkpoint", config
-        )
+        config = models.with_model(config, model, arch)
+        models.check_tensors(checkpoint.shapes(), models.tensor_shapes(config), "the checkpoint", config)
+    else:
+        config = replace(config, model=config.model.removeprefix(SAVED), arch=config.arch.removeprefix(SAVED))
     checkpoint.config = config
     out.parent.mkdir(parents=True, exist_ok=True)
     write_weights(out, checkpoint)
@@ -113,7 +111,7 @@ def main(argv: list[str]) -> None:
     if options.to == "single":
         write_single(out, checkpoint, options.model, options.arch)
     else:
-        write = write_hf if options.to == "hf" else write_llama2c if options.to == "llama2c" else write_single
+        write = {"hf": write_hf, "llama2c": write_llama2c}.get(options.to, write_single)
         write(out, plain_gpt(checkpoint, options.model, options.arch))
     say(f"wrote {out if options.to == 'hf' else ' and '.join(map(str, files))}")
 

@@ -12,15 +12,7 @@ from torch import Tensor
 from nanobst import atomic
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.errors import UserError, first_line, require, say
-from nanobst.interop.weight_names import (
-    FIM_FORMAT,
-    GPT2,
-    LLAMA,
-    LLAMA3_ROPE,
-    mlp_width,
-    to_theirs,
-    transpose_conv1d,
-)
+from nanobst.interop import weight_names as names
 from nanobst.tokenizer.base import BYTE_OF_CHAR, EOS, FIM, Tokenizer
 from nanobst.tokenizer.vocabularies import listed_ids
 
@@ -56,8 +48,8 @@ def write_hf(out: Path, checkpoint: Checkpoint) -> None:
         settings["nanobst_tokenizer"] = tokenizer.state()  # for importing it again
     if config.gpt_mode == "fim":
         end, opening = tokenizer.spell([config.eos_id]), tokenizer.spell(tokenizer.prompt_prefix)
-        settings[FIM_FORMAT] = f"{end}{{goal}}{FIM}{opening.removeprefix(end)}{{start}}"
-        say(f"prompt it with {settings[FIM_FORMAT]} and add_special_tokens=False; the middle ends at {end}")
+        prompt = settings[names.FIM_FORMAT] = f"{end}{{goal}}{FIM}{opening.removeprefix(end)}{{start}}"
+        say(f"prompt it with {prompt} and add_special_tokens=False; the middle ends at {end}")
     if padding := list(range(tokenizer.vocab_size, config.vocab_size)):  # rows that stand for no token
         generation["suppress_tokens"] = sorted({*padding, *listed_ids(generation.get("suppress_tokens"))})
     tokenizer_settings = {
@@ -107,7 +99,7 @@ def _special_tokens(checkpoint: Checkpoint, converted: Any) -> dict[str, Any]:
 
 def _gpt2(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = checkpoint.config
-    tensors = to_theirs(checkpoint.model, GPT2, config)
+    tensors = names.to_theirs(checkpoint.model, names.GPT2, config)
     for name, weight in list(tensors.items()):  # its layers always have biases
         if name.endswith(".weight") and (".h." in name or ".ln_f." in name):
             tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(weight)))
@@ -117,18 +109,18 @@ def _gpt2(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "n_layer": config.n_layer,
         "n_head": config.n_head,
         "n_embd": config.n_embd,
-        "n_inner": mlp_width(checkpoint.model),
+        "n_inner": names.mlp_width(checkpoint.model),
         "n_positions": config.block_size,
         "activation_function": "gelu_new" if config.gelu == "tanh" else "gelu",
         "layer_norm_epsilon": config.norm_eps,
         **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], config.dropout),
     }
-    return settings, transpose_conv1d(tensors)
+    return settings, names.transpose_conv1d(tensors)
 
 
 def _llama(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = checkpoint.config
-    tensors = to_theirs(checkpoint.model, LLAMA, config)
+    tensors = names.to_theirs(checkpoint.model, names.LLAMA, config)
     # Qwen3 is Llama with two more norms, and Qwen2 with three biases. transformers reads every Qwen2 with
     # Qwen's way of splitting words, so only a model that came in as one goes out as one.
     is_qwen2 = config.qkv_bias and config.pretrained_block_size > 0
@@ -150,7 +142,7 @@ def _llama(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "num_key_value_heads": config.kv_heads,
         "hidden_size": config.n_embd,
         "head_dim": config.head_size,
-        "intermediate_size": mlp_width(checkpoint.model),
+        "intermediate_size": names.mlp_width(checkpoint.model),
         "max_position_embeddings": config.context_size,
         "attention_bias": attention_bias,
         "hidden_act": "silu",
@@ -159,8 +151,8 @@ def _llama(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
     }
     if config.rope_scaling:
         *factors, context = config.rope_scaling
-        numbers = [*map(float, factors), int(context)]
-        settings["rope_scaling"] = {"rope_type": "llama3", **dict(zip(LLAMA3_ROPE, numbers, strict=True))}
+        numbers = zip(names.LLAMA3_ROPE, [*map(float, factors), int(context)], strict=True)
+        settings["rope_scaling"] = {"rope_type": "llama3", **dict(numbers)}
     return settings, tensors
 
 

@@ -12,14 +12,8 @@ from nanobst.config import Config
 from nanobst.errors import UserError, first_line, require, warn
 from nanobst.interop import weight_names as names
 from nanobst.paths import checkout_root
+from nanobst.tokenizer import kinds
 from nanobst.tokenizer.base import Tokenizer
-from nanobst.tokenizer.kinds import (
-    CharTokenizer,
-    IdsTokenizer,
-    JsonTokenizer,
-    StarGraphTokenizer,
-    load_tokenizer,
-)
 from nanobst.tokenizer.model_files import read_json, read_meta_pkl
 
 GPT2_VOCAB_SIZES = (50257, 50304)  # without a meta.pkl, nanoGPT pads GPT-2's vocabulary to a multiple of 64
@@ -77,13 +71,13 @@ def _nanogpt_tokenizer(path: Path, folders: list[Path], vocab_size: int) -> Toke
                 "trained with beside it"
             )
         if pieces and all(isinstance(piece, str) and len(piece) == 1 for piece in pieces):
-            return CharTokenizer(pieces, eos=False)
+            return kinds.CharTokenizer(pieces, eos=False)
     if vocab_size in GPT2_VOCAB_SIZES:
-        return load_tokenizer("gpt2")
+        return kinds.load_tokenizer("gpt2")
     if not meta_path:
         raise UserError(f"{path} has {vocab_size} tokens and no meta.pkl; copy its dataset's beside it")
     warn(f"{meta_path} is not a table of characters, so text is read and written as token ids")
-    return IdsTokenizer(vocab_size, -1)
+    return kinds.IdsTokenizer(vocab_size, -1)
 
 
 def _adamw_state(saved: Any, weights: dict[str, Tensor], config: Config) -> dict[str, Any]:
@@ -121,9 +115,7 @@ def read_microsoft(path: Path, saved: dict[str, Any], n_head: int, tokenizer: To
     use_bst, file = "encoder" in saved, path.with_name(MICROSOFT_SETTINGS)
     tensors = names.without_wrappers(saved["encoder"] | saved["text_head"] if use_bst else saved["model"])
     model, data = _read_yaml(file) if file.is_file() else ({}, {})
-    keys: dict[str, Any] = {"block_size": 256} | {
-        name: model[name] for name in MICROSOFT_KEYS if name in model
-    }
+    keys = {"block_size": 256, **{name: model[name] for name in MICROSOFT_KEYS if name in model}}
     if n_head and keys.setdefault("n_head", n_head) != n_head:
         raise UserError(f"n_head={n_head}, but {file} says {keys['n_head']}; drop the flag")
     if "n_head" not in keys:
@@ -134,14 +126,12 @@ def read_microsoft(path: Path, saved: dict[str, Any], n_head: int, tokenizer: To
     vocab_size, n_embd = tensors["token_embedding.weight"].shape
     if data.get("dataset") == "stargraph":
         keys["stargraph_max_nodes"] = vocab_size - 6  # there are five marks and one spare id
-        tokenizer = tokenizer or StarGraphTokenizer(vocab_size - 6)
+        tokenizer = tokenizer or kinds.StarGraphTokenizer(vocab_size - 6)
     tokenizer = tokenizer or _microsoft_tokenizer(path, data, vocab_size)
     if not use_bst and model.get("gpt_mode") == "fim":
         keys |= {"gpt_mode": "fim", "goal_range": data.get("goal_range", Config.goal_range)}
         tokenizer = tokenizer.with_fim()
-    stack, naming = (
-        ("transformer_f", names.MICROSOFT_BST) if use_bst else ("transformer", names.MICROSOFT_GPT)
-    )
+    stack = "transformer_f" if use_bst else "transformer"
     config = Config(
         **keys,
         use_bst=use_bst,
@@ -151,7 +141,7 @@ def read_microsoft(path: Path, saved: dict[str, Any], n_head: int, tokenizer: To
         eos_id=tokenizer.eos_id,
         bias=f"{stack}.norm.bias" in tensors,
     )
-    weights = names.from_theirs(tensors, naming, config, str(path))
+    weights = names.from_theirs(tensors, names.MICROSOFT, config, str(path))
     return Checkpoint(config, tokenizer, weights, int(saved.get("training_steps", 0)))
 
 
@@ -176,20 +166,18 @@ def _microsoft_tokenizer(path: Path, data: dict[str, Any], vocab_size: int) -> T
     if file := _first_file([path.parent, *folders], "tokenizer.json"):
         description = read_json(file)
         # Its vocabulary marks pieces inside a word with ##, which its decoder leaves in the text.
-        mark, decoder = (
-            description["model"].get("continuing_subword_prefix"),
-            description.get("decoder") or {},
-        )
+        mark = description["model"].get("continuing_subword_prefix")
+        decoder = description.get("decoder") or {}
         if mark and decoder.get("type") == "ByteLevel":
             strip = {"type": "Replace", "pattern": {"Regex": f"^{re.escape(mark)}"}, "content": ""}
             description["decoder"] = {"type": "Sequence", "decoders": [strip, decoder]}
-        tokenizer = JsonTokenizer(json.dumps(description, ensure_ascii=False), "<|eos|>")
+        tokenizer = kinds.JsonTokenizer(json.dumps(description, ensure_ascii=False), "<|eos|>")
     elif is_stories:
         raise UserError(f"{path} needs microsoft/BST's data/tinystories/tokenizer.json beside it; copy it")
     elif data.get("tokenizer_name_or_path"):
-        tokenizer = load_tokenizer(str(data["tokenizer_name_or_path"]))
+        tokenizer = kinds.load_tokenizer(str(data["tokenizer_name_or_path"]))
     else:
-        tokenizer = IdsTokenizer(vocab_size, int(data.get("tokenizer_eos_id", -1)))
+        tokenizer = kinds.IdsTokenizer(vocab_size, int(data.get("tokenizer_eos_id", -1)))
     tokenizer.prompt_prefix = [tokenizer.eos_id]  # its documents are packed with an EOS between them
     return tokenizer
 

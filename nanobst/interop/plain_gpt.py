@@ -44,15 +44,13 @@ def plain_gpt(checkpoint: Checkpoint, model: str = "", arch: str = "") -> Checkp
         refuse("trains on other logits than its encode and predict give")
 
     weights = {name: offered[name].detach() for name in shapes}
-    plain, generator = models.model_from_weights(plain_config, weights), torch.Generator().manual_seed(0)
-    tokens = torch.randint(
-        config.vocab_size, (1, min(config.block_size, CHECKED_TOKENS)), generator=generator
-    )
+    plain = models.model_from_weights(plain_config, weights)
+    length = min(config.block_size, CHECKED_TOKENS)
+    tokens = torch.randint(config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     pieces = [each.encode(tokens).split(256, dim=1) for each in (own, plain)]  # (T, V) can be gigabytes
     for ours, theirs in zip(*pieces, strict=True):
-        if not check.agree(
-            own.predict(ours).log_softmax(-1), plain.predict(theirs).log_softmax(-1), TOLERANCE
-        ):
+        expected, found = own.predict(ours).log_softmax(-1), plain.predict(theirs).log_softmax(-1)
+        if not check.agree(expected, found, TOLERANCE):
             refuse("gives other logits than the GPT inside it")
     if left_out := offered.keys() - shapes.keys():
         say(f"exporting the plain GPT, which gives the same logits; left out: {models.listed(left_out, 40)}")

@@ -43,10 +43,10 @@ LLAMA: Naming = {
     "mlp.down": "mlp.down_proj",
     "mlp.up": ["mlp.gate_proj", "mlp.up_proj"],
 }
-MICROSOFT_GPT: Naming = {"encoder": "transformer", **_NANOGPT_BLOCK, "mlp.up": "mlp.up.gate_up"}
-MICROSOFT_BST: Naming = {
+MICROSOFT: Naming = {
     "forward_encoder": "transformer_f",
     "backward_encoder": "transformer_b",
+    "encoder": "transformer",  # a GPT's
     **_NANOGPT_BLOCK,
     "mlp.up": "mlp.up.gate_up",
     "head.up": "mlp.0.gate_up",
