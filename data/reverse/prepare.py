@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     path = options.out.expanduser() / "rows.jsonl"
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "".join(json.dumps({"prompt": f"{w}=", "completion": w[::-1]}) + "\n" for w in words))
-    prepare_paths([str(path)], path.parent, text_parser(None, val_fraction=0.02).parse_args([]))
+    prepare_paths([str(path)], path.parent, text_parser(None).parse_args(["--val_fraction=0.02"]))
 
 
 if __name__ == "__main__":

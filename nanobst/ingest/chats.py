@@ -78,22 +78,10 @@ def _speaker(turn: dict[str, Any]) -> str:
     return str(turn.get(_first(turn, SPEAKER_KEYS), "")).strip().lower()
 
 
-def role_of(turn: dict[str, Any], number: int) -> str:
-    if (speaker := _speaker(turn)) not in _ROLE_OF:
-        raise UserError(f"turn {number} has the role {speaker!r:.30}, which is none of {', '.join(ROLES)}")
-    return _ROLE_OF[speaker]
-
-
-def turns_in(value: Any, field: str) -> list[dict[str, Any]]:
-    turns = as_turns(value)
-    if turns is None:
-        raise UserError(f'{field!r} is not a list of turns such as {{"role": "user", "content": "..."}}')
-    return turns
-
-
 def messages_in(value: Any, field: str) -> list[Message]:
     """Keys that mean nothing here are kept for the template. A turn that is not to be learnt has weight 0."""
-    turns = turns_in(value, field)
+    if (turns := as_turns(value)) is None:
+        raise UserError(f'{field!r} is not a list of turns such as {{"role": "user", "content": "..."}}')
     padded = _is_padded(turns)
     return [_message(turn, number, padded) for number, turn in enumerate(turns, 1)]
 
@@ -109,11 +97,13 @@ def _is_padded(turns: list[dict[str, Any]]) -> bool:
 
 
 def _message(turn: dict[str, Any], number: int, padded: bool) -> Message:
-    role, words = role_of(turn, number), turn.get(_first(turn, WORDS_KEYS))
+    if (speaker := _speaker(turn)) not in _ROLE_OF:
+        raise UserError(f"turn {number} has the role {speaker!r:.30}, which is none of {', '.join(ROLES)}")
+    role, words = _ROLE_OF[speaker], turn.get(_first(turn, WORDS_KEYS))
     calls: Any = next((turn[key] for key in CALL_KEYS if turn.get(key)), [])
     known = (*SPEAKER_KEYS, _first(turn, WORDS_KEYS), *CALL_KEYS, *WEIGHT_KEYS)
     rest = {key: with_numbers(part) for key, part in turn.items() if key not in known and part is not None}
-    if _speaker(turn) == "function_call" and not calls:
+    if speaker == "function_call" and not calls:
         words, calls = calls_in_words(words) if isinstance(words, str) else ("", words)
     if role == "tool" and isinstance(words, dict | list) and not _are_parts(words):
         words = json.dumps(with_numbers(words), ensure_ascii=False)

@@ -69,9 +69,11 @@ def inspect(path: Path, text_field: str, encoding: str, template: str, sample_ro
     kind = format_of(path, encoding, asked)
     if kind is None:
         return None
+    if kind in ("plain", "graphs"):
+        return RawFile(path, kind, encoding)
     dialect = tables.find_dialect(path, encoding, asked) if kind == "table" else None
     file, sample, size = RawFile(path, kind, encoding, dialect), [], 0
-    for _, record in () if kind in ("plain", "graphs") else itertools.islice(records_in(file), sample_rows):
+    for _, record in itertools.islice(records_in(file), sample_rows):
         sample.append(record)
         if (size := size + len(str(record))) > SAMPLE_CHARS:
             break

@@ -60,14 +60,12 @@ def default_folder(name: str) -> Path:
     return cache_root() / "data" / name if installed or not os.access(beside, os.W_OK) else beside
 
 
-def text_parser(
-    description: str | None, tokenizer: str = "char", val_fraction: float = 0.1, test_fraction: float = 0.0
-) -> PrepareParser:
+def text_parser(description: str | None) -> PrepareParser:
     parser = PrepareParser(description=description, allow_abbrev=False)
     add = parser.add_argument
-    add("--tokenizer", default=tokenizer, help=f"char, byte, gpt2, bpe:N, a tokenizer.json... ({tokenizer})")
-    add("--val_fraction", type=float, default=val_fraction, help=f"share for validation ({val_fraction})")
-    add("--test_fraction", type=float, default=test_fraction, help=f"share for the test ({test_fraction:g})")
+    add("--tokenizer", default="char", help="char, byte, gpt2, bpe:N, a tokenizer.json... (%(default)s)")
+    add("--val_fraction", type=float, default=0.1, help="share for validation (%(default)g)")
+    add("--test_fraction", type=float, default=0.0, help="share for the test (%(default)g)")
     add("--val_dataset", default="", help="validation files; replaces val_fraction")
     add("--test_dataset", default="", help="test files; replaces test_fraction")
     add("--text_field", default="", help="the field with the text or the chats, or PROMPT,ANSWER")
@@ -115,7 +113,8 @@ def prepare_paths(paths: list[str], out: Path, options: argparse.Namespace) -> N
 
 def run_recipe(name: str, argv: list[str], description: str | None = None) -> None:
     recipe = RECIPES[name]
-    parser = text_parser(description, recipe.tokenizer, recipe.val_fraction, recipe.test_fraction)
+    parser = text_parser(description)
+    parser.set_defaults(**vars(recipe))
     parser.add_argument("--input", nargs="+", help="a local copy to use instead of downloading")
     parser.add_argument("--out", type=Path, default=default_folder(name), help="the folder to write")
     parser.add_argument("--shards", type=int, default=0, help="download only this many training files")
