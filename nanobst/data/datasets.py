@@ -12,7 +12,9 @@ import numpy as np
 from nanobst._text import escaped
 from nanobst.config import Config
 from nanobst.data import dataset_keys, holdout, prepared
+from nanobst.data.answers import check_for, for_decoded_rows, load_checker
 from nanobst.data.corpus import Corpus
+from nanobst.data.fim import Fim
 from nanobst.data.holdout import Fractions
 from nanobst.data.prepared import Part
 from nanobst.data.sources import characters_in, choose_tokenizer, find_corpora
@@ -50,10 +52,10 @@ class Dataset:
 def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: bool = False) -> Dataset:
     """`tokenizer` is a checkpoint's: raw text is prepared with it, and prepared data must fit it."""
     # 1. Find each split's task or files, and their tokenizer.
-    values = {split: getattr(config, key) for split, key in dataset_keys.DATA_KEY.items()}
-    values = {split: value for split, value in values.items() if value or split == "train"}
-    tasks = _open_tasks(config)
-    corpora = {name: find_corpora(value, config, name) for name, value in values.items() if name not in tasks}
+    tasks, corpora = _open_tasks(config), {}
+    for split, key in dataset_keys.DATA_KEY.items():
+        if split not in tasks and (getattr(config, key) or split == "train"):
+            corpora[split] = find_corpora(getattr(config, key), config, split)
     everything, is_new = [corpus for own in corpora.values() for corpus in own], tokenizer is None
     if may_grow and isinstance(tokenizer, CharTokenizer):
         chars = characters_in(everything, config).union(*(task.characters() for task in tasks.values()))
@@ -79,6 +81,7 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: b
         owner = _open_task("stargraph", config)
     if not owner:
         tokenizer, has_documents = _for_sampling(tokenizer, parts["train"], config, is_new)
+    fim = None
     if config.gpt_mode == "fim":
         is_text = [task.has_documents for task in tasks.values()] + [c.layout == "text" for c in everything]
         if not all(is_text):
@@ -86,6 +89,7 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: b
         if config.block_size < 3:
             raise UserError("gpt_mode='fim' adds two tokens to a window; use block_size=3 or more")
         tokenizer = tokenizer.with_fim()
+        fim = Fim(eos_of(config, tokenizer), tokenizer.plain_size, config.goal_range, has_documents)
     generated = {split: task.split(split, tokenizer) for split, task in tasks.items()}
 
     # 4. Whatever is held out leaves training. A task keeps its own splits apart by itself.
@@ -108,17 +112,16 @@ def load_dataset(config: Config, tokenizer: Tokenizer | None = None, may_grow: b
         if not (owner and own_parts[0].has_graphs):
             parts[split] = [_fitted(part, split, config.block_size) for part in own_parts]
     grade_eos = bool(owner) or not _has_answer_length(parts["train"], config)
-    splits = _as_splits(parts, config, tokenizer, grade_eos, has_documents) | generated
+    splits = _as_splits(parts, config, tokenizer, grade_eos, fim) | generated
 
     settings, defaults = owner.settings(splits) if owner else ({}, _defaults(parts["train"]))
     required |= settings | ({"document_mask": False} if any(own.holds_eos for own in splits.values()) else {})
     dataset = Dataset(tokenizer, splits["train"], splits["val"], splits.get("test"), required, defaults)
     dataset.items, dataset.overlaps = held_out | {"train": _items(parts.get("train", []))}, overlaps
-    dataset.checker = (
-        tasks["train"].checker(tokenizer)
-        if "train" in tasks
-        else _checker(parts["train"][0], tokenizer, config)
-    )
+    if "train" in tasks:
+        dataset.checker = tasks["train"].checker(tokenizer)
+    else:
+        dataset.checker = _checker(parts["train"][0], tokenizer, config)
     dataset.description = _description(dataset, parts, config)
     if compares_ids and dataset.train.has_answers:
         to_avoid = [splits[split] for split in held_out]
@@ -140,8 +143,7 @@ def load_whole(config: Config, tokenizer: Tokenizer) -> Split:
     ]
     for line in _how_read(parts):
         say(f"data: {line}")
-    grade_eos = not config.answer_length
-    return _as_splits({WHOLE: parts}, config, tokenizer, grade_eos, has_documents=True)[WHOLE]
+    return _as_splits({WHOLE: parts}, config, tokenizer, grade_eos=not config.answer_length, fim=None)[WHOLE]
 
 
 def eos_of(config: Config, tokenizer: Tokenizer) -> int:
@@ -152,10 +154,6 @@ def eos_of(config: Config, tokenizer: Tokenizer) -> int:
 
 
 def _checker(part: Part, tokenizer: Tokenizer, config: Config) -> Callable[..., bool] | None:
-    if not config.checker:
-        return None
-    from nanobst.data.answers import for_decoded_rows, load_checker
-
     check = load_checker(config)
     if check is None or part.rows is None or not part.texts or part.meta.get("has_chats"):
         return check
@@ -280,15 +278,11 @@ def _defaults(train: list[Part]) -> dict[str, Any]:
 
 
 def _as_splits(
-    parts: dict[str, list[Part]], config: Config, tokenizer: Tokenizer, grade_eos: bool, has_documents: bool
+    parts: dict[str, list[Part]], config: Config, tokenizer: Tokenizer, grade_eos: bool, fim: Fim | None
 ) -> dict[str, Split]:
     indexes = [part.rows for own in parts.values() for part in own if part.rows is not None]
     width = max((int(rows["length"].max(initial=0)) for rows in indexes), default=0)
-    eos_id, fim = eos_of(config, tokenizer), None
-    if config.gpt_mode == "fim" and WHOLE not in parts:
-        from nanobst.data.fim import Fim
-
-        fim = Fim(eos_id, tokenizer.plain_size, config.goal_range, has_documents)
+    eos_id = eos_of(config, tokenizer)
 
     def as_split(name: str, part: Part, is_checked: bool) -> Split:
         split: Split
@@ -304,8 +298,6 @@ def _as_splits(
                 f"block_size + 1 = {config.block_size + 1}; lower block_size, or {more}"
             )
         if is_checked and isinstance(split, Rows):
-            from nanobst.data.answers import check_for
-
             split.check = check_for(split, tokenizer, config)
         split.fingerprint, split.holds_eos = part.fingerprint, part.meta.get("holds_eos", False)
         return split
@@ -319,7 +311,7 @@ def _as_splits(
         if len(sources) == 1:
             splits[name] = sources[0]
         elif name == WHOLE:
-            splits[name] = Chain(sources, eos_id)
+            splits[name] = Chain(sources, np.array([source.size for source in sources]), eos_id)
         else:
             splits[name] = Mixture(sources, [part.weight for part in own], eos_id, name == "train")
     return splits

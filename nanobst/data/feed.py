@@ -68,12 +68,11 @@ def plan_batch(
         batch = config.prepare_batch(batch) or batch
     if trim_for is not None and batch.graded is not None:  # running text fills its windows
         # A row keeps the EOS after its last token: a backward encoder starts there.
-        T = max(
-            config.context_length + 1, int(unpadded_lengths(batch.tokens, batch.scored, config.eos_id).max())
-        )
-        batch = batch.cut(
-            T if takes_any_width(config, trim_for) else 1 << (max(SHORTEST_BATCH, T) - 1).bit_length()
-        )
+        longest = int(unpadded_lengths(batch.tokens, batch.scored, config.eos_id).max())
+        T = max(config.context_length + 1, longest)
+        if not takes_any_width(config, trim_for):
+            T = 1 << (max(SHORTEST_BATCH, T) - 1).bit_length()
+        batch = batch.cut(T)
     batch = model.with_longer_prompts(batch)
     B, lengths = len(batch.tokens), unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
     # The model gets a copy, since the referee scores this batch whatever a plan does to it.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nanobst.randomness import uniform
+from nanobst.randomness import derive_seed, row_seeds, uniform
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class Fim:
     goal_range: tuple[int, ...]
     has_documents: bool  # False for one long text, where any place is as good a start as another
 
-    def apply(self, windows: np.ndarray, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def apply(self, windows: np.ndarray, seed: int, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(B, T + 1) windows -> rows of the same shape, and which of their (B, T) targets are scored."""
         tokens, scored = np.full_like(windows, self.eos_id), np.zeros(windows.shape, bool)
-        is_eos = windows == self.eos_id
+        is_eos, seeds = windows == self.eos_id, row_seeds(derive_seed(seed, "fim"), numbers)
         draws = uniform(seeds, int(is_eos.sum(axis=1).max(initial=0)) + 2).tolist()
         for row, window in enumerate(windows):
             ends = np.flatnonzero(is_eos[row]).tolist()

@@ -135,7 +135,7 @@ class Redrawn(Split):
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
         places, draws, own_seed = np.arange(len(numbers)), [], seed
         for attempt in range(MOST_DRAWS):
-            batch = self.train.training_rows(own_seed, np.asarray(numbers)[places])
+            batch = self.train.training_rows(own_seed, numbers[places])
             draws.append((places, batch))
             places = places[[prompt in self.prompts for prompt in prompts_of(batch)]]
             if not len(places):

@@ -7,7 +7,7 @@ import json
 import mmap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class TokenStream:
     def __init__(self, files: Iterable[TokenFile], vocab_size: int) -> None:
         self.files, self.vocab_size = [file for file in files if file.count], vocab_size
         self.starts = [0, *itertools.accumulate(file.count for file in self.files)]
-        self._maps: dict[Path, np.ndarray] = {}
+        self._mapped = lru_cache(MAX_OPEN_FILES)(_mapped)  # each map holds a file descriptor
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -61,7 +61,8 @@ class TokenStream:
             filled = 0
             while filled < count:
                 file, first = self._locate(start + filled)
-                ids = self._map(file)[first : min(first + count - filled, file.first + file.count)]
+                end = min(first + count - filled, file.first + file.count)
+                ids = self._mapped(file.path, file.dtype, file.offset)[first:end]
                 row[filled : filled + len(ids)] = ids
                 filled += len(ids)
         if (bad := out.view(np.uint64) >= self.vocab_size).any():  # as uint64, a negative id is huge
@@ -87,17 +88,13 @@ class TokenStream:
         n = bisect.bisect_right(self.starts, at) - 1
         return self.files[n], self.files[n].first + at - self.starts[n]
 
-    def _map(self, file: TokenFile) -> np.ndarray:
-        if file.path not in self._maps:
-            if len(self._maps) == MAX_OPEN_FILES:  # each map holds a file descriptor
-                del self._maps[next(iter(self._maps))]
-            with open(file.path, "rb") as handle:
-                memory = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-            if hasattr(mmap, "MADV_RANDOM"):  # or each window would pull in the megabytes around it
-                memory.madvise(mmap.MADV_RANDOM)
-            count = (len(memory) - file.offset) // file.dtype.itemsize
-            self._maps[file.path] = np.frombuffer(memory, file.dtype, count, file.offset)
-        return self._maps[file.path]
+
+def _mapped(path: Path, dtype: np.dtype, offset: int) -> np.ndarray:
+    with open(path, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if hasattr(mmap, "MADV_RANDOM"):  # or each window would pull in the megabytes around it
+        memory.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(memory, dtype, (len(memory) - offset) // dtype.itemsize, offset)
 
 
 class RowTexts:

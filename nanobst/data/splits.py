@@ -4,18 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from nanobst.batch import Batch
+from nanobst.data.fim import Fim
 from nanobst.data.prepared import Part, TokenStream
 from nanobst.disk_cache import digest
 from nanobst.randomness import derive_seed, mix, row_seeds
-
-if TYPE_CHECKING:
-    from nanobst.data.fim import Fim
 
 SHORT_ANSWER_TOKENS = 32  # up to here, all of a BST's pairs cost little
 
@@ -38,9 +35,13 @@ class Split(ABC):
         """Those rows, in that order. T is the same for every call."""
 
     @property
+    def has_prompts(self) -> bool:
+        return self.rows(np.arange(1)).graded is not None
+
+    @property
     def has_answers(self) -> bool:
         """Whether a model is asked to write something for each row, or only to read it."""
-        return self.check is not None or self.rows(np.arange(1)).graded is not None
+        return self.check is not None or self.has_prompts
 
     @property
     def asked(self) -> float:
@@ -54,7 +55,7 @@ class Split(ABC):
     @cached_property
     def longest_answer(self) -> int:
         """The most tokens that an answer can take, with its EOS; 0 for running text."""
-        return 0 if self.rows(np.arange(1)).graded is None else self.width - max(self.first_answer, 1)
+        return self.width - max(self.first_answer, 1) if self.has_prompts else 0
 
     @cached_property
     def longest_documents(self) -> int:
@@ -106,7 +107,7 @@ class Windows(Split):
         tokens: TokenStream,
         block_size: int,
         shift: bool = False,
-        fim: "Fim | None" = None,
+        fim: Fim | None = None,
         padding: int | None = None,
     ) -> None:
         """The tokens after the last whole window are left out, unless there is a `padding` id to fill theirs."""
@@ -117,11 +118,9 @@ class Windows(Split):
         self.size, self.width = whole + (rest > 0 and padding is not None), self.stride + 1
 
     def rows(self, indices: np.ndarray) -> Batch:
-        indices = np.asarray(indices, np.int64)
         return self._batch(indices * self.stride, 0, indices)
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
-        numbers = np.asarray(numbers, np.int64)
         starts = epoch_order(seed, numbers, self.size) * self.stride
         if self.shift:  # the last window may have to move less, to stay inside the text
             offsets = row_seeds(derive_seed(seed, "shift"), numbers // self.size) % np.uint64(self.stride)
@@ -133,7 +132,7 @@ class Windows(Split):
         tokens = np.full((len(starts), self.width), self.padding or 0, np.int64)
         self.tokens.gather(starts.tolist(), counts.tolist(), tokens)
         if self.fim:
-            return as_batch(*self.fim.apply(tokens, row_seeds(derive_seed(seed, "fim"), numbers)))
+            return as_batch(*self.fim.apply(tokens, seed, numbers))
         return as_batch(tokens, np.arange(1, self.width) < counts[:, None])
 
 
@@ -163,7 +162,6 @@ class Rows(Split):
         return min(longest, int(np.diff(np.flatnonzero(~self.flags), append=len(self.flags)).max()) - 1)
 
     def rows(self, indices: np.ndarray) -> Batch:
-        indices = np.asarray(indices, np.int64)
         rows, asks = self.index[indices], self.asks[indices, None]
         tokens = np.full((len(rows), self.width), self.eos_id, np.int64)
         self.tokens.gather(rows["start"].tolist(), rows["length"].tolist(), tokens)
@@ -179,16 +177,17 @@ class Rows(Split):
 class Chain(Split):
     """Several splits, one after the other."""
 
-    def __init__(self, parts: Sequence[Split], eos_id: int) -> None:
+    def __init__(self, parts: Sequence[Split], counts: np.ndarray, eos_id: int) -> None:
+        """It takes `counts` rows of each part."""
         self.parts, self.eos_id, self.width = parts, eos_id, max(part.width for part in parts)
         self.graded = any(isinstance(part, Rows) for part in parts)
         self.is_mixed = self.graded and any(isinstance(part, Windows) for part in parts)
         self.first_answer = min(part.first_answer for part in parts)
         self.holds_eos = any(part.holds_eos for part in parts)
         self.check = self._check if any(part.check for part in parts) else None
-        self.counts = np.array([part.size for part in parts])
-        self.size, self.fingerprint = int(self.counts.sum()), digest([part.fingerprint for part in parts])
-        self.unasked = sum(part.unasked for part in parts)
+        self.counts, self.size = counts, int(counts.sum())
+        self.fingerprint = digest([part.fingerprint for part in parts])
+        self.unasked = sum(part.unasked * n / part.size for part, n in zip(parts, counts, strict=True))
 
     @property
     def asked(self) -> float:
@@ -199,7 +198,7 @@ class Chain(Split):
         return max(part.longest_answer for part in self.parts)
 
     def rows(self, indices: np.ndarray) -> Batch:
-        return self._merge(*self._locate(np.asarray(indices)), lambda n, own: self.parts[n].rows(own))
+        return self._merge(*self._locate(indices), lambda n, own: self.parts[n].rows(own))
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's part, and its index there."""
@@ -227,18 +226,15 @@ class Mixture(Chain):
     PERIOD = 1 << 16
 
     def __init__(self, parts: Sequence[Split], weights: Sequence[float], eos_id: int, training: bool) -> None:
-        super().__init__(parts, eos_id)
-        shares, sizes = np.array(weights) / sum(weights), self.counts
+        shares, sizes = np.array(weights) / sum(weights), np.array([part.size for part in parts])
+        # Held-out data is the most rows that keep the proportions without a repeat.
+        held_out = np.clip(np.round(shares * (sizes / shares).min()), 1, sizes).astype(np.int64)
+        super().__init__(parts, sizes if training else held_out, eos_id)
         self.turns = np.maximum(np.round(shares * self.PERIOD), 1).astype(np.int64)  # in one period
         turn = np.concatenate([np.arange(turns) for turns in self.turns])
         source = np.repeat(np.arange(len(parts)), self.turns)
         order = np.argsort((turn + 0.5) / self.turns[source], kind="stable")
         self.source, self.turn = source[order], turn[order]
-        # Held-out data is the most rows that keep the proportions without a repeat.
-        held_out = np.clip(np.round(shares * (sizes / shares).min()), 1, sizes).astype(np.int64)
-        self.counts = sizes if training else held_out
-        self.size = int(self.counts.sum())
-        self.unasked = sum(part.unasked * n / part.size for part, n in zip(parts, self.counts, strict=True))
         self.fingerprint = digest([part.fingerprint for part in parts], self.turns.tolist())
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -249,7 +245,7 @@ class Mixture(Chain):
         return source, own
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
-        period, slot = np.divmod(np.asarray(numbers, np.int64), len(self.source))
+        period, slot = np.divmod(numbers, len(self.source))
         source = self.source[slot]
         own = period * self.turns[source] + self.turn[slot]
         return self._merge(source, own, lambda n, own: self.parts[n].training_rows(derive_seed(seed, n), own))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nanobst.batch import Batch
-from nanobst.config import Config
 from nanobst.data.answers import document_opening, some_to_check
 from nanobst.data.fim import Fim
 from nanobst.data.holdout import document_hash
@@ -18,7 +17,7 @@ from nanobst.disk_cache import digest
 from nanobst.errors import UserError
 from nanobst.randomness import derive_seed, row_seeds
 from nanobst.tasks.interface import Settings
-from nanobst.tasks.task_file import GapText, TaskFile
+from nanobst.tasks.task_file import GapText
 from nanobst.tasks.task_rows import ExampleTask
 from nanobst.tokenizer.base import Tokenizer
 
@@ -27,9 +26,6 @@ CHECKED_DOCUMENTS = 50
 
 class GapTask(ExampleTask):
     has_documents = True
-
-    def __init__(self, file: TaskFile, config: Config) -> None:
-        super().__init__(file, config, "document")
 
     def split(self, name: str, tokenizer: Tokenizer) -> Split:
         return (Gaps if self.file.has_gaps and name != "train" else Documents)(self, tokenizer, name)
@@ -62,18 +58,15 @@ class Documents(Split):
                 self.next_tokens(texts[:CHECKED_DOCUMENTS])
 
     def beliefs(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return self.file.arrays("beliefs", texts, (len(self.encode(text)) for text in texts))
+        return self.file.arrays("beliefs", texts, self.encode)
 
     def next_tokens(self, texts: Sequence[str]) -> list[np.ndarray]:
         """(tokens, V) for each text, with a column for each id of the tokenizer."""
         if self.file.tokens is None:
             raise UserError(f"next_tokens in {self.file.name} has a column for each of its TOKENS; list them")
-        counts, ids = (
-            [len(self.encode(text)) for text in texts],
-            [self.encode(token)[0] for token in self.file.tokens],
-        )
+        ids = [self.encode(token)[0] for token in self.file.tokens]
         columns = np.equal.outer(ids, np.arange(max(ids) + 1))
-        return [rows @ columns for rows in self.file.arrays("next_tokens", texts, counts, len(ids))]
+        return [rows @ columns for rows in self.file.arrays("next_tokens", texts, self.encode, len(ids))]
 
     @cached_property
     def longest_documents(self) -> int:
@@ -81,18 +74,15 @@ class Documents(Split):
         return int(self.rows(np.arange(1)).scored.sum()) if are_alike else self.width - 1
 
     def rows(self, indices: np.ndarray) -> Batch:
-        return self._batch(0, np.asarray(indices))
+        return self.training_rows(0, indices)
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
-        return self._batch(seed, np.asarray(numbers))
-
-    def _batch(self, seed: int, numbers: np.ndarray) -> Batch:
         seeds = row_seeds(derive_seed(seed, "documents"), numbers)
         pairs = zip(numbers.tolist(), seeds.tolist(), strict=True)
         rows = [self._row(number, random.Random(own)) for number, own in pairs]
         tokens = np.array([row + [self.tokenizer.eos_id] * (self.width - len(row)) for row in rows])
         if self.task.config.gpt_mode == "fim":
-            return as_batch(*self.fim.apply(tokens, row_seeds(derive_seed(seed, "fim"), numbers)))
+            return as_batch(*self.fim.apply(tokens, seed, numbers))
         return as_batch(tokens, np.arange(1, self.width) < np.array([[len(row)] for row in rows]))
 
     def _row(self, number: int, rng: random.Random) -> list[int]:
@@ -118,7 +108,7 @@ class Documents(Split):
             return self.tokenizer.encode(text)
         except UserError as error:
             raise UserError(
-                f"{self.task.file.name} gave the text {text!r:.80}, and {error} "
+                f"{self.file.name} gave the text {text!r:.80}, and {error} "
                 "(a new run reads any text whose tokens the file lists in TOKENS)"
             ) from None
 
@@ -133,9 +123,7 @@ class Gap(NamedTuple):
 class Gaps(Documents):
     """Row n is held-out documents, for the loss, and comes with gap n, for the accuracy."""
 
-    join_tries = (
-        0  # draws that are weighed for one answer; 0 until they are fitted to the file's ANSWER_FLOPS
-    )
+    join_tries = 0  # draws weighed for one answer; 0 until they are fitted to the file's ANSWER_FLOPS
 
     def __init__(self, task: GapTask, tokenizer: Tokenizer, name: str) -> None:
         super().__init__(task, tokenizer, name)

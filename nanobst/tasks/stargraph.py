@@ -113,7 +113,7 @@ class StarGraphs(Split):
             self.fingerprint = digest(self.fingerprint, "shortest", self.shortest)
 
     def rows(self, indices: np.ndarray) -> Batch:
-        seeds = row_seeds(derive_seed(self.name), np.asarray(indices))
+        seeds = row_seeds(derive_seed(self.name), indices)
         if self.name == "train":  # a fixed set may be too large to hold, so its graphs are made again
             return self._batch(self._own_nodes(seeds, self.labels), seeds, self.edges)
         return self._batch(self._fixed_nodes[indices], seeds, self.edges)
@@ -121,10 +121,10 @@ class StarGraphs(Split):
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
         if not self.endless:
             return super().training_rows(seed, numbers)
-        seeds = row_seeds(derive_seed(seed, "stargraph"), np.asarray(numbers))
-        edges, labels = self._sizes(np.asarray(numbers)[:, None])
+        seeds = row_seeds(derive_seed(seed, "stargraph"), numbers)
+        edges, labels = self._sizes(numbers[:, None])
         batch = self._batch(self._own_nodes(seeds, labels), seeds, edges)
-        return self._with_nearer_goals(batch, np.asarray(numbers), seeds) if self.path_curriculum else batch
+        return self._with_nearer_goals(batch, numbers, seeds) if self.path_curriculum else batch
 
     def _with_nearer_goals(self, batch: Batch, numbers: np.ndarray, seeds: np.ndarray) -> Batch:
         """Each graph stays whole, and its path ends early. Two neighbouring lengths are mixed at any time."""

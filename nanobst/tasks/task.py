@@ -17,7 +17,7 @@ def open_task(value: str, config: Config, key: str = "dataset") -> Task:
     module = user_files.load(path, key)
     if hasattr(module, "example") or not hasattr(module, "make_task"):
         file = TaskFile(module, value, config)
-        return GapTask(file, config) if file.has_documents else ExampleTask(file, config)
+        return GapTask(file, config, "document") if file.has_documents else ExampleTask(file, config)
     if not isinstance(task := module.make_task(config), Task):
         raise UserError(f"make_task in {value} gave a {type(task).__name__}; return a {__name__}.Task")
     return task

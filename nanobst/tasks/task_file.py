@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
@@ -43,19 +43,15 @@ class TaskFile:
     """It has an `example` or, if it `has_documents`, a `document` and perhaps a `gap` and `beliefs`."""
 
     def __init__(self, module: ModuleType, name: str, config: Config) -> None:
-        self.name, self._module, self._find = name, module, partial(function_in, module, name, config)
-        self.has_documents = not hasattr(module, "example") and bool(
-            {"document", "gap"} & vars(module).keys()
-        )
-        self.has_gaps, self.has_beliefs, self.has_next_tokens, self.has_longer_documents = (
-            self.has_documents and hasattr(module, name)
-            for name in ("gap", "beliefs", "next_tokens", "longer_document")
-        )
-        self.has_gaps &= self._constant("TESTS_GAPS") is not False
-        self._makers = {}
+        self.name, self._module = name, module
+        self._find = cache(partial(function_in, module, name, config))
+        has = partial(hasattr, module)
+        self.has_documents = not has("example") and (has("document") or has("gap"))
+        self.has_gaps = self.has_documents and has("gap") and self._constant("TESTS_GAPS") is not False
+        self.has_beliefs, self.has_next_tokens = has("beliefs"), has("next_tokens")
+        self.has_longer_documents = has("longer_document")
         for maker in ["document", *["gap"] * self.has_gaps] if self.has_documents else ["example"]:
-            self._makers[maker] = self._find(maker, "rng")
-            if self._makers[maker] is None:
+            if self._find(maker, "rng") is None:
                 raise UserError(f"{name} has no {maker}; add `def {maker}(rng):` to it")
         self.check_parameters = GapText._fields if self.has_documents else ("prompt", "answer")
         self.check = checker_in(module, name, config, self.check_parameters)
@@ -71,7 +67,7 @@ class TaskFile:
         self.temperature, self.answer_flops = self._of_gaps("TEMPERATURE"), self._of_gaps("ANSWER_FLOPS")
 
     def example(self, rng: random.Random) -> Example:
-        match result := self._makers["example"](rng):
+        match result := self._find("example", "rng")(rng):
             case [str(prompt), str(answer)]:
                 return Example(prompt, answer, (answer,))
             case [str(prompt), tuple() | list() | set() | frozenset() as answers]:
@@ -82,13 +78,13 @@ class TaskFile:
 
     def document(self, rng: random.Random, maker: str = "document") -> Example:
         """As a prompt with no answer."""
-        text = (self._makers.get(maker) or self._find(maker, "rng"))(rng)
+        text = self._find(maker, "rng")(rng)
         if not (isinstance(text, str) and text):
             self._refuse(maker, text, "a string that is not empty")
         return Example(text, "", ())
 
     def gap(self, rng: random.Random) -> GapText:
-        match result := self._makers["gap"](rng):
+        match result := self._find("gap", "rng")(rng):
             case [str(start), str(middle), str(goal)] if middle:
                 return GapText(start, middle, goal)
         self._refuse("gap", result, "(start, middle, goal) as three strings, with a middle that is not empty")
@@ -107,22 +103,18 @@ class TaskFile:
             self._refuse("probability", chance, f"a number above 0 and up to 1 for {tuple(gap)!r:.80}")
         return float(chance)
 
-    def arrays(
-        self, name: str, texts: Sequence[str], counts: Iterable[int], width: int = 0
-    ) -> list[np.ndarray]:
-        """What `beliefs` or `next_tokens` gives for texts of `counts` tokens: a row of one width for each token."""
-        function, arrays = self._find(name, "text"), []
-        for text, count in zip(texts, counts, strict=True):
-            given = function(text)
+    def arrays(self, name: str, texts: Sequence[str], encode: Callable, width: int = 0) -> list[np.ndarray]:
+        """What `beliefs` or `next_tokens` gives for these texts: a row of one width for each token."""
+        arrays = []
+        for text in texts:
+            count, given = len(encode(text)), self._find(name, "text")(text)
             try:
                 array = np.array(given.tolist() if hasattr(given, "tolist") else given, float)
             except (TypeError, ValueError):
                 self._refuse(name, given, "an array of numbers, with a row for each token")
-            width = width or (array.shape[1] if array.ndim == 2 else 0)
-            if array.shape != (count, width) or not width or not np.isfinite(array).all():
-                found = (
-                    f"the shape {array.shape}" if np.isfinite(array).all() else "a value that is not finite"
-                )
+            width, is_finite = width or (array.shape[1] if array.ndim == 2 else 0), np.isfinite(array).all()
+            if array.shape != (count, width) or not width or not is_finite:
+                found = f"the shape {array.shape}" if is_finite else "a value that is not finite"
                 raise UserError(
                     f"{name} in {self.name} gives {found} for {text!r:.80}; return a row of "
                     f"{width or 'finite'} numbers for each of its {count} tokens"
@@ -162,7 +154,7 @@ class TaskFile:
 
 
 def checker_in(
-    module: ModuleType, name: str, config: Config, parameters: tuple[str, ...] = ("prompt", "answer")
+    module: ModuleType, name: str, config: Config, parameters: tuple[str, ...]
 ) -> Callable[..., bool] | None:
     """The file's `check`, if it has one."""
     own = function_in(module, name, config, "check", *parameters)

@@ -185,10 +185,10 @@ class TaskRows(Split):
             self._require_own_answers_pass(example)
 
     def rows(self, indices: np.ndarray) -> Batch:
-        return self._batch([self._example(index) for index in np.asarray(indices).tolist()])
+        return self._batch([self._example(index) for index in indices.tolist()])
 
     def training_rows(self, seed: int, numbers: np.ndarray) -> Batch:
-        seeds = row_seeds(derive_seed(seed, "task"), np.asarray(numbers))
+        seeds = row_seeds(derive_seed(seed, "task"), numbers)
         return self._batch([self.task.training_example(random.Random(own)) for own in seeds.tolist()])
 
     def _example(self, index: int) -> Example:
