@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nanobst import upgrade
-from nanobst.atomic import atomic_file
+from nanobst.atomic import atomic_file, write_text
 from nanobst.config import Config
 from nanobst.disk_cache import digest
 from nanobst.errors import UserError, first_line
@@ -170,6 +170,12 @@ def write_weights(path: Path | str, checkpoint: Checkpoint) -> None:
     """A single file with no optimizer: enough to sample from or to fine-tune."""
     header = make_header(checkpoint.config, checkpoint.tokenizer, checkpoint.step, {})
     write_file(Path(path), header | {"model": checkpoint.model})
+
+
+def finish_folder(folder: Path, header: dict[str, Any]) -> None:
+    """Once all ranks have written their shards."""
+    write_file(folder / HEADER, header)
+    write_text(folder / CHECKSUMS, json.dumps({path.name: checksum(path) for path in folder.iterdir()}))
 
 
 def checksum(path: Path) -> int:

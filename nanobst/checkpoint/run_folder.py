@@ -59,7 +59,7 @@ def read_pointer(folder: Path, pointer: str) -> Path | None:
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
     """The newest that loads, with a warning for each one passed over. None only if there are none at all."""
     pointed = {name: read_pointer(folder, name) for name in POINTERS if (folder / name).exists()}
-    loops = {path: _loop_state(path) for path in pointed.values() if path}
+    loops = {path: loop_state(path) for path in pointed.values() if path}
     our_runs = {loop["run_id"] for loop in loops.values() if "run_id" in loop}
     candidates = {*loops, *checkpoints_in(folder)}  # a kill can come between a save and its pointer
     if not candidates and not pointed:
@@ -118,7 +118,7 @@ def newest_run(folder: Path) -> Path | None:
     return max(written, key=written.__getitem__).parent if written else None
 
 
-def _loop_state(path: Path) -> dict[str, Any]:
+def loop_state(path: Path) -> dict[str, Any]:
     with suppress(UserError, OSError):
         return read_header(path, verify=False).get("loop", {})
     return {}
@@ -186,7 +186,7 @@ def foreign_file(folder: Path) -> Path | None:
 
 def is_disposable(path: Path, run_id: str) -> bool:
     """Whether this run wrote the file, under this name, and not as one to keep. Each checkpoint says so itself."""
-    loop = _loop_state(path)
+    loop = loop_state(path)
     return loop.get("run_id") == run_id and loop.get("file_name") == path.name and not loop.get("keep")
 
 

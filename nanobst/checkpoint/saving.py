@@ -1,6 +1,5 @@
 """Write a live run to a checkpoint, in either format, while training goes on."""
 
-import json
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,16 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nanobst.atomic import partial_path, publish, write_text
-from nanobst.checkpoint.format import (
-    CHECKSUMS,
-    HEADER,
-    OptimizerState,
-    Weights,
-    checksum,
-    flatten,
-    write_file,
-)
+from nanobst.atomic import partial_path, publish
+from nanobst.checkpoint.format import OptimizerState, Weights, finish_folder, flatten, write_file
 from nanobst.errors import UserError
 from nanobst.world import World, local, whole
 
@@ -112,8 +103,7 @@ def _snapshot_shards(
         try:
             wait_for_shards()
             if world.rank == 0:
-                write_file(folder / HEADER, header)
-                write_text(folder / CHECKSUMS, json.dumps({x.name: checksum(x) for x in folder.iterdir()}))
+                finish_folder(folder, header)
                 publish(folder, path)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)  # the disk may be full

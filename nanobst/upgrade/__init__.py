@@ -41,9 +41,8 @@ def config(saved: dict[str, Any], fingerprint: str = "") -> dict[str, Any]:
     dataset = str(saved.get("dataset", "stargraph"))
     if "split_like" in saved or dataset == "stargraph" or dataset.endswith(".py"):
         return keys(saved)
-    old = {"prompt_template": "", "answer_length": 0} | {
-        name: saved[name] for name in READING_KEYS if name in saved
-    }
+    read_with = {name: saved[name] for name in READING_KEYS if name in saved}
+    old = {"prompt_template": "", "answer_length": 0} | read_with
     how = {"keys": old, "fingerprint": fingerprint, "is_first_release": saved.get("rules_version", 1) == 1}
     return keys(saved) | {"split_like": {OLD_SPLIT: how}}
 

@@ -4,16 +4,14 @@ import itertools
 import json
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nanobst import upgrade
 from nanobst.atomic import write_text
-from nanobst.checkpoint.format import read_header
-from nanobst.checkpoint.run_folder import checkpoints_in
+from nanobst.checkpoint.run_folder import checkpoints_in, loop_state
 from nanobst.disk_cache import digest
-from nanobst.errors import UserError, say
+from nanobst.errors import say
 from nanobst.run_record import CODE, DATA, OBJECT, Facts, Launch, read_json
 from nanobst.saved_config import BUDGETS
 from nanobst.user_files import shipped_models
@@ -51,11 +49,13 @@ def facts_of(folder: Path, record: dict[str, Any], launches: list[Launch], plann
         return launches[0].asked
     config = read_json(folder / "config.json")
     limits = {key: config[key] for key in LIMITS if key in config}
-    return _with_digests(record, planned, folder) | limits | (_digests_of(launches[0]) if launches else {})
+    recorded = _digests_in(launches[0].asked) if launches else {}
+    # The planned digests stand in for those that the record lacks.
+    return _digests_in(planned) | _old_facts(record, folder) | limits | recorded
 
 
-def _digests_of(launch: Launch) -> Facts:
-    return {name: value for name, value in launch.asked.items() if " " in name}
+def _digests_in(facts: Facts) -> Facts:
+    return {name: value for name, value in facts.items() if " " in name}
 
 
 def split_arguments(out_dir: Path, planned: list[Facts]) -> list[list[str]]:
@@ -74,8 +74,8 @@ def split_arguments(out_dir: Path, planned: list[Facts]) -> list[list[str]]:
     return [[f"--split_like={kept(keys).parent}"] * kept(keys).exists() for keys in planned]
 
 
-def _with_digests(record: dict[str, Any], keys: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """With the digests of `keys` in place of those that it lacks, or that only a new release has changed."""
+def _old_facts(record: dict[str, Any], folder: Path) -> Facts:
+    """Without the digests that only a new release has changed."""
     old = record["keys"]
     if found := _OLD_OBJECT.search(json.dumps(old)):  # today's digests are others, so the user must vouch
         old = json.loads(_OLD_OBJECT.sub(f'"{OBJECT}"', json.dumps(old))) | {CONFIG_CODE: found[1]}
@@ -86,15 +86,9 @@ def _with_digests(record: dict[str, Any], keys: dict[str, Any], folder: Path) ->
         if (old.get("model") or "gpt") in shipped_models():
             old = {name: value for name, value in old.items() if name != MODEL_CODE}
     # Held-out data of its own is now kept out of training, which a finished run is not blamed for.
-    if not (old.get("val_dataset") or old.get("test_dataset")) and (
-        fingerprint := _saved_fingerprint(folder)
-    ):
-        old = {DATA: fingerprint} | old
-    return {name: value for name, value in keys.items() if " " in name} | old
-
-
-def _saved_fingerprint(folder: Path) -> str:
+    if old.get("val_dataset") or old.get("test_dataset"):
+        return old
     for path in checkpoints_in(folder):
-        with suppress(UserError, OSError):
-            return read_header(path, verify=False).get("loop", {}).get("data_fingerprint", "")
-    return ""
+        if fingerprint := loop_state(path).get("data_fingerprint"):
+            return {DATA: fingerprint} | old
+    return old

@@ -96,11 +96,8 @@ def _held_out_lists(
         # Every release has read these formats alike, so other tokens mean an edit.
         files = [file for corpus in _raw_corpora(config) for file in corpus.all_files]
         are_documents = all(file.layout == "text" and file.format in ("plain", "jsonl") for file in files)
-        if (
-            are_documents
-            and not config.val_dataset
-            and any("val" in own for own in (unproven or {}).values())
-        ):
+        held_some_out = any("val" in own for own in (unproven or {}).values())
+        if are_documents and held_some_out and not config.val_dataset:
             raise UserError(
                 f"{config.dataset} has changed since an earlier release split it by the order of its documents, so "
                 f"those that {config.init_from} never saw cannot be found; "
