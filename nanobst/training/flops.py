@@ -6,7 +6,6 @@ run at the start, each alone and unpadded, and that tells what a token, a pair a
 
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -35,9 +34,8 @@ def sizes(model: Any, inputs: Inputs, rates: Rates) -> dict[str, int]:
     """What a batch's cost depends on, the likeliest first. These add up over batches and ranks."""
     n = (_lengths(model, inputs) if inputs.unpadded_lengths is None else inputs.unpadded_lengths).numpy()
     found = {"tokens": int(n.sum()), "_tokens squared": int(n @ n), "_rows": int(np.count_nonzero(n))}
-    found |= (
-        inputs.tallies | {"terms": inputs.count} | {f"_terms of {k}": v for k, v in inputs.counts.items()}
-    )
+    found |= inputs.tallies | {"terms": inputs.count}
+    found |= {f"_terms of {name}": count for name, count in inputs.counts.items()}
     return found | ({STATED: _stated(model, inputs)} if STATED in rates else {})
 
 
@@ -45,11 +43,6 @@ def of_step(totals: Mapping[str, float], rates: Rates) -> float:
     """From the sizes of all its batches. NaN if the model's FLOPs cannot be counted."""
     counted = round(sum(rate * totals.get(name, name == EACH_STEP) for name, rate in rates.items()), 0)
     return max(counted, totals.get(STATED, 0))
-
-
-def is_tally(name: str) -> bool:
-    """Whether this total of a step came from the model's `Inputs.tallies`."""
-    return not name.startswith("_") and name not in ("terms", "tokens", "flops", "loss", "grad_norm", "stop")
 
 
 def _lengths(model: Any, inputs: Inputs) -> Tensor:
@@ -81,14 +74,14 @@ def without_tiles(inputs: Inputs) -> Inputs:
 def count(model: Any, inputs: Inputs, dtype: torch.dtype = torch.float32) -> int:
     """Of one forward and backward pass. Under FSDP, all ranks call this together."""
     device, inputs = next(model.parameters()).device, without_tiles(inputs)
-    with ExitStack() as undo:
-        undo.enter_context(check.no_side_effects(model))
-        undo.callback(model.zero_grad)
-        with counting(model) as counter:
+    with check.no_side_effects(model), counting(model) as counter:
+        try:
             with hardware.autocast(device, dtype):
                 loss = named_losses(model(inputs.to(device), torch.ones((), device=device)))["loss"]
             counter.in_backward = True
             loss.backward()
+        finally:
+            model.zero_grad()
     return counter.total
 
 
@@ -147,9 +140,8 @@ def _some_rows(model: Any, dataset: Dataset) -> list[Batch]:
     """From the shortest to the longest, unpadded. Validation's are there since a curriculum may start small."""
     config, numbers, rows = model.config, np.arange(CANDIDATE_ROWS // 2), []
     for batch in dataset.train.training_rows(0, numbers), dataset.val.rows(numbers % dataset.val.size):
-        lengths = unpadded_lengths(batch.tokens, batch.scored, config.eos_id).clamp(
-            min=config.context_length + 1
-        )
+        lengths = unpadded_lengths(batch.tokens, batch.scored, config.eos_id)
+        lengths = lengths.clamp(min=config.context_length + 1)
         rows += [batch.cut(length, [number]) for number, length in enumerate(lengths.tolist())]
     rows.sort(key=lambda row: row.scored.size(1))
     return [rows[place] for place in np.linspace(0, len(rows) - 1, MEASURED_ROWS).astype(int)]

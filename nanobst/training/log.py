@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -54,8 +53,7 @@ class Log:
         if config.log_to_file:
             self.file = MetricsFile(folder / "metrics.csv", progress.step)
 
-        has_prompts = dataset.val.rows(np.arange(1)).graded is not None
-        meaningless = model.meaningless_metrics(has_prompts)
+        meaningless = model.meaningless_metrics(dataset.val.has_prompts)
         self.hidden = [f"{split}_{name}" for split in ("val", "test") for name in meaningless]
         self.bounds = model.bounded_metrics("val", "test")
         info = {

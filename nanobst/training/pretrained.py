@@ -63,10 +63,8 @@ def _with_encoders_of(wanted: Config, source: Checkpoint, given: dict[str, Any])
     plain = replace(source.config, model="", file_keys=None)
     if wanted.use_bst:
         given = models.model_class(wanted).default_keys(given | {"n_embd": plain.n_embd}) | given
-        plain = replace(
-            plain, **{name: given[name] for name in keys_with(Config, "new_part") if name in given}
-        )
-        gpt = Checkpoint(plain, source.tokenizer, source.model)
+        new_parts = {name: given[name] for name in keys_with(Config, "new_part") if name in given}
+        gpt = Checkpoint(replace(plain, **new_parts), source.tokenizer, source.model)
         if plain.arch not in BUILT_IN_ARCHS:  # the user has named its file, so it may be run
             gpt.config = replace(gpt.config, arch=wanted.arch, file_keys=source.config.file_keys)
         return warm_start(gpt)
@@ -127,12 +125,10 @@ def _weights_taken(config: Config, source: Checkpoint, start: Checkpoint) -> Wei
         say(f"  merged into their layers: {len(merged)} adapters")
     if wrapped:
         say(f"  under other names: {models.listed([f'{old} as {name}' for name, old in wrapped.items()], 2)}")
-    for what, names, among in (
-        ("new, at their initial values", new, wanted),
-        ("dropped", dropped, source.shapes()),
-    ):
-        if names:
-            say(f"  {what}: {', '.join(_whole_stacks(names, among))}")
+    if new:
+        say(f"  new, at their initial values: {_with_whole_stacks(new, wanted)}")
+    if dropped:
+        say(f"  dropped: {_with_whole_stacks(dropped, source.shapes())}")
     return {name: start.model[old] for name, old in taken.items()}
 
 
@@ -186,9 +182,8 @@ def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) ->
 
     def is_inside(name: str, longer: str) -> bool:
         parts, layer = iter(longer.split(".")), name.rpartition(".")[0]
-        return all(part in parts for part in name.split(".")) or bool(
-            layer and longer.startswith(f"{layer}.")
-        )
+        is_within_layer = bool(layer) and longer.startswith(f"{layer}.")
+        return is_within_layer or all(part in parts for part in name.split("."))
 
     found = {}
     for old, shape in offered.items():
@@ -208,10 +203,9 @@ def _wrapped(offered: models.Shapes, wanted: models.Shapes, frozen: set[str]) ->
     return found
 
 
-def _whole_stacks(names: list[str], among: Iterable[str]) -> list[str]:
+def _with_whole_stacks(names: list[str], among: Iterable[str]) -> str:
     """The names, with a whole encoder as `backward_encoder.*`."""
     partial = {name.partition(".")[0] for name in among if name not in names}
     stacks = {name.partition(".")[0] for name in names if ".blocks." in name} - partial
-    return list(
-        dict.fromkeys(f"{top}.*" if (top := name.partition(".")[0]) in stacks else name for name in names)
-    )
+    shown = [f"{top}.*" if (top := name.partition(".")[0]) in stacks else name for name in names]
+    return ", ".join(dict.fromkeys(shown))

@@ -151,7 +151,6 @@ class Progress:
     def header(self, config: Config, tokenizer: Tokenizer, name: str, keep: bool) -> dict[str, Any]:
         """All of the checkpoint `name` but its tensors."""
         code_keys = [key for key in CODE_KEYS if getattr(config, key)]
-        code_keys += ["lr_schedule"] if callable(config.lr_schedule) else []
         loop = asdict(self) | {"file_name": name, "keep": keep, "code_keys": code_keys}
         return make_header(config, tokenizer, self.step, loop)
 

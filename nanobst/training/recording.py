@@ -55,7 +55,8 @@ def write(
     copies = {role: f"{first_role[path]}/{path.name}" for role, path in named.items()}
 
     digests = data_digests(dataset, progress.base_fingerprint) | run_record.code_digests(keys, given.files)
-    if from_python := [key for key in objects if key in ("model", "arch") or _is_set_by_python(key, given)]:
+    set_by_python = [word.name for word in given.arguments if isinstance(word, Setting)]
+    if from_python := [key for key in objects if key in ("model", "arch", *set_by_python)]:
         # A notebook has no file, so nothing shows that two of its runs had the same code.
         program = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
         unknown = {f"{run_record.CODE}its program": progress.run_id}
@@ -97,10 +98,6 @@ def write(
         for repeated in saved_config.launches_behind(path)[-1:] if path.suffix == ".json" else ():
             if changes := run_record.describe(differences(repeated.info["digests"], digests)):
                 warn(f"since the run of {path}, {changes}, so the curve may differ")
-
-
-def _is_set_by_python(key: str, given: Given) -> bool:
-    return any(isinstance(word, Setting) and word.name == key for word in given.arguments)
 
 
 def _as_typed(word: str | Setting, objects: list[str]) -> str:

@@ -1,6 +1,6 @@
 """Go on from a checkpoint: its keys hold unless they are given again, and its shape and data cannot change."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from nanobst.keys import checked, keys_of
 from nanobst.training.progress import Progress
 
 
-def open_run(path: Path, given: dict[str, Any]) -> tuple[Checkpoint, Progress]:
+def open_run(path: Path, given: dict[str, Any]) -> Checkpoint:
     if path.name == run_folder.NANOGPT_CHECKPOINT:
         from nanobst.interop.opening import open_model
 
@@ -24,24 +24,18 @@ def open_run(path: Path, given: dict[str, Any]) -> tuple[Checkpoint, Progress]:
         checkpoint = read_checkpoint(path, verify=False)  # finding it has verified it
     if not (checkpoint.loop or given.get("eval_only")):
         raise UserError(f"{path} holds only weights; start a new run from it with --init_from={path}")
-    step, known = checkpoint.step, {spec.name for spec in fields(Progress)}
-    # nanoGPT saves only the step.
-    saved: dict[str, Any] = {"step": step, "metrics": {"step": step}}
-    saved["sequences"] = step * checkpoint.config.sequences_per_step
-    return checkpoint, Progress(**saved | {name: x for name, x in checkpoint.loop.items() if name in known})
+    return checkpoint
 
 
-def merge_keys(
-    given: dict[str, Any], checkpoint: Checkpoint, progress: Progress, path: Path
-) -> dict[str, Any]:
+def merge_keys(given: dict[str, Any], checkpoint: Checkpoint, path: Path) -> dict[str, Any]:
     """The saved keys, and over them those `given` that may change."""
     old, flags = checkpoint.config, given.get("file_keys") or {}
-    given = given | {
-        name: checked(spec, given[name]) for name, spec in keys_of(Config).items() if name in given
-    }
-    _refuse_conflicts(given, checkpoint, progress, path)
+    specs = keys_of(Config)
+    given = {name: checked(specs[name], value) if name in specs else value for name, value in given.items()}
+    _refuse_conflicts(given, checkpoint, path)
     keys = {name: value for name, value in old.to_dict().items() if name not in LAUNCH_KEYS}
-    if old.lr_decay_iters == old.max_iters < given.get("max_iters", 0) and not progress.keeps_schedule:
+    outgrows_schedule = old.lr_decay_iters == old.max_iters < given.get("max_iters", 0)
+    if outgrows_schedule and not checkpoint.loop.get("keeps_schedule"):
         keys["lr_decay_iters"] = given["max_iters"]  # or the longer run would go on at the floor
     keys |= {name: value for name, value in given.items() if name not in FIXED_KEYS}
     if old.arch not in BUILT_IN_ARCHS:  # its file may have been moved
@@ -55,8 +49,8 @@ def merge_keys(
     return keys
 
 
-def _refuse_conflicts(given: dict[str, Any], checkpoint: Checkpoint, progress: Progress, path: Path) -> None:
-    saved = checkpoint.config
+def _refuse_conflicts(given: dict[str, Any], checkpoint: Checkpoint, path: Path) -> None:
+    saved, first_given = checkpoint.config, checkpoint.loop.get("given", {})
     values = {name: (given[name], getattr(saved, name)) for name in FIXED_KEYS if name in given}
     spelled_out = {"tokenizer": checkpoint.tokenizer.name, "n_kv_head": saved.kv_heads}
     if given.get("model"):  # a user's file may have been moved or renamed; its tensors are checked
@@ -67,23 +61,21 @@ def _refuse_conflicts(given: dict[str, Any], checkpoint: Checkpoint, progress: P
     if "arch" in given and not {given["arch"], saved.arch} & set(BUILT_IN_ARCHS):
         del values["arch"]
     for name, (value, old) in values.items():
-        if value not in (old, progress.given.get(name, old), spelled_out.get(name, old)):
+        if value not in (old, first_given.get(name, old), spelled_out.get(name, old)):
             raise UserError(
                 f"{name}={value!r} conflicts with {name}={_as_saved(old)!r} in {path}; "
                 "drop it, or start a new run in another --out_dir"
             )
 
 
-def check_run(
-    given: dict[str, Any],
-    config: Config,
-    dataset: Dataset,
-    checkpoint: Checkpoint,
-    progress: Progress,
-    path: Path,
-) -> None:
-    """Refuse other data, and say which keys have changed."""
-    old = checkpoint.config
+def checked_progress(
+    given: dict[str, Any], config: Config, dataset: Dataset, checkpoint: Checkpoint, path: Path
+) -> Progress:
+    """Where the run stands. This refuses other data, and says which keys have changed."""
+    old, step, known = checkpoint.config, checkpoint.step, {spec.name for spec in fields(Progress)}
+    # nanoGPT saves only the step.
+    progress = Progress(step=step, metrics={"step": step}, sequences=step * old.sequences_per_step)
+    progress = replace(progress, **{name: x for name, x in checkpoint.loop.items() if name in known})
     if config.eval_only:
         name = "test" if config.val_dataset and dataset.test else "val"
         contamination.require_held_out(config, dataset, old, checkpoint.loop, name)
@@ -107,6 +99,7 @@ def check_run(
         say(f"the run had {' and '.join(sorted(missing))}, which only its config file can bring back")
     if changed.keys() & {"learning_rate", *OWN_RATES, "decay_lr"}:
         progress.learning_rates = []  # the saved rates give way to the new keys
+    return progress
 
 
 def _as_saved(value: Any) -> Any:

@@ -51,10 +51,10 @@ def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
     if resume_from is not None:
         from nanobst.training import resuming
 
-        checkpoint, progress = resuming.open_run(resume_from, given)
-        keys = resuming.merge_keys(given, checkpoint, progress, resume_from)
+        checkpoint = resuming.open_run(resume_from, given)
+        keys = resuming.merge_keys(given, checkpoint, resume_from)
         config, dataset = with_data(keys, checkpoint, is_new=False)
-        resuming.check_run(given, config, dataset, checkpoint, progress, resume_from)
+        progress = resuming.checked_progress(given, config, dataset, checkpoint, resume_from)
     elif launch.init_from not in ("scratch", "resume"):
         from nanobst.training import pretrained
 
@@ -67,10 +67,8 @@ def start_run(given: dict[str, Any], world: World, cleanup: ExitStack) -> Start:
         progress.seen = base.loop.get("seen", {})
     else:
         config, dataset = with_data(given, None)
-    known = {
-        *(config.file_keys or ()),
-        *getattr(given, "from_files", ()),
-    }  # a config may serve several models
+    # A config file may serve several models, so its keys pass in silence.
+    known = {*(config.file_keys or ()), *getattr(given, "from_files", ())}
     if ignored := (given.get("file_keys") or {}).keys() - known:
         say(f"this model and data have no use for {models.listed(ignored)}")
     progress.data_fingerprint = dataset.fingerprint
