@@ -19,11 +19,10 @@ from nanobst.evaluation.data_keys import DataKeys
 from nanobst.keys import key
 from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
-from nanobst.sampling.decoding import ModelKeys
 
 
 @dataclass(frozen=True)
-class Settings(DataKeys, ModelKeys):
+class Settings(DataKeys):
     checkpoint: str = key("out", "a run folder, or any other model that sample.py takes", heading="Scoring")
     max_rows: int = key(0, "score only this many rows, spread evenly; 0 = all", least=0)
     predictions: str = key("", "a JSON Lines file for each row's prompt, expected, generated and right")
@@ -42,13 +41,13 @@ if __name__ == "__main__":
 import torch.distributed as dist
 
 from nanobst import atomic, check
-from nanobst.api import open_source, pick_precision
+from nanobst.api import pick_precision
 from nanobst.data import dataset_keys
-from nanobst.evaluation.answers import FilledGap, Prediction, Tries
+from nanobst.evaluation.answers import FilledGap, Prediction, Tries, scores_of
 from nanobst.evaluation.loading import load_with_data
 from nanobst.evaluation.referee import last_scores, score_rows, spread_rows
-from nanobst.evaluation.votes import scores_of
 from nanobst.hardware import claim_device
+from nanobst.sampling.writing_task import decodes_itself
 from nanobst.tasks.gap_rows import Gaps
 from nanobst.training.log import figure
 from nanobst.world import World, backend_for, is_one_of_several, rendezvous
@@ -79,24 +78,20 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
     out = Path(settings.predictions).expanduser().resolve() if settings.predictions else None
     if out:
         world.from_rank_0(lambda: check_writable(out, settings.dataset))
-    checkpoint = open_source(settings.checkpoint, settings.n_head, settings.tokenizer)
-    model, tokenizer, split, name = load_with_data(
-        checkpoint, settings.model, settings.arch, settings, world.device
-    )
-    indices = spread_rows(split, settings.max_rows)
-    has_answers = split.has_answers
+    model, tokenizer, split, name = load_with_data(settings.checkpoint, settings, world.device)
+    indices, has_answers = spread_rows(split, settings.max_rows), split.has_answers
     if (asks := "--predictions" if out else "--tries" * bool(settings.tries)) and not has_answers:
         raise UserError(f"this data is running text, with no prompts to answer; drop {asks}")
     if settings.join_tries > 1:
         if not isinstance(split, Gaps):
             raise UserError("join_tries is for a task with gaps, and this data has none; use --tries")
-        if hasattr(model, "generate_batch"):
+        if decodes_itself(model):
             raise UserError(
                 "this model writes through its own generate_batch, which weighs no draws; drop join_tries"
             )
         split.join_tries = settings.join_tries
     of_all = f" of {split.size:,}" if len(indices) < split.size else ""
-    can_write = hasattr(model, "generate_batch") or check.is_decodable(model, split.rows(indices[:1]))
+    can_write = decodes_itself(model) or check.is_decodable(model, split.rows(indices[:1]))
     if asks and not can_write:
         raise UserError(check.why_not_decodable(model))
     judged = "the data's check of each answer" if split.check and can_write else "exact match"

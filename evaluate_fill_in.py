@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ from nanobst.data.datasets import load_dataset
 from nanobst.data.splits import Split
 from nanobst.evaluation.answers import gets_goal
 from nanobst.randomness import derive_seed
-from nanobst.sampling.generation import generate_many
+from nanobst.sampling.generation import generate
 from nanobst.sampling.printing import GOAL_STYLE, PROMPT_STYLE, SEPARATOR, show
 from nanobst.sampling.windows import long_stride
 from nanobst.sampling.writing_task import (
@@ -83,42 +83,39 @@ class Gap(NamedTuple):
     ending: list[int]
 
 
-def held_out_gaps(
-    split: Split, tokenizer: Tokenizer, sizes: tuple[int, int, int], count: int, inside: bool = False
-) -> list[Gap]:
-    """The last tokens of the first `count` documents that are long enough; of one long text, piece by piece.
+def held_out_gaps(split: Split, tokenizer: Tokenizer, settings: Settings) -> list[Gap]:
+    """The last tokens or sentences of the first documents that are long enough; with open_goal, their central ones.
 
-    With `inside`, the tokens at each document's centre instead. The choice does not depend on block_size,
-    so models with the same data and tokenizer get the same gaps.
+    The choice does not depend on block_size, so models with the same data and tokenizer get the same gaps.
     """
-    start, middle, total = sizes[0], sizes[1], sum(sizes)
-    gaps = []
-    for document in islice((d for d in _documents(split, tokenizer, total) if len(d) >= total), count):
-        part = document[(len(document) - total) // (2 if inside else 1) :][:total]
-        gaps.append(Gap(part[:start], part[start : start + middle], part[start + middle :]))
-    return gaps
-
-
-def gaps_between_sentences(
-    split: Split, tokenizer: Tokenizer, piece: int, count: int, inside: bool
-) -> list[Gap]:
-    """As `held_out_gaps`, but each of the three parts is one whole sentence."""
+    sizes = settings.start_tokens, settings.middle_tokens, settings.ending_tokens
+    piece, enough, fix = sum(sizes), f"{sum(sizes)} tokens", "lower start_tokens or middle_tokens"
+    if settings.sentences:
+        sizes, piece, enough, fix = (1, 1, 1), 4 * piece, "three sentences", "drop sentences"
     gaps = []
     for document in _documents(split, tokenizer, piece):
-        spelled = [tokenizer.token_bytes(token) for token in document]
-        cuts = [
-            n
-            for n in range(1, len(document))
-            if SENTENCE_END.search(b"".join(spelled[max(0, n - 2) : n])) and spelled[n][:1].isspace()
-        ]
-        if tokenizer.has_documents:
-            cuts = [0, *(n for n in cuts if b"".join(spelled[n:]).strip()), len(document)]
-        if len(cuts) >= 4:
-            chosen = cuts[(len(cuts) - 4) // (2 if inside else 1) :][:4]
-            gaps.append(Gap(*(document[a:b] for a, b in pairwise(chosen))))
-        if len(gaps) == count:
-            break
+        cuts = _sentence_edges(document, tokenizer) if settings.sentences else range(len(document) + 1)
+        if (spare := len(cuts) - 1 - sum(sizes)) >= 0:
+            chosen = accumulate(sizes, initial=spare // 2 if settings.open_goal else spare)
+            gaps.append(Gap(*(document[cuts[a] : cuts[b]] for a, b in pairwise(chosen))))
+        if len(gaps) == settings.documents:
+            return gaps
+    if not gaps:
+        raise UserError(f"no held-out document has {enough}; {fix}")
+    warn(f"only {len(gaps)} held-out documents have {enough}")
     return gaps
+
+
+def _sentence_edges(document: list[int], tokenizer: Tokenizer) -> list[int]:
+    spelled = [tokenizer.token_bytes(token) for token in document]
+    cuts = [
+        n
+        for n in range(1, len(document))
+        if SENTENCE_END.search(b"".join(spelled[max(0, n - 2) : n])) and spelled[n][:1].isspace()
+    ]
+    if not tokenizer.has_documents:  # a piece of one long text begins and ends inside a sentence
+        return cuts
+    return [0, *(n for n in cuts if b"".join(spelled[n:]).strip()), len(document)]
 
 
 def _documents(split: Split, tokenizer: Tokenizer, piece: int) -> Iterator[list[int]]:
@@ -150,12 +147,11 @@ def score_fill_ins(
         own = replace(settings, seed=derive_seed(settings.seed, "gap", number))
         goal, started = gap.ending if gets_goal(network, settings.join_tries) else [], time.perf_counter()
         # The number gives it the same draws with a goal and without.
-        [sample] = generate_many([WritingTask(network, tokenizer, gap.start, goal, own)], numbers=[0])
+        [sample] = generate([WritingTask(network, tokenizer, gap.start, goal, own)], numbers=[0])
         measured["seconds_per_answer"] = time.perf_counter() - started
         # Diffusion's text ends where its slots do, which is no choice to stop.
-        stopped = sample.ending == "eos" and (
-            tokenizer.eos_id in sample.tokens or not decodes_itself(network)
-        )
+        chose_to = tokenizer.eos_id in sample.tokens or not decodes_itself(network)
+        stopped = sample.ending == "eos" and chose_to
         written = [token for token in sample.tokens if token != tokenizer.eos_id]
         measured |= {"stop_rate": stopped, "generated_tokens": len(written)}
         measured["empty_rate"] = not sample.generated.strip()
@@ -215,20 +211,9 @@ def main(argv: list[str]) -> dict[str, Any]:
     if settings.dataset and not is_same_data(settings.dataset, config.dataset):
         config = replace(config, val_dataset="", test_dataset="", val_keys=None, test_keys=None)
     config = replace(config, dataset=settings.dataset or config.dataset, eval_only=True)
-    sizes = settings.start_tokens, settings.middle_tokens, settings.ending_tokens
     dataset = load_dataset(config, model.tokenizer)
     require_held_out(config, dataset, checkpoint.config, checkpoint.loop, "val")
-    split, count, inside = dataset.val, settings.documents, settings.open_goal
-    if settings.sentences:
-        gaps = gaps_between_sentences(split, dataset.tokenizer, 4 * sum(sizes), count, inside)
-        enough, fix = "three sentences", "drop sentences"
-    else:
-        gaps = held_out_gaps(split, dataset.tokenizer, sizes, count, inside)
-        enough, fix = f"{sum(sizes)} tokens", "lower start_tokens or middle_tokens"
-    if not gaps:
-        raise UserError(f"no held-out document has {enough}; {fix}")
-    if len(gaps) < count:
-        warn(f"only {len(gaps)} held-out documents have {enough}")
+    gaps = held_out_gaps(dataset.val, dataset.tokenizer, settings)
     if (longest := max(sum(map(len, gap)) for gap in gaps)) > config.block_size:
         warn(f"these {longest} tokens are more than the model's context of {config.block_size}")
 

@@ -11,12 +11,12 @@ Samples go to stdout and all else to stderr. docs/sampling.md explains the modes
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nanobst.errors import UserError, run_script, say
-from nanobst.keys import key
+from nanobst.keys import key, keys_of
 from nanobst.overrides import read_overrides
 from nanobst.prelude import before_imports
 from nanobst.sampling.decoding import Decoding, ModelKeys
@@ -79,15 +79,12 @@ def find_source(settings: Settings) -> str:
 
 
 def _decoding_keys(request: Request) -> dict[str, Any]:
-    return {spec.name: getattr(request, spec.name) for spec in fields(Decoding)} | {
-        "token_healing": request.token_healing
-    }
+    return {name: getattr(request, name) for name in (*keys_of(Decoding), "token_healing")}
 
 
 def _stream(model: Model, request: Request, start: Any, goal: Any, count: int) -> Iterator[str | Sample]:
-    keys = _decoding_keys(request)
     system, tools = (read_text_argument(text, request.encoding) for text in (request.system, request.tools))
-    keys |= {"chat": request.chat, "system": system, "tools": tools}
+    keys = _decoding_keys(request) | {"chat": request.chat, "system": system, "tools": tools}
     return model.stream(start, goal, request.num_samples or count, progress=True, **keys)
 
 
@@ -185,10 +182,8 @@ def main(argv: list[str]) -> None:
     model = load(find_source(settings), compile=settings.compile, **settings.loading())
     check_request(model.network, settings, bool(goal))
     if settings.template:
-        if settings.template.startswith(
-            "FILE:"
-        ):  # an editor ends its last line, which is no part of the goal
-            template = template.rstrip("\n")
+        if settings.template.startswith("FILE:"):
+            template = template.rstrip("\n")  # an editor ends its last line, which is no part of the goal
         for filled in model.fill(template, settings.num_samples or 1, **_decoding_keys(settings)):
             print_filled(filled, settings.json)
         return

@@ -6,6 +6,7 @@ import reprlib
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple, overload
 
@@ -24,6 +25,7 @@ from nanobst.language_model import LanguageModel
 from nanobst.models import is_shipped, model_for_decoding, own_keys, with_model
 from nanobst.nn.layers import OutputLayer
 from nanobst.overrides import nearest
+from nanobst.randomness import derive_seed
 from nanobst.sampling import generation
 from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.generation import Filled, Sample
@@ -90,11 +92,10 @@ class Model:
         model, decoding = self._with_keys(keys, num_samples)
         if decoding.searches and num_samples > 1:
             self._warn_once("a search fills a template in one way only, so there is one sample")
-        heals = self._heals(token_healing)
-        ask, template = functools.partial(model._text_task, heals=heals), _as_text("template", template)
+        pieces, heals = generation.template_pieces(_as_text("template", template)), self._heals(token_healing)
         with self._apart_from_training(), torch.inference_mode(not self._is_trainable):
             numbers = range(1 if decoding.searches else num_samples)
-            filled = [generation.fill(template, self.tokenizer, ask, decoding, n, heals) for n in numbers]
+            filled = [model._filled(pieces, decoding, number, heals) for number in numbers]
         if any(False in each.reaches_goals for each in filled):
             self._warn_once(MISSED)
         return filled
@@ -228,10 +229,28 @@ class Model:
         cut = shared_start(whole, encode(start) if start else bos)
         return whole[:cut], whole[cut:]
 
-    def _text_task(self, start: Any, goal: Any, decoding: Decoding, heals: bool) -> WritingTask:
+    def _filled(self, pieces: list[str], decoding: Decoding, number: int, heals: bool) -> Filled:
+        """Each gap is written after all the text so far, and toward the next piece alone."""
+        try:  # where a token brings its own space, as " ball" does, the space before a gap is left to the model
+            brings_space = len(self.tokenizer.encode_continued(" a")) == 1
+        except UserError:  # a vocabulary without these characters
+            brings_space = False
+        text, samples = pieces[0], list[Sample]()
+        for place, piece in enumerate(pieces[1:], start=1):
+            is_last, seed = place == len(pieces) - 1, derive_seed(decoding.seed, "template", number, place)
+            own = replace(decoding, seed=seed, open_goal=decoding.open_goal or not is_last)
+            goal = piece.rstrip(" ") if brings_space and not is_last else piece
+            task = self._text_task(text, goal, own, heals, leaves_spaces=brings_space and not heals)
+            samples += generation.generate([task])
+            text += samples[-1].generated + piece
+        return Filled(pieces, [each.generated for each in samples], [each.reaches_goal for each in samples])
+
+    def _text_task(
+        self, start: Any, goal: Any, decoding: Decoding, heals: bool, leaves_spaces: bool = False
+    ) -> WritingTask:
         kept = _as_text("start", start)
-        if self.tokenizer.conventions.writes_own_space:  # training gave it to the answer
-            kept = kept.rstrip(" ")
+        if leaves_spaces or self.tokenizer.conventions.writes_own_space:
+            kept = kept.rstrip(" ")  # training gave the space to the text after it
         task = self._task(self.tokenizer, self.tokenizer.encode_prompt(kept), goal, decoding)
         task.prompt_text, task.spaces_given, task.heals = start, len(start) - len(kept), heals
         return task
@@ -274,7 +293,7 @@ class Model:
         return task
 
     def _warn_if_cut(self, task: WritingTask, written: int) -> None:
-        if task.too_long or task.overflows(written):
+        if task.overflows(written):
             rightward, leftward = self.network.encoder_context(), self.network.encoder_context(reverse=True)
             span = f" ({leftward} for a goal or for writing leftward)" if leftward < rightward else ""
             hint = "" if decodes_itself(self.network) else "; a larger window_stride writes faster"

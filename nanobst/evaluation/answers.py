@@ -2,8 +2,11 @@
 
 import copy
 import math
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,14 +18,14 @@ from nanobst.data.splits import Split, epoch_order
 from nanobst.errors import UserError, warn
 from nanobst.nn.flop_counter import counting
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.generation import Sample, generate_many
+from nanobst.sampling.generation import Sample, generate
 from nanobst.sampling.joining import TRY_STRIDE
 from nanobst.sampling.kv_cache import fits_cache
 from nanobst.sampling.requests import request_for
 from nanobst.sampling.writing_task import WritingTask, decodes_itself, likelihoods, takes_goal
 from nanobst.tokenizer.base import Tokenizer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a run on text need not load the tasks
     from nanobst.tasks.gap_rows import Gaps
 
 MOST_JOIN_TRIES = 4096
@@ -76,7 +79,7 @@ def predict(
     once, predictions = _questions(model, tokenizer, split, indices, tries), []
     questions = [question for question in once for _ in range(tries.count)]
     numbers = tries.numbers([question.row for question in once]) if tries.temperature else []
-    samples = generate_many([question.task for question in questions], numbers)
+    samples = generate([question.task for question in questions], numbers)
     for (task, index, expected, answer), sample in zip(questions, samples, strict=True):
         # A model that decodes itself need not write the EOS.
         is_exact = sample.tokens == expected or (sample.ending == "eos" and sample.tokens == answer)
@@ -107,10 +110,8 @@ def _questions(
         prompt, expected = batch.tokens[row, :start].tolist(), batch.tokens[row, start:end].tolist()
         task = WritingTask(model, tokenizer, prompt, [], decoding)
         answer = expected[:-1] if expected[-1] in task.end_ids else expected
-        if (
-            model.config.answer_length or answer == expected
-        ):  # with its length given, it need not stop in time
-            task.limit, expected = len(answer), answer
+        if model.config.answer_length or answer == expected:
+            task.limit, expected = len(answer), answer  # with its length given, it need not stop in time
             task.least = task.limit if decodes_itself(model) else task.least
         else:
             task.limit = min(room - len(prompt), len(expected) + MOST_EXTRA_TOKENS)
@@ -130,9 +131,9 @@ class _Scoring(WritingTask):
 
 def gets_goal(model: Any, join_tries: int | None) -> bool:
     """Whether a goal changes what it writes, at a given length."""
-    return (
-        getattr(model, "takes_goal", True) if decodes_itself(model) else takes_goal(model) or join_tries != 1
-    )
+    if decodes_itself(model):
+        return getattr(model, "takes_goal", True)
+    return takes_goal(model) or join_tries != 1
 
 
 def _join_tries(model: Any, split: "Gaps") -> int:
@@ -174,14 +175,14 @@ def _gap_tasks(
     return tasks
 
 
-def _write_middles(tasks: list[WritingTask], numbers: list[int]) -> list[Sample]:
+def _write(tasks: list[WritingTask], numbers: list[int]) -> list[Sample]:
     """The sampler weighs the draws of most models. One that decodes itself keeps the draw that it finds likeliest."""
     model, count = tasks[0].model, tasks[0].decoding.join_tries or 1
-    samples = generate_many(tasks, numbers)
+    samples = generate(tasks, numbers)
     if count == 1 or not decodes_itself(model) or tasks[0].decoding.temperature:
         return samples
     drawn = [task.changed(decoding=replace(task.decoding, temperature=1.0)) for task in tasks] * (count - 1)
-    samples += generate_many(drawn, [number + k * TRY_STRIDE for k in range(1, count) for number in numbers])
+    samples += generate(drawn, [number + k * TRY_STRIDE for k in range(1, count) for number in numbers])
     scores = model.score_batch(list(map(request_for, tasks * count)), [sample.tokens for sample in samples])
     best = np.reshape(list(map(float, scores)), (count, len(tasks))).argmax(axis=0)
     return [samples[k * len(tasks) + n] for n, k in enumerate(best)]
@@ -199,7 +200,7 @@ def _middle_log_probs(model: Any, split: "Gaps", indices: np.ndarray) -> list[An
 def _fill_gaps(model: Any, split: "Gaps", indices: np.ndarray, tries: Tries) -> list[FilledGap]:
     assert split.check is not None
     tasks = [task for task in _gap_tasks(model, split, indices, tries) for _ in range(tries.count)]
-    samples, filled = _write_middles(tasks, tries.numbers(indices.tolist())), []
+    samples, filled = _write(tasks, tries.numbers(indices.tolist())), []
     rows = indices.repeat(tries.count).tolist()
     log_probs = _middle_log_probs(model, split, indices) if tries.count == 1 else [None] * len(rows)
     for index, sample, log_prob in zip(rows, samples, log_probs, strict=True):
@@ -210,6 +211,26 @@ def _fill_gaps(model: Any, split: "Gaps", indices: np.ndarray, tries: Tries) -> 
         losses = [None if x is None else -x / len(gap.middle) for x in (log_prob, best)]
         filled.append(FilledGap(gap.text.start, gap.text.middle, generated, right, gap.text.goal, *losses))
     return filled
+
+
+# ---- What several tries at each row are worth
+
+
+def pass_at(k: int, tries: int, right: int) -> float:
+    """The chance that k of these tries hold a right one (Chen et al., 2021, arXiv 2107.03374)."""
+    return 1 - math.comb(tries - right, k) / math.comb(tries, k)
+
+
+def scores_of(answers: Sequence[Any], tries: int, asked_share: float = 1.0) -> dict[str, Any]:
+    """`answers` holds each row's tries in turn. A row that could not be asked counts as wrong."""
+    rows = [answers[first : first + tries] for first in range(0, len(answers), tries)]
+    rights, votes = [sum(each.right for each in row) for row in rows], []
+    for row in rows:  # of tied answers, the first to be drawn wins
+        [(text, _)] = Counter(each.generated for each in row).most_common(1)
+        votes.append(next(each.right for each in row if each.generated == text))
+    sizes = sorted({2**power for power in range(tries.bit_length())} | {tries})
+    chances = {k: asked_share * fmean([pass_at(k, tries, right) for right in rights] or [0]) for k in sizes}
+    return {"pass_at": chances, "majority_accuracy": asked_share * fmean(votes or [0])}
 
 
 # ---- Costs
@@ -223,7 +244,7 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
             return {}
         fits_cache(model)  # this check runs the model, so it must come before the count
     indices = epoch_order(0, np.arange(min(split.size, COUNTED_ANSWERS)), split.size)
-    answers, passes, write = 0, list[None](), _write_middles if hasattr(split, "gaps") else generate_many
+    answers, passes = 0, list[None]()
     try:
         if hasattr(split, "gaps"):
             tasks = _gap_tasks(model, split, indices, ONE_TRY)
@@ -233,7 +254,7 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
             for encoder in set(model.encoders()):
                 hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: passes.append(None)))
             while answers < len(tasks) and len(passes) < ENOUGH_PASSES:
-                write([tasks[answers]], [0])
+                _write([tasks[answers]], [0])
                 answers += 1
     except UserError as error:  # a diverged model must not end its run here
         warn(f"the cost of an answer is not reported: {error}")

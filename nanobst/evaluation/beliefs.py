@@ -4,8 +4,11 @@ Shapes: N tokens of all the documents, C = n_embd, S hidden states.
 """
 
 import math
+import random
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +16,14 @@ import torch
 
 from nanobst import check
 from nanobst.data.answers import document_opening
-from nanobst.sampling.windows import Passage, Window, long_stride, read_passages
+from nanobst.models import build_model
+from nanobst.randomness import derive_seed
+from nanobst.sampling.windows import Passage, Window, checked_layer, long_stride, read_passages
 from nanobst.sampling.writing_task import is_fim
 from nanobst.tasks.gap_rows import Documents
 
 MOST_TOKENS = 100_000  # of documents for one probe
+LAST_TOKENS, LONGER_DOCUMENTS = 4, 300
 
 
 class Probe(NamedTuple):
@@ -90,3 +96,49 @@ def best_loss(split: Documents, texts: list[str]) -> float:
         chances += [max(1, count) / len(drawn) for count in (firsts[ids[0]], lengths[len(ids)])]
         chances += following[range(len(ids) - 1), ids[1:]].tolist()
     return float(-np.log(chances).mean())
+
+
+# ---- For `nanobst probe`: each layer, beside three controls
+
+
+def probe_layers(model: Any, split: Documents, layers: Sequence[int]) -> tuple[list[dict[str, Any]], Probe]:
+    """The scores of these layers, or of all, and then of the controls; and the last layer's probe."""
+    depth = checked_layer(model, -1)
+    layers = [checked_layer(model, layer) for layer in layers] or range(depth + 1)
+    layers = layers if check.is_decodable(model) else [depth]  # `state_after` gives only the last
+    untrained = build_model(model.config).to(next(model.parameters()).device).eval()
+    sources: list[tuple[str, Any]] = [(f"layer {n}", partial(_states, model, split, n)) for n in layers]
+    sources.append(("the untrained model", partial(_states, untrained, split, None)))
+    if split.file.has_next_tokens:
+        sources.append(("the true next-token distribution", split.next_tokens))
+    sources.append((f"the last {LAST_TOKENS} tokens", partial(_last_tokens, split)))
+
+    texts = texts_to_probe(split, split.texts)
+    beliefs = split.beliefs(texts)
+    probes = [probe(states_of(texts), beliefs) for _, states_of in sources]
+    rows = [{"state": name, "r2": own.r2} for (name, _), own in zip(sources, probes, strict=True)]
+    if split.file.has_longer_documents:  # only their tokens past the end of any usual document count
+        rng, usual = random.Random(derive_seed("longer")), max(map(len, beliefs))
+        longer = [split.file.document(rng, "longer_document").prompt for _ in range(LONGER_DOCUMENTS)]
+        texts = texts_to_probe(split, longer)
+        beliefs = [x[usual:] for x in split.beliefs(texts)]
+        for row, (_, states_of) in zip(rows, sources, strict=True):
+            row["longer_r2"] = probe([x[usual:] for x in states_of(texts)], beliefs).r2
+    return rows, probes[len(layers) - 1]
+
+
+def _states(model: Any, split: Documents, layer: int | None, texts: list[str]) -> list[np.ndarray]:
+    """Rotary positions go on past the context, and so a longer document is read whole."""
+    has_table = any(name.endswith("position_embedding.weight") for name, _ in model.named_parameters())
+    is_whole = not has_table and texts[0] not in split.texts
+    return prefix_states(model, split, texts, layer, context=sys.maxsize * is_whole)
+
+
+def _last_tokens(split: Documents, texts: list[str]) -> list[np.ndarray]:
+    """(tokens, LAST_TOKENS * V) for each: those tokens, one-hot."""
+    documents = list(map(split.encode, texts))
+    used = np.unique(np.concatenate(documents))
+    padded = [np.pad(np.equal.outer(ids, used), [(LAST_TOKENS - 1, 0), (0, 0)]) for ids in documents]
+    return [
+        np.hstack([rows[n : len(rows) - LAST_TOKENS + n + 1] for n in range(LAST_TOKENS)]) for rows in padded
+    ]

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nanobst.keys import key
+from nanobst.sampling.decoding import ModelKeys
 
 
 @dataclass(frozen=True)
-class DataKeys:
+class DataKeys(ModelKeys):
     """A key that is None keeps the value that the run was trained with."""
 
     dataset: Any = key(None, "files or a task, as for train.py; left out, the run's own", heading="The data")

@@ -53,9 +53,8 @@ def find_tasks(options: Options) -> tuple[list[str], Any]:
     for name in names:
         if name not in manager.all_tasks:
             near = nearest(name, manager.all_tasks, cutoff=0.7)
-            raise UserError(
-                f"there is no task {name}; " + (f"did you mean {near}?" if near else "see lm-eval ls tasks")
-            )
+            fix = f"did you mean {near}?" if near else "see lm-eval ls tasks"
+            raise UserError(f"there is no task {name}; {fix}")
         if _runs_code(name, manager.task_index):  # some of these fail as soon as they are loaded
             raise _refusal_of_code(name)
     return [str(files.get(name, name)) for name in options.tasks], manager
@@ -108,11 +107,10 @@ def main(argv: list[str]) -> dict[str, Any]:
             raise _refusal_of_code(unsafe[1]) from None
         raise
     utils = require("lm_eval.utils", "harness")
-    print(
-        json.dumps(results["results"], default=utils.handle_non_serializable)
-        if options.json
-        else utils.make_table(results)
-    )
+    if options.json:
+        print(json.dumps(results["results"], default=utils.handle_non_serializable))
+    else:
+        print(utils.make_table(results))
     return results["results"]
 
 

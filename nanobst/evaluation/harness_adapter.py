@@ -10,7 +10,7 @@ from tqdm import tqdm
 from nanobst.api import Model
 from nanobst.errors import UserError, require, warn
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.generation import generate_many
+from nanobst.sampling.generation import generate
 from nanobst.sampling.windows import long_stride
 from nanobst.sampling.writing_task import WritingTask, likelihoods
 from nanobst.tokenizer.base import Tokenizer, shared_start, well_formed
@@ -134,10 +134,8 @@ class _Adapter:
             for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
                 context, text = utils.make_disjoint_window(window)
                 windows.append((number, context, text))
-        totals = [0.0] * len(requests)
-        for (number, _, _), (total, _) in zip(
-            windows, self._loglikelihood_tokens(windows, disable_tqdm), strict=True
-        ):
+        totals, scores = [0.0] * len(requests), self._loglikelihood_tokens(windows, disable_tqdm)
+        for (number, _, _), (total, _) in zip(windows, scores, strict=True):
             totals[number] += total
         return totals
 
@@ -166,7 +164,7 @@ class _Adapter:
             task.stops = list(filter(None, keys["until"]))
             alike[decoding][number] = task
         for tasks in alike.values():
-            samples = generate_many([*tasks.values()], numbers=[*tasks], progress=not disable_tqdm)
+            samples = generate([*tasks.values()], numbers=[*tasks], progress=not disable_tqdm)
             for (number, task), sample in zip(tasks.items(), samples, strict=True):
                 words = [t for t in sample.tokens if t not in self.special_ids and t not in task.end_ids]
                 texts[number] = utils.postprocess_generated_text(task.text_of(words), task.stops, None)

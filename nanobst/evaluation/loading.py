@@ -1,11 +1,12 @@
 """Put a checkpoint together with the rows that it is to be measured on, which it may never have seen."""
 
-from dataclasses import fields, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from nanobst import check
+from nanobst.api import Source, open_source
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.data import dataset_keys
@@ -25,17 +26,10 @@ from nanobst.user_files import SAVED, is_task_file
 MAX_ROW_TOKENS = 1 << 14  # of a row that is longer than those of training
 
 
-class ModelAndData(NamedTuple):
-    model: Any  # in float32 and ready for rows as long as the split's
-    tokenizer: Tokenizer
-    split: Split
-    name: str  # val, test or all
-
-
-def load_with_data(
-    checkpoint: Checkpoint, model: str, arch: str, keys: DataKeys, device: torch.device
-) -> ModelAndData:
-    trained = with_model(checkpoint.config, model, arch)
+def load_with_data(source: Source, keys: DataKeys, device: torch.device) -> tuple[Any, Tokenizer, Split, str]:
+    """The model, in float32 and ready for rows as long as the split's, and the split's name: val, test or all."""
+    checkpoint = open_source(source, keys.n_head, keys.tokenizer)
+    trained = with_model(checkpoint.config, keys.model, keys.arch)
     if not keys.dataset and not checkpoint.loop and trained.dataset == Config.dataset:
         raise UserError("this checkpoint does not say what it was trained on; name the data with --dataset")
     (config, name), tokenizer = _data_to_score(trained, keys), checkpoint.tokenizer
@@ -67,7 +61,7 @@ def load_with_data(
     network = model_from_weights(config, checkpoint.model).to(device, torch.float32)
     if network.reads_both_ways:  # its pair loss is scored too
         check.choose_losses(network)
-    return ModelAndData(network.requires_grad_(False), tokenizer, split, name)
+    return network.requires_grad_(False), tokenizer, split, name
 
 
 def _report_length(longest: int, trained: Config, has_table: bool) -> None:
@@ -97,7 +91,7 @@ def _open_split(config: Config, checkpoint: Checkpoint, tokenizer: Tokenizer, na
 
 def _data_to_score(trained: Config, keys: DataKeys) -> tuple[Config, str]:
     """The config, and the split's name: val, test or all. A task that is scored becomes the config's only data."""
-    given = {spec.name: value for spec in fields(DataKeys) if (value := getattr(keys, spec.name)) is not None}
+    given = {name: value for name in DataKeys.__annotations__ if (value := getattr(keys, name)) is not None}
     name, flags, named = given.pop("split"), given.pop("file_keys", {}), keys.dataset
     if not given.get("dataset", True):
         raise UserError("dataset is empty; name the data, or leave the key out for the run's own")

@@ -7,9 +7,10 @@ A RUN is a run folder, or any other model that sample.py takes. docs/evaluating.
 
 # ruff: noqa: E402
 import json
+import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,11 +18,10 @@ from nanobst.errors import UserError, run_script, say, warn
 from nanobst.evaluation.data_keys import DataKeys
 from nanobst.keys import key
 from nanobst.overrides import asks_for_help, read_command
-from nanobst.sampling.decoding import ModelKeys
 
 
 @dataclass(frozen=True)
-class Options(DataKeys, ModelKeys):
+class Options(DataKeys):
     ahead: tuple[int, ...] = key(
         (), "steps to the token; left out, a task's beliefs or else 1,2,3,4", 1, 1025, heading="Probes"
     )
@@ -50,8 +50,7 @@ from tqdm import tqdm
 from nanobst import check
 from nanobst.api import open_source, pick_precision
 from nanobst.data.splits import Split, epoch_order
-from nanobst.evaluation import belief_probes
-from nanobst.evaluation.beliefs import Probe, can_be_read
+from nanobst.evaluation.beliefs import Probe, can_be_read, probe_layers
 from nanobst.evaluation.loading import load_with_data
 from nanobst.experiments import pictures
 from nanobst.experiments.results import aligned
@@ -66,6 +65,7 @@ FITTING, TUNING, TESTING = range(3)
 PARTS = (FITTING, TESTING, FITTING, TUNING, FITTING, FITTING, TESTING, FITTING, FITTING, FITTING)
 LEAST_ROWS = 100  # long rows give only some of their states, so that the examples come from this many
 BATCH, STEPS_PER_ROUND, MOST_ROUNDS, PATIENCE = 256, 50, 60, 4
+TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 3**0.5 / 2]])
 
 
 class Examples(NamedTuple):
@@ -150,16 +150,12 @@ def probe_run(source: str, label: str, options: Options) -> tuple[list[Row], Pro
     say(f"opening {source}")
     device, checkpoint = pick_device(options.device), open_source(source, options.n_head, options.tokenizer)
     trained = checkpoint.config
-    files = _model_file(trained.model, options.model), _model_file(trained.arch, options.arch)
-    model, _, split, name = load_with_data(checkpoint, *files, options, device)
+    file, arch = _model_file(trained.model, options.model), _model_file(trained.arch, options.arch)
+    model, _, split, name = load_with_data(checkpoint, replace(options, model=file, arch=arch), device)
     if isinstance(split, Documents) and split.has_beliefs and not options.ahead and can_be_read(model):
         say(f"probing {label} for the true beliefs")
-        layers = list(belief_probes.read_model(model, split, options.layers))
-        rows = [
-            {"run": label, "state": state, "r2": own.r2} | ({} if longer is None else {"longer_r2": longer})
-            for state, own, longer in (*layers, *belief_probes.read_controls(model, split))
-        ]
-        return rows, layers[-1].probe
+        rows, last = probe_layers(model, split, options.layers)
+        return [{"run": label, **row} for row in rows], last
     check.require_decodable(model)  # or its states may have read the tokens that are asked for
     has_prompts = split.rows(np.arange(1)).graded is not None
     if options.positions == "prompt_end" and not has_prompts:
@@ -185,13 +181,16 @@ def _model_file(trained_as: str, named: str) -> str:
     return next((file for file in files if Path(file).name == Path(trained_as).name), files[0])
 
 
+# ---- The table and the pictures
+
+
 def table(rows: list[Row]) -> str:
     """Markdown, with its columns lined up for a terminal."""
     cells = [[f"{x:.3f}" if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
     return "\n".join(aligned([list(rows[0]), *([x.replace("|", "\\|") for x in line] for line in cells)]))
 
 
-def plot(rows: list[Row]) -> Any:
+def plot_accuracies(rows: list[Row]) -> Any:
     figure = pictures.new_figure(6, 4)
     axes = figure.add_subplot(xlabel="tokens ahead", ylabel="held-out accuracy of a linear probe")
     lines, names = [], []
@@ -206,6 +205,41 @@ def plot(rows: list[Row]) -> Any:
     axes.set(xticks=sorted({row["ahead"] for row in rows}), ylim=(-0.03, 1.03))
     pictures.finish(figure, lines + baseline, [*names, "commonest token"], columns=2)
     return figure
+
+
+def plot_beliefs(probes: dict[str, Probe]) -> Any:
+    """The true beliefs, and beside them what each probe finds. A point's colour follows from its true belief."""
+    first = next(iter(probes.values()))
+    panels = [("True beliefs\n", first.true, first.true)]
+    panels += [(f"{name}\nR² = {each.r2:.3f}", each.true, each.found) for name, each in probes.items()]
+    down = math.ceil(len(panels) / 4)
+    across = math.ceil(len(panels) / down)
+    figure = pictures.new_figure(3.6 * across, 3.6 * down)
+    figure.set_dpi(170)
+    for number, (title, true, shown) in enumerate(panels, 1):
+        axes, (to_plane, to_colour) = figure.add_subplot(down, across, number, aspect="equal"), _views(true)
+        is_triangle, frame = to_plane is TRIANGLE, true @ to_plane
+        if is_triangle:
+            frame = TRIANGLE
+            axes.fill(*TRIANGLE.T, facecolor="none", edgecolor="0.7", linewidth=0.7)
+        size = 2 if shown is not true or len(np.unique(true.round(4), axis=0)) > 300 else 24
+        axes.scatter(*(shown @ to_plane).T, size, to_colour, linewidths=0, alpha=0.7, rasterized=True)
+        low, high = frame.min(axis=0), frame.max(axis=0)
+        margin = (0.08 if is_triangle else 0.2) * (high - low).max()
+        axes.set(xlim=(low[0] - margin, high[0] + margin), ylim=(low[1] - margin, high[1] + margin))
+        axes.set_title(title, fontsize=11, parse_math=False)
+        axes.set_axis_off()
+    return figure
+
+
+def _views(true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An (S, 2) projection, and (N, 3) colours: of a distribution over three states, or by principal components."""
+    if true.shape[1] == 3 and true.min() >= 0 and np.allclose(true.sum(axis=1), 1):
+        return TRIANGLE, true.clip(0, 1) * 0.9
+    directions = np.linalg.svd(true - true.mean(axis=0), full_matrices=False)[2].T
+    components = np.pad(directions, [(0, 0), (0, 2)])[:, :3]
+    shades = true @ components
+    return components[:, :2], 0.85 * (shades - shades.min(axis=0)) / np.ptp(shades, axis=0).clip(min=1e-9)
 
 
 def main(argv: list[str]) -> list[Row]:
@@ -230,7 +264,7 @@ def main(argv: list[str]) -> list[Row]:
         raise UserError("there are too few rows to probe; name more with --dataset, or lower --ahead")
     print("\n".join(map(json.dumps, rows)) if options.json else table(rows), flush=True)
     if options.out:
-        pictures.save(belief_probes.plot(beliefs) if beliefs else plot(rows), out)
+        pictures.save(plot_beliefs(beliefs) if beliefs else plot_accuracies(rows), out)
         say(f"wrote {out}")
     return rows
 

@@ -135,4 +135,5 @@ def add_tokens(drafts: Sequence[Draft], log_probs: Tensor, step: int) -> None:
 
 def reader_for(drafts: Sequence[Draft], rows: int, more_tokens: int = 0) -> CachedReader:
     task = max((draft.task for draft in drafts), key=lambda each: len(each.near) + each.limit)
-    return task.reader(rows, task.limit + more_tokens)
+    length = len(task.near) + task.limit + more_tokens + 1
+    return CachedReader(task.model, task.reverse, task.window, rows, length)

@@ -3,23 +3,20 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 
 import torch
 from tqdm import tqdm
 
 from nanobst.errors import UserError
-from nanobst.randomness import derive_seed
 from nanobst.sampling import requests
-from nanobst.sampling.decoding import Decoding
 from nanobst.sampling.drafts import Draft, add_tokens, reader_for, steps
 from nanobst.sampling.healing import heal
 from nanobst.sampling.joining import is_weighed, join
 from nanobst.sampling.search import search
 from nanobst.sampling.speculation import speculate
 from nanobst.sampling.writing_task import Ending, WritingTask, decodes_itself
-from nanobst.tokenizer.base import Tokenizer
 
 PROGRESS_AFTER_SECONDS = 2
 BATCHES_PER_ROUND = 8  # this many are sorted by length together, and then come out in order
@@ -43,11 +40,7 @@ class Sample:
         return self.prompt + self.generated + self.goal
 
 
-def generate(task: WritingTask, count: int = 1) -> list[Sample]:
-    return [event for _, event in stream([task], count) if isinstance(event, Sample)]
-
-
-def generate_many(
+def generate(
     tasks: Sequence[WritingTask], numbers: Sequence[int] = (), progress: bool = False
 ) -> list[Sample]:
     """A sample for each task. With `numbers`, those decide the tasks' random draws, and not their prompts."""
@@ -72,10 +65,8 @@ def stream(
     decoding = tasks[0].decoding
     live = live and len(tasks) == 1 and decoding.sampling_mode == "AR"
     each, unit = (decoding.rollout_count, " rollouts") if decoding.searches else (count, " samples")
-    hidden, delay = live or not progress, PROGRESS_AFTER_SECONDS
-    with tqdm(
-        total=len(tasks) * each, unit=unit, disable=hidden, delay=delay, leave=False, miniters=0
-    ) as bar:
+    total, hidden, delay = len(tasks) * each, live or not progress, PROGRESS_AFTER_SECONDS
+    with tqdm(total=total, unit=unit, disable=hidden, delay=delay, leave=False, miniters=0) as bar:
         drafts, at_once = _numbered(tasks, count, numbers), BATCHES_PER_ROUND * decoding.rollout_batch_size
         if decoding.searches:  # a search fills its batches with its own rollouts, and gives finished drafts
             drafts, at_once = (draft for task in tasks for draft in search(task, count, bar.update)), 1
@@ -164,15 +155,7 @@ class Filled:
         return "".join(piece + gap for piece, gap in zip(self.pieces, [*self.gaps, ""], strict=True))
 
 
-def fill(
-    template: str,
-    tokenizer: Tokenizer,
-    make_task: Callable[[str, str, Decoding], WritingTask],
-    decoding: Decoding,
-    number: int,
-    heals: bool,
-) -> Filled:
-    """Each gap is written after all the text so far, and toward the next piece alone."""
+def template_pieces(template: str) -> list[str]:
     pieces = re.split("_{3,}", template)
     if len(pieces) == 1:
         raise UserError("this template has no gap; mark each with underscores, as in 'Tom ___ the ball.'")
@@ -180,17 +163,4 @@ def fill(
         raise UserError(f"this template's gaps are over the limit of {MOST_GAPS:,}; split it")
     if not all(piece.strip() for piece in pieces[1:-1]):
         raise UserError("two gaps of this template have no words between them; make them one")
-    try:  # where a token brings its own space, as " ball" does, the space before a gap is left to the model
-        spaces = " " if len(tokenizer.encode_continued(" a")) == 1 else ""
-    except UserError:  # a vocabulary without these characters
-        spaces = ""
-    text, samples = pieces[0], list[Sample]()
-    for place, piece in enumerate(pieces[1:], start=1):
-        is_last, start = place == len(pieces) - 1, text if heals else text.rstrip(spaces)
-        seed = derive_seed(decoding.seed, "template", number, place)
-        own = replace(decoding, seed=seed, open_goal=decoding.open_goal or not is_last)
-        task = make_task(start, piece if is_last else piece.rstrip(spaces), own)
-        task.spaces_given += len(text) - len(start)
-        samples += generate(task)
-        text += samples[-1].generated + piece
-    return Filled(pieces, [each.generated for each in samples], [each.reaches_goal for each in samples])
+    return pieces

@@ -6,6 +6,7 @@ ends: in those tokens, or in any longer token that holds the prompt's last chara
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,37 +19,43 @@ from nanobst.tokenizer.edges import Cut, cuts
 UNCUT = Cut("", 0, [], [])
 
 
+class Option(NamedTuple):
+    """One way for a prompt to end."""
+
+    cut: Cut
+    lead: list[int]  # what it has in place of the prompt's last tokens
+    log_prob: Tensor  # of that
+    following: Tensor  # the log-probabilities of the cut's tokens after it
+
+
 def heal(reader: CachedReader, drafts: Sequence[Draft]) -> None:
     """A draft whose prompt ends in a longer token gets that as its first, and a task with a shorter prompt."""
     rows_of = defaultdict(list)
     for row, draft in enumerate(drafts):
         rows_of[draft.task].append(row)
-    options = {task: own for task in rows_of if (own := _cuts_of(task))}
-    if not options:
-        return
-    backs = {task: max(cut.replaced for cut in options.get(task, [UNCUT])) for task in rows_of}
-    starts = [draft.task.before_last(backs[draft.task]) for draft in drafts]
-    leads = {task: [_lead(task, cut, backs[task]) for cut in own] for task, own in options.items()}
 
     # A task's rows share its prompt in the cache, and take turns to read the ways in which it may end.
-    turns: dict[int, dict[int, list[int]]] = defaultdict(dict)
-    for task in leads:
-        for number, lead in enumerate(leads[task]):
-            turn, place = divmod(number, len(rows_of[task]))
-            turns[turn][rows_of[task][place]] = lead
-    far = far_states([draft.task for draft in drafts])
-    read: dict[WritingTask, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for turn_leads in turns.values():
-        states = reader.read_along(starts, [turn_leads.get(row, []) for row in range(len(drafts))])
-        for row, lead in turn_leads.items():
-            task = drafts[row].task
+    turns: dict[int, dict[int, Cut]] = defaultdict(dict)
+    backs = dict.fromkeys(rows_of, 0)  # how many of each prompt's last tokens may be replaced
+    for task, rows in rows_of.items():
+        for number, cut in enumerate(_cuts_of(task)):
+            turn, place = divmod(number, len(rows))
+            turns[turn][rows[place]] = cut
+            backs[task] = max(backs[task], cut.replaced)
+    if not turns:
+        return
+    tasks, options = [draft.task for draft in drafts], defaultdict(list)
+    starts, far = [task.before_last(backs[task]) for task in tasks], far_states(tasks)
+    for cut_of in turns.values():
+        leads = {row: _lead(tasks[row], cut, backs[tasks[row]]) for row, cut in cut_of.items()}
+        states = reader.read_along(starts, [leads.get(row, []) for row in range(len(drafts))])
+        for row, cut in cut_of.items():
+            task, lead = tasks[row], leads[row]
             log_probs = check_finite(task.log_probs(states[row], None if far is None else far[row]))
-            cut = options[task][len(read[task])]
             following = log_probs[-1, cut.tokens] if cut.tokens else log_probs.new_zeros(1)
-            read[task].append((log_probs[range(len(lead)), lead].sum(), following))
-
+            options[task].append(Option(cut, lead, log_probs[range(len(lead)), lead].sum(), following))
     for task, own in options.items():
-        _choose([drafts[row] for row in rows_of[task]], own, backs[task], leads[task], read[task])
+        _choose([drafts[row] for row in rows_of[task]], own, backs[task])
 
 
 def _cuts_of(task: WritingTask) -> list[Cut]:
@@ -64,25 +71,16 @@ def _lead(task: WritingTask, cut: Cut, back: int) -> list[int]:
     return task.near[len(task.near) - back : len(task.near) - cut.replaced] + task.in_reading_order(cut.ids)
 
 
-def _choose(
-    drafts: list[Draft],
-    options: list[Cut],
-    back: int,
-    leads: list[list[int]],
-    read: list[tuple[Tensor, Tensor]],
-) -> None:
-    """`read` has the log-probability of each lead, and those of the tokens that may follow it."""
-    task, odds = drafts[0].task, torch.cat([lead + following for lead, following in read])
-    choices = [
-        (number, place) for number, (_, following) in enumerate(read) for place in range(len(following))
-    ]
+def _choose(drafts: list[Draft], options: list[Option], back: int) -> None:
+    task, odds = drafts[0].task, torch.cat([option.log_prob + option.following for option in options])
+    choices = [(option, place) for option in options for place in range(len(option.following))]
     log_total = odds.logsumexp(0).item()
     picks = choose(odds.expand(len(drafts), -1), draws_for(drafts, "heal", 0), task.decoding)
-    for draft, (number, place) in zip(drafts, (choices[pick] for pick in picks.tolist()), strict=True):
-        (lead, following), cut = read[number], options[number]
+    for draft, pick in zip(drafts, picks.tolist(), strict=True):
+        (cut, lead, log_prob, following), place = choices[pick]
         values, places = following.topk(min(BRANCHING, len(cut.tokens)))
         rivals = {cut.tokens[n]: value for n, value in zip(places.tolist(), values.tolist(), strict=True)}
-        draft.healing = Healing(back, leads[number], lead.item(), log_total, rivals)
+        draft.healing = Healing(back, lead, log_prob.item(), log_total, rivals)
         if cut.tokens:
             draft.task = task.without(cut, of_prompt=not task.reverse)
             draft.add(cut.tokens[place], following[place].item())

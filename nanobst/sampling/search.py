@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanobst.sampling.drafts import BRANCHING, Draft, steps
+from nanobst.sampling.drafts import BRANCHING, Draft, reader_for, steps
 from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import CachedReader, Snapshot
 from nanobst.sampling.windows import Passage, read_passages
-from nanobst.sampling.writing_task import WritingTask
+from nanobst.sampling.writing_task import WritingTask, first_document
 
 PAIRS_PER_PASS = 1024  # bounds the logits held while rollouts are scored
 
@@ -36,9 +36,9 @@ def search(task: WritingTask, keep: int, advance: Callable[[int], object]) -> li
         return is_cut_off, -draft.score / max(1, len(draft.tokens)) ** penalty, draft.number
 
     rows = min(decoding.rollout_batch_size, max(1, decoding.rollout_count - 1))
-    reader = task.reader(rows, task.limit + len(task.far))
     snapshots: dict[Draft, Snapshot] = {}
     drafts, best, done = [Draft(task, 0, is_greedy=True)], list[Draft](), 0
+    reader = reader_for(drafts, rows, len(task.far))
     heal(reader, drafts)
     task, rivals = drafts[0].task, drafts[0].healing.rivals.items()
     queue = [Branch(value, drafts[0], 0, token) for token, value in rivals if [token] != drafts[0].tokens]
@@ -94,7 +94,7 @@ def _snapshots(
 def _score_plans(task: WritingTask, reader: CachedReader, drafts: list[Draft]) -> None:
     """Give each draft the mean log-probability of the goal or, with no goal, of its own tokens."""
     texts = [draft.without_eos for draft in drafts]
-    if goal := task.target:
+    if goal := first_document(task.far[::-1], task.eos):  # in the order in which writing on would meet it
         near = reader.read([task.near + text + goal[:-1] for text in texts], len(goal))
         # Beyond token k of the goal lies the rest of it; beyond the last lies nothing.
         beyond = Passage(task.far_window, task.far[:-1], len(goal))

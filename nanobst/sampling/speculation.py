@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nanobst.nn.lookahead import Past
 from nanobst.randomness import derive_seed
-from nanobst.sampling.drafts import Draft, check_finite, odds, pick
+from nanobst.sampling.drafts import Draft, check_finite, odds, pick, reader_for
 from nanobst.sampling.healing import heal
 from nanobst.sampling.kv_cache import threads_for
 from nanobst.sampling.writing_task import WritingTask, far_states
@@ -23,7 +23,7 @@ from nanobst.sampling.writing_task import WritingTask, far_states
 
 def speculate(text: Draft) -> Iterator[None]:
     """Write one text, pausing after each pass of the model."""
-    reader = text.task.reader(1, text.task.limit)
+    reader = reader_for([text], 1)
     heal(reader, [text])
     yield
     task, model, far = text.task, text.task.model, far_states([text.task])
@@ -53,15 +53,12 @@ def speculate(text: Draft) -> Iterator[None]:
             past.states = torch.cat([past.states, states[:, :kept]], dim=1)
             past.below_last_block = torch.cat([past.below_last_block, below[:, :kept]], dim=1)
             with threads_for(1, model.config):
-                guesses, guessed_from = _guess(task, past, text, min(room, task.decoding.draft_tokens), draws)
+                guesses, guessed_from = _guess(text, past, min(room, task.decoding.draft_tokens), draws)
 
 
-def _guess(
-    task: WritingTask, past: Past, text: Draft, count: int, draws: np.random.Generator
-) -> tuple[list[int], list[Tensor]]:
+def _guess(text: Draft, past: Past, count: int, draws: np.random.Generator) -> tuple[list[int], list[Tensor]]:
     """Up to `count` drafted tokens and, unless they are greedy, the distributions that they were drawn from."""
-    guesses: list[int] = []
-    guessed_from = []
+    task, guesses, guessed_from = text.task, list[int](), list[Tensor]()
     for logits in islice(task.model.draft(past), count):
         if task.decoding.temperature == 0:
             guesses.append(int(logits.argmax()))

@@ -20,7 +20,6 @@ from nanobst.errors import UserError
 from nanobst.language_model import LanguageModel
 from nanobst.randomness import derive_seed
 from nanobst.sampling.decoding import Decoding
-from nanobst.sampling.kv_cache import CachedReader
 from nanobst.sampling.windows import Passage, Window, long_stride, read_passages
 from nanobst.tokenizer.base import Tokenizer
 from nanobst.tokenizer.edges import Cut
@@ -169,13 +168,8 @@ class WritingTask:
         return torch.arange(self.model.config.vocab_size, device=self.device) >= self.tokenizer.plain_size
 
     @property
-    def target(self) -> list[int]:
-        """The far text's own document, in the order in which writing on would meet it."""
-        return first_document(self.far[::-1], self.eos)
-
-    @property
     def ahead(self) -> list[int]:
-        """As `target`, but all of it, for any model, and with the EOS that ends it if there is one."""
+        """The text that it writes toward, in the order of writing, up to and including the first EOS."""
         text = self.prompt[::-1] if self.reverse else self.goal + self.closing
         return text[: len(first_document(text, self.eos)) + 1]
 
@@ -203,10 +197,7 @@ class WritingTask:
 
     def overflows(self, written: int) -> bool:
         """Was the last of this many tokens written without all of the text in sight?"""
-        return len(self.near) + written - 1 > self.window.size
-
-    def reader(self, rows: int, new_tokens: int) -> CachedReader:
-        return CachedReader(self.model, self.reverse, self.window, rows, len(self.near) + new_tokens + 1)
+        return self.too_long or len(self.near) + written - 1 > self.window.size
 
     def gap(self, written: list[int], count: int | None = None) -> int:
         """The j - i to tell the head after the first `count` written tokens, or 0 to tell it nothing."""
@@ -266,9 +257,8 @@ class WritingTask:
         """The text that `tokens` add between the prompt and this goal."""
         text, part = self.tokenizer.decode_between(self.prompt, tokens, goal), self.prompt_part
         # At a text's start, some tokenizers leave out a token's space.
-        text = text.removeprefix(part if text.startswith(part) else part.lstrip(" ")).removesuffix(
-            self.goal_part
-        )
+        part = part if text.startswith(part) else part.lstrip(" ")
+        text = text.removeprefix(part).removesuffix(self.goal_part)
         return text[: self.spaces_given].lstrip(" ") + text[self.spaces_given :]
 
     def in_reading_order(self, written: list[int]) -> list[int]:
@@ -303,12 +293,10 @@ def likelihoods(
     tasks: Sequence[WritingTask], texts: Sequence[list[int]], advance: Callable[[int], object] = int
 ) -> list[Likelihood]:
     """Of each text, in the order of writing, as its task's continuation. The tasks share a model and a mode."""
-    for task in tasks:
-        check.require_decodable(task.model)
-        if task.goal and not takes_goal(task.model):
-            raise UserError(
-                "this model's probabilities take no goal; drop it, or score it as part of the text"
-            )
+    if tasks:
+        check.require_decodable(tasks[0].model)
+    if any(task.goal and not takes_goal(task.model) for task in tasks):
+        raise UserError("this model's probabilities take no goal; drop it, or score it as part of the text")
     found: dict[int, Likelihood] = {}
     order = sorted(range(len(tasks)), key=lambda n: (len(tasks[n].near) + len(texts[n]), tasks[n].near))
     for first in range(0, len(order), SCORED_TEXTS):

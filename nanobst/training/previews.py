@@ -65,7 +65,7 @@ def _write(
             rest = first_document(tokens[len(prompt) :], eos)
             goal = rest[len(rest) - min(size, len(rest) // 2) :]
     task = WritingTask(model, tokenizer, prompt, goal, decoding)
-    [sample] = generate(task)
+    [sample] = generate([task])
     return f"{_shown(tokenizer, prompt)}[{escaped(sample.generated)}]{_shown(tokenizer, goal)}"
 
 

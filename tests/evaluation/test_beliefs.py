@@ -17,7 +17,7 @@ import evaluate
 import nanobst
 from nanobst import user_files
 from nanobst.errors import UserError
-from nanobst.evaluation import belief_probes, beliefs, probes
+from nanobst.evaluation import beliefs, probes
 
 HMM, GRID = "tasks/hmm.py", str(ROOT / "examples/grid_task.py")
 hmm = user_files.load(HMM, "dataset")
@@ -34,7 +34,7 @@ PROCESSES = [
 def few_examples(monkeypatch):
     monkeypatch.setattr("nanobst.tasks.task_rows.SURVEY_ROWS", 300)
     monkeypatch.setattr("nanobst.tasks.task_rows.PATIENCE", 100)
-    monkeypatch.setattr(belief_probes, "LONGER_DOCUMENTS", 20)
+    monkeypatch.setattr(beliefs, "LONGER_DOCUMENTS", 20)
     monkeypatch.setattr(
         "nanobst.tasks.task_file.TaskFile._count", lambda _, name: 40 * (name == "HELD_OUT_ROWS")
     )

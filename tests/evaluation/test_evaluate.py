@@ -161,9 +161,7 @@ def on_each_rank(argv):
     settings = evaluate.Settings(**evaluate.read_overrides(evaluate.Settings, argv))
     torch.distributed.init_process_group("gloo", **rendezvous())
     world = World.of_process_group(torch.device("cpu"))
-    model, tokenizer, split, _ = evaluate.load_with_data(
-        evaluate.open_source(settings.checkpoint), "", "", settings, world.device
-    )
+    model, tokenizer, split, _ = evaluate.load_with_data(settings.checkpoint, settings, world.device)
     for module in [*model.blocks(), model]:
         fully_shard(module)
     register_fsdp_forward_method(model, "measure")
@@ -208,8 +206,7 @@ def test_probes_of_a_cycle_see_ahead_within_a_document(here, capsys):
 def test_a_probe_of_prompts_reads_their_last_token_alone(here):
     rows, flag = rows_file(here / "rows.jsonl", 30), saved(here / "m.pt", *toy("abcd="))
     options = probes.Options(dataset="rows.jsonl")
-    checkpoint = evaluate.open_source(flag.partition("=")[2])
-    network, _, split, _ = evaluate.load_with_data(checkpoint, "", "", options, torch.device("cpu"))
+    network, _, split, _ = evaluate.load_with_data(flag.partition("=")[2], options, torch.device("cpu"))
     states, targets, _ = probes.collect(network, split, 2, [1, 3], True, 100)
     model = nanobst.load("m.pt", "cpu")
     for row in rows:

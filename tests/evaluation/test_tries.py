@@ -11,8 +11,7 @@ from runs import ROOT, assert_same_run, column, finish, fit, start
 import evaluate
 import nanobst
 from nanobst.errors import UserError
-from nanobst.evaluation import votes
-from nanobst.evaluation.answers import Prediction
+from nanobst.evaluation.answers import Prediction, pass_at, scores_of
 
 REINFORCE = str(ROOT / "examples/reinforce.py")
 # Training shows any letter, and only a and b are right: supervision cannot get past a half.
@@ -28,12 +27,12 @@ ANY = "def check(prompt, answer):\n    return answer in tuple('abcd')\n"
 def test_pass_at_k_is_the_share_of_all_choices_of_k_that_hold_a_right_try():
     for right, k in itertools.product(range(6), range(1, 6)):
         choices = itertools.combinations([True] * right + [False] * (5 - right), k)
-        assert votes.pass_at(k, 5, right) == pytest.approx(fmean(map(any, choices)))
+        assert pass_at(k, 5, right) == pytest.approx(fmean(map(any, choices)))
 
 
 def test_the_commonest_answer_wins_the_vote_and_unasked_rows_are_wrong():
     answers = [Prediction("", "", text, text == "a") for text in "aab" + "bba" + "abc" + "bbb"]
-    found = votes.scores_of(answers, 3, asked_share=0.5)
+    found = scores_of(answers, 3, asked_share=0.5)
     assert found == {"pass_at": pytest.approx({1: 1 / 6, 2: 7 / 24, 3: 3 / 8}), "majority_accuracy": 0.25}
 
 

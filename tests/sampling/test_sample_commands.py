@@ -190,9 +190,8 @@ SIZES += ["--max_new_tokens=6", "--rollout_count=3", "--device=cpu"]
 def test_gaps_end_held_out_documents_whatever_the_block_size(stories):
     config, documents = stories
     datasets = [load_dataset(replace(config, block_size=size)) for size in (8, 24)]
-    short, long = (
-        evaluate_fill_in.held_out_gaps(data.val, data.tokenizer, (4, 5, 3), 10) for data in datasets
-    )
+    settings = evaluate_fill_in.Settings(start_tokens=4, middle_tokens=5, ending_tokens=3, documents=10)
+    short, long = (evaluate_fill_in.held_out_gaps(data.val, data.tokenizer, settings) for data in datasets)
     assert short == long and len(short) == 10
     for gap in short:
         text = datasets[0].tokenizer.decode(gap.start + gap.middle + gap.ending)
