@@ -11,7 +11,6 @@ With no name, every benchmark runs. docs/findings.md explains each figure. The n
 """
 
 import json
-import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -41,6 +40,7 @@ import torch
 from benchmarks import bars, data, runs, sampling, steps
 from benchmarks.timing import Figure, Setup, Skipped
 from nanobst import hardware
+from nanobst.world import is_one_of_several
 
 BENCHMARKS = {each.__name__: each for module in (steps, runs, data, sampling) for each in module.BENCHMARKS}
 
@@ -52,13 +52,8 @@ def main(argv: list[str]) -> None:
         raise UserError(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
     if text and not text.is_file():
         raise UserError(f"there is no file {options.text}; check --text")
-    # Benchmarks start the ranks that they need, so under torchrun one process goes on alone.
-    if os.environ.get("RANK", "0") != "0":
-        return
-    for name in [
-        name for name in os.environ if name.endswith(("RANK", "WORLD_SIZE")) or "TORCHELASTIC" in name
-    ]:
-        del os.environ[name]
+    if is_one_of_several():
+        raise UserError("the benchmarks start the ranks that they need; drop torchrun")
 
     device, figures, skipped = hardware.claim_device(options.device), dict[str, Figure](), {}
     for name in names or BENCHMARKS:
@@ -75,11 +70,10 @@ def main(argv: list[str]) -> None:
             print(f"{label:39} {figure.value:8.3g}{spread}  {json.dumps(figure.details)}", flush=True)
         figures |= found
 
-    machine = dict(
-        device=hardware.device_name(device), threads=torch.get_num_threads(), torch=torch.__version__
-    )
-    say("on {device}, {threads} threads, torch {torch}".format(**machine))
+    chip, threads = hardware.device_name(device), torch.get_num_threads()
+    say(f"on {chip}, {threads} threads, torch {torch.__version__}")
     if options.json:
+        machine = dict(device=chip, threads=threads, torch=torch.__version__)
         values = {label: figure.value for label, figure in figures.items()}
         spreads = {label: figure.spread for label, figure in figures.items() if figure.spread}
         details = {label: figure.details for label, figure in figures.items()}

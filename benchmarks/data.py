@@ -14,19 +14,7 @@ from unittest.mock import patch
 import numpy as np
 
 import train
-from benchmarks.steps import shipped
-from benchmarks.timing import (
-    Figure,
-    Figures,
-    Setup,
-    Skipped,
-    brief_run,
-    flags,
-    logged,
-    ratio,
-    run_python,
-    seconds,
-)
+from benchmarks.timing import Figure, Figures, Setup, Skipped, ratio, run_python, seconds, shipped, take_turns
 from nanobst.config import Config
 from nanobst.data import feed
 from nanobst.data.datasets import load_dataset
@@ -67,9 +55,8 @@ def preparing(setup: Setup, megabytes: int = 500) -> Figures:
 
     def ours(repeats: int) -> list[float]:  # seconds and peak bytes
         (path := setup.scratch / "input.txt").write_bytes(unit * repeats)
-        return json.loads(
-            run_python("-c", PREPARE, path, f"--out={setup.scratch / 'prepared'}", "--tokenizer=gpt2")
-        )
+        out = setup.scratch / "prepared"
+        return json.loads(run_python("-c", PREPARE, path, f"--out={out}", "--tokenizer=gpt2"))
 
     def with_tiktoken() -> None:  # it starts from memory and keeps nothing; we read, split and write too
         for first in range(0, repeats, 5):
@@ -91,8 +78,8 @@ def first_batch(setup: Setup) -> Figures:
         config = Config(dataset=str(path), vocab_size=1000)
         return seconds(lambda: load_dataset(config).train.training_rows(0, np.arange(config.batch_size)))
 
-    rounds = [(timed(10**11), timed(10**7)) for _ in range(10)][1:]
-    return {"first_batch_ratio": ratio(*zip(*rounds, strict=True))}
+    large, small = take_turns([lambda: timed(10**11), lambda: timed(10**7)], rounds=9, warmup=1)
+    return {"first_batch_ratio": ratio(large, small)}
 
 
 def loading(setup: Setup) -> Figures:
@@ -100,11 +87,11 @@ def loading(setup: Setup) -> Figures:
     text, prepared = setup.scratch / "text.txt", setup.scratch / "prepared"
     text.write_text(english(setup), encoding="utf-8")
     run_python("data/prepare.py", text, f"--out={prepared}")
-    brief_run(setup, "config/text_cpu.py", dataset=prepared, max_iters=40)
+    setup.brief_run("config/text_cpu.py", dataset=prepared, max_iters=40)
     config = replace(Config(**shipped("text_cpu") | setup.keys), dataset=str(prepared))
     split, steps = load_dataset(config).train, np.arange(100 * config.sequences_per_step).reshape(100, -1)
     reads = [seconds(lambda: [split.training_rows(config.seed, n) for n in steps]) / 100 for _ in range(5)]
-    return {"loader_share_of_step": ratio(reads, 5 * [median(np.diff(logged(setup, "seconds")).tolist())])}
+    return {"loader_share_of_step": ratio(reads, 5 * [median(setup.step_seconds())])}
 
 
 def slow_rows(setup: Setup) -> Figures:
@@ -132,7 +119,7 @@ def slow_rows(setup: Setup) -> Figures:
                 yield step
 
         with patch.object(train, "training_steps", awaited), patch.object(feed, "batches", planned):
-            train.main(["config/countdown_cpu.py", *flags(setup, **keys, **more)])
+            train.main(["config/countdown_cpu.py", *setup.flags(**keys, **more)])
         whole, on_rows = np.subtract(clock[-1], clock[10])
         return float(on_rows / whole)
 

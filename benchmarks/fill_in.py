@@ -11,7 +11,7 @@ from typing import Any
 
 import evaluate_fill_in
 import nanobst
-from benchmarks.steps import shipped
+from benchmarks.timing import shipped
 from nanobst.config import Config
 from nanobst.errors import UserError, run_script
 from nanobst.keys import key, keys_of
@@ -47,10 +47,8 @@ def report(label: dict[str, Any], config: str, keys: dict[str, Any]) -> None:
     with redirect_stdout(sys.stderr):
         metrics = nanobst.train(untimed, **keys)
         metrics |= evaluate_fill_in.main([f"--checkpoint={keys['out_dir']}"]) if "dataset" in keys else {}
-    print(
-        json.dumps(label | {name: round(x, 3) for name, x in metrics.items() if name.startswith(SHOWN)}),
-        flush=True,
-    )
+    shown = {name: round(x, 3) for name, x in metrics.items() if name.startswith(SHOWN)}
+    print(json.dumps(label | shown), flush=True)
 
 
 def main(argv: list[str]) -> None:

@@ -42,13 +42,11 @@ def plot(curves: dict[str, Curve]) -> Any:
         xscale="log", xlabel="FLOPs an answer", ylabel="gaps filled rightly, %", ylim=(0, 104)
     )
     for curve, colour in zip(curves.values(), pictures.colours(len(curves)), strict=True):
-        flops, right = (
-            np.array([[run[name] for run in runs] for runs in curve.values()])
-            for name in ("flops_per_answer", "accuracy")
-        )
-        lines += axes.plot(flops.mean(axis=1), 100 * right.mean(axis=1), "o-", color=colour, markersize=5)
-        axes.vlines(flops.mean(axis=1), 100 * right.min(axis=1), 100 * right.max(axis=1), color=colour)
-        for tries, x, y in zip(curve, flops.mean(axis=1), 100 * right.mean(axis=1), strict=True):
+        flops = [np.mean([run["flops_per_answer"] for run in runs]) for runs in curve.values()]
+        right = 100 * np.array([[run["accuracy"] for run in runs] for runs in curve.values()])
+        lines += axes.plot(flops, right.mean(axis=1), "o-", color=colour, markersize=5)
+        axes.vlines(flops, right.min(axis=1), right.max(axis=1), color=colour)
+        for tries, x, y in zip(curve, flops, right.mean(axis=1), strict=True):
             if len(curve) > 1:
                 axes.annotate(tries, (x, y), (7, -11), textcoords="offset points", color=colour, size=8)
     axes.set_title("The mean and range of the seeds. Numbers count the draws that are weighed.", fontsize=10)
@@ -67,12 +65,10 @@ def main(argv: list[str]) -> dict[str, Curve]:
         file = settings.model if run.config["model"].endswith(".py") else ""
         network = nanobst.load(run.folder, model=file).network
         counts = settings.join_tries if takes_goal(network) else settings.plain_tries
+        flags = [f"--checkpoint={run.folder}", f"--model={file}", f"--max_rows={settings.max_rows}"]
         for tries in (1,) if decodes_itself(network) else counts:
-            flags = dict(
-                checkpoint=run.folder, model=file, split="test", join_tries=tries, max_rows=settings.max_rows
-            )
             with redirect_stdout(sys.stderr):
-                scores = evaluate.main([f"--{name}={value}" for name, value in flags.items()])
+                scores = evaluate.main([*flags, "--split=test", f"--join_tries={tries}"])
             scores = {name: scores[name] for name in ("accuracy", "flops_per_answer")}
             curves[run.arm][tries].append(scores)
             print(json.dumps({"arm": run.arm, "seed": run.seed, "join_tries": tries} | scores), flush=True)

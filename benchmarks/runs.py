@@ -7,28 +7,17 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.steps import shipped
-from benchmarks.timing import (
-    Figure,
-    Figures,
-    Setup,
-    Skipped,
-    brief_run,
-    flags,
-    logged,
-    one_thread,
-    ratio,
-    run_python,
-    seconds,
-)
+from benchmarks import timing
+from benchmarks.timing import Figure, Figures, Setup, Skipped, ratio, run_python, shipped, take_turns
 from nanobst import hardware
 from nanobst.checkpoint.metrics_file import last_row
 from nanobst.paths import checkout_root
@@ -46,32 +35,23 @@ def time_to_loss(setup: Setup) -> Figures:
         raise Skipped("it needs Tiny Shakespeare; pass --text=PATH")
 
     def run(*recipe: str, **keys: Any) -> tuple[float, float]:
-        both = flags(setup, dataset=setup.text, device="cpu")
-        wall = seconds(lambda: run_python("train.py", *recipe, *flags(setup, **keys), *both, "--overwrite"))
-        scoring = [
-            "--init_from=resume",
-            "--eval_only",
-            "--eval_iters=0",
-            "--dtype=float32",
-            "--batch_size=64",
-        ]
-        return wall, json.loads(run_python("train.py", *both, *scoring).splitlines()[-1])["val_loss"]
+        flags = setup.flags(dataset=setup.text, device="cpu", overwrite=True, **keys)
+        wall = timing.seconds(lambda: run_python("train.py", *recipe, *flags))
+        flags = setup.flags(dataset=setup.text, device="cpu", dtype="float32", batch_size=64, eval_iters=0)
+        scores = run_python("train.py", *flags, "--init_from=resume", "--eval_only")
+        return wall, json.loads(scores.splitlines()[-1])["val_loss"]
 
     run(OUR_RECIPE, max_iters=0)  # so that neither side pays for preparing the text
     theirs, ours, ends = [], [], []
     for seed in range(setup.seeds):
-        (their_wall, target), steps = (
-            run(*NANOGPT_CPU_RECIPE, seed=seed),
-            shipped("shakespeare_char_cpu")["max_iters"],
-        )
+        their_wall, target = run(*NANOGPT_CPU_RECIPE, seed=seed)
+        steps = shipped("shakespeare_char_cpu")["max_iters"]
         while True:
             wall, loss = run(OUR_RECIPE, seed=seed, max_iters=steps, lr_decay_iters=steps)
             if loss <= target:
                 break
             if wall > their_wall:
-                raise RuntimeError(
-                    f"{OUR_RECIPE} did not reach {target:.4f} in the time that the recipe took"
-                )
+                raise RuntimeError(f"{OUR_RECIPE} did not reach {target:.4f} in the time of nanoGPT's recipe")
             steps += steps // 8  # it fell short, so a longer run is the one that counts
         theirs.append(their_wall)
         ours.append(wall)
@@ -85,12 +65,12 @@ def small_run(setup: Setup) -> Figures:
         raise Skipped("it needs a checkout to compare with; pass --before=PATH")
 
     def command(name: str) -> list[str]:
-        keys = flags(setup, out_dir=setup.scratch / name, device="cpu", dtype="float32")
+        keys = setup.flags(out_dir=setup.scratch / name, device="cpu", dtype="float32")
         return ["train.py", "config/maze_cpu.py", *keys]
 
     before, now = checkouts_take_turns(setup, command)
     flops = float(last_row(setup.scratch / "now/metrics.csv")["flops"])
-    with one_thread():
+    with timing.one_thread():
         peak = hardware.peak_flops(torch.device("cpu"), torch.float32)
     return {"small_run_speedup": ratio([before], [now], share_of_peak=flops / now / peak)}
 
@@ -127,8 +107,8 @@ def checkouts_take_turns(setup: Setup, command: Callable[[str], list[str]], turn
 
 def shared_cores(setup: Setup) -> Figures:
     def step_seconds() -> float:
-        brief_run(setup, "config/stargraph_cpu.py", device="cpu")
-        return float(np.diff(logged(setup, "seconds")).mean())
+        setup.brief_run("config/stargraph_cpu.py", device="cpu")
+        return fmean(setup.step_seconds())
 
     def beside_a_busy_process() -> float:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
@@ -137,8 +117,7 @@ def shared_cores(setup: Setup) -> Figures:
             finally:
                 busy.kill()
 
-    rounds = [(beside_a_busy_process(), step_seconds()) for _ in range(3)]
-    return {"shared_cores_slowdown": ratio(*zip(*rounds, strict=True))}
+    return {"shared_cores_slowdown": ratio(*take_turns([beside_a_busy_process, step_seconds], rounds=3))}
 
 
 # ---- Several ranks
@@ -146,7 +125,7 @@ def shared_cores(setup: Setup) -> Figures:
 
 def probed(setup: Setup, figure: str, *configs: str, **keys: Any) -> list[float]:
     """One figure of probe.py, from each rank."""
-    lines = brief_run(setup, *configs, "benchmarks/probe.py", **keys).splitlines()
+    lines = setup.brief_run(*configs, "benchmarks/probe.py", **keys).splitlines()
     return [json.loads(line.removeprefix("probe "))[figure] for line in lines if line.startswith("probe ")]
 
 
@@ -155,20 +134,17 @@ def host_time(setup: Setup) -> Figures:
 
     The models have the GPU configs' depth and a tiny width, so that this time is Python's.
     """
-    tiny: dict[str, Any] = dict(
-        n_embd=24, n_head=2, bst_head_width=24, vocab_size=0, batch_size=2, compile=False
-    )
-    tiny |= dict(dataset="stargraph", device="cpu", dtype="float32", max_epochs=0, max_iters=25)
+    tiny: dict[str, Any] = dict(n_embd=24, n_head=2, bst_head_width=24, vocab_size=0, compile=False)
+    tiny |= dict(dataset="stargraph", device="cpu", dtype="float32", max_epochs=0, max_iters=25, batch_size=2)
 
     def step_seconds(name: str, ranks: int) -> float:
         keys = tiny | {"gradient_accumulation_steps": PASSES_ON_EIGHT_RANKS[name] * ranks}
         return median(probed(setup, "seconds", f"config/{name}.py", ranks=ranks, **keys))
 
-    figures = {}
-    for name in PASSES_ON_EIGHT_RANKS:
-        rounds = [(step_seconds(name, 2), step_seconds(name, 1)) for _ in range(3)]
-        figures[f"host_time_{name}"] = ratio(*zip(*rounds, strict=True))
-    return figures
+    return {
+        f"host_time_{name}": ratio(*take_turns([partial(step_seconds, name, n) for n in (2, 1)], rounds=3))
+        for name in PASSES_ON_EIGHT_RANKS
+    }
 
 
 def parallel_speed(setup: Setup) -> Figures:
@@ -177,18 +153,17 @@ def parallel_speed(setup: Setup) -> Figures:
     config, ranks, device = ("stargraph", gpus, "cuda") if gpus > 1 else ("stargraph_cpu", 2, "cpu")
 
     def speed(parallel: str) -> list[float]:
-        brief_run(setup, f"config/{config}.py", ranks=ranks, parallel=parallel, device=device)
-        return [median(logged(setup, "tokens_per_sec"))]
+        setup.brief_run(f"config/{config}.py", ranks=ranks, parallel=parallel, device=device)
+        return [median(setup.logged("tokens_per_sec"))]
 
     return {"fsdp_speed_vs_ddp": ratio(speed("fsdp"), speed("ddp"), ranks=ranks)}
 
 
 def sharding_memory(setup: Setup) -> Figures:
     """The largest peak of four ranks with 106M parameters, from before the model exists to the end of two steps."""
-    common: dict[str, Any] = dict(
-        n_layer=15, n_head=12, n_embd=768, compile=False, dataset="stargraph", batch_size=4
-    )
-    common |= dict(gradient_accumulation_steps=1, device="cuda" if torch.cuda.device_count() >= 4 else "cpu")
+    device = "cuda" if torch.cuda.device_count() >= 4 else "cpu"
+    common: dict[str, Any] = dict(n_layer=15, n_head=12, n_embd=768, compile=False, device=device)
+    common |= dict(dataset="stargraph", batch_size=4, gradient_accumulation_steps=1)
 
     def peak(parallel: str, steps: int, **keys: Any) -> list[float]:
         return [max(probed(setup, "bytes", ranks=4, parallel=parallel, max_iters=steps, **common, **keys))]
@@ -206,30 +181,21 @@ def sharding_memory(setup: Setup) -> Figures:
 # ---- One GPU
 
 
-def gpu_configs(setup: Setup) -> Figures:
+def gpu_configs(setup: Setup, **keys: Any) -> Figures:
+    """GPT-2 on random tokens, with one rank's share of a step on eight; and the paper's star graph."""
     if setup.device.type != "cuda":
         raise Skipped("it needs a CUDA GPU")
-    return gpu_speeds(setup)
+    tokens = random_tokens(setup.scratch)
+    setup.brief_run("config/train_gpt2.py", gradient_accumulation_steps=5, **tokens, **keys)
+    mfu = median(setup.logged("mfu"))
+    setup.brief_run("config/stargraph.py", **keys)
+    return {"gpt2_mfu": Figure(mfu), "stargraph_steps_per_sec": Figure(1 / median(setup.step_seconds()))}
 
 
 def cuda_graphs(setup: Setup) -> Figures:
     """Apart from `gpu_configs`, so that a failure here does not cost those figures."""
-    if setup.device.type != "cuda":
-        raise Skipped("it needs a CUDA GPU")
-    return {
-        f"{name}_with_cuda_graphs": figure for name, figure in gpu_speeds(setup, cuda_graphs=True).items()
-    }
-
-
-def gpu_speeds(setup: Setup, **keys: Any) -> Figures:
-    """GPT-2 on random tokens, with one rank's share of a step on eight; and the paper's star graph."""
-    brief_run(
-        setup, "config/train_gpt2.py", gradient_accumulation_steps=5, **random_tokens(setup.scratch), **keys
-    )
-    mfu = median(logged(setup, "mfu"))
-    brief_run(setup, "config/stargraph.py", **keys)
-    step_seconds = median(np.diff(logged(setup, "seconds")).tolist())
-    return {"gpt2_mfu": Figure(mfu), "stargraph_steps_per_sec": Figure(1 / step_seconds)}
+    figures = gpu_configs(setup, cuda_graphs=True)
+    return {f"{name}_with_cuda_graphs": figure for name, figure in figures.items()}
 
 
 def random_tokens(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import nanobst
-from benchmarks.timing import Contender, Figure, Figures, Setup, Skipped, flags, race, run_python
+from benchmarks.timing import GPT2, Contender, Figure, Figures, Setup, Skipped, race, run_python
 from nanobst.checkpoint.format import Checkpoint
 from nanobst.config import Config
 from nanobst.errors import require
@@ -38,11 +38,9 @@ def greedy(model: Any, start: Any, length: int, **keys: Any) -> list[list[int]]:
 
 
 def race_writers(theirs: Contender, ours: Contender, rounds: int, warmup: int = 0) -> Figure:
-    written: dict[str, object] = {}
-    figure = race(
-        lambda: written.update(theirs=theirs()), lambda: written.update(ours=ours()), rounds, warmup
-    )
-    figure.details["same_tokens"] = written["theirs"] == written["ours"]
+    written: list[object] = []
+    figure = race(lambda: written.append(theirs()), lambda: written.append(ours()), rounds, warmup)
+    figure.details["same_tokens"] = written[-2] == written[-1]
     return figure
 
 
@@ -57,8 +55,7 @@ def without_eos(network: Any, scores: Tensor) -> Tensor:
 
 def cached_generation(setup: Setup, length: int = 256) -> Figures:
     """GPT-2 against encoding the text again for each token, and against transformers' cache."""
-    gpt2: dict[str, Any] = dict(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256)
-    model, checkpoint = random_model(setup, **gpt2, document_mask=False)
+    model, checkpoint = random_model(setup, **GPT2, document_mask=False)
     write_hf(setup.scratch / "hf", checkpoint)
     opener = require("transformers", "dev").AutoModelForCausalLM
     theirs = opener.from_pretrained(setup.scratch / "hf", dtype=torch.float32).to(setup.device)
@@ -74,9 +71,8 @@ def cached_generation(setup: Setup, length: int = 256) -> Figures:
     @torch.inference_mode()
     def with_transformers(length: int = length) -> list[list[int]]:
         keys = dict(max_new_tokens=length, min_new_tokens=length, do_sample=False, pad_token_id=0)
-        return theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **keys)[
-            :, len(PROMPT) :
-        ].tolist()
+        whole = theirs.generate(prompt, attention_mask=torch.ones_like(prompt), **keys)
+        return whole[:, len(PROMPT) :].tolist()
 
     ours = partial(greedy, model, model.tokenizer.decode(PROMPT))
     for warm_up in ours, with_transformers:
@@ -101,27 +97,19 @@ def batched_prompts(setup: Setup, count: int = 500, length: int = 16) -> Figures
 def planning(setup: Setup, rollouts: int = 200, length: int = 64, **keys: Any) -> Figures:
     """goal_cond_plan against the same search one uncached token at a time. Batches change its order and its text."""
     model, _ = random_model(setup, **SMALL, n_embd=256, use_bst=True)
-    keys |= dict(
-        sampling_mode="goal_cond_plan", max_new_tokens=length, min_new_tokens=length, rollout_count=rollouts
-    )
     start, goal = map(model.tokenizer.decode, (PROMPT, GOAL))
-
-    def ours() -> list[int]:
-        return model.generate(start, goal, **keys)[0].tokens
-
+    keys |= dict(goal=goal, sampling_mode="goal_cond_plan", rollout_count=rollouts)
+    ours, theirs = partial(greedy, model, start, length, **keys), partial(plan_plainly, model.network, length)
     ours()
-    plan_plainly(model.network, 1, length)
-    return {
-        "plan_speedup": race_writers(partial(plan_plainly, model.network, rollouts, length), ours, rounds=1)
-    }
+    theirs(1)
+    return {"plan_speedup": race_writers(partial(theirs, rollouts), ours, rounds=1)}
 
 
 @torch.inference_mode()
-def plan_plainly(network: Any, rollouts: int, length: int) -> list[int]:
+def plan_plainly(network: Any, length: int, rollouts: int) -> list[list[int]]:
     """The rival. It is spared what it need not repeat: the goal is encoded once and scored in one pass."""
-    beyond = torch.cat([states(network, text, True) for text in ([network.config.eos_id], GOAL[::-1])]).flip(
-        0
-    )
+    nothing, goal = states(network, [network.config.eos_id], True), states(network, GOAL[::-1], True)
+    beyond = torch.cat([nothing, goal]).flip(0)
     order, tried = itertools.count(), []
     queue: list[tuple[float, int, list[int]]] = [(0.0, next(order), [])]
     for _ in range(rollouts):
@@ -135,17 +123,16 @@ def plan_plainly(network: Any, rollouts: int, length: int) -> list[int]:
         before = states(network, PROMPT + middle + GOAL[:-1])[-len(GOAL) :]
         log_probs = network.predict(before, beyond[1:]).log_softmax(-1)
         tried.append((log_probs[range(len(GOAL)), GOAL].mean().item(), middle))
-    return max(tried)[1]
+    return [max(tried)[1]]
 
 
 def speculative(setup: Setup, length: int = 96) -> Figures:
     """A tiny NextLat goes on from eight prompts from the end of its text, which is held out, one at a time."""
     if setup.text is None:
         raise Skipped("it needs a text to train on; pass --text=PATH")
-    keys = dict(
-        model="nextlat", nextlat_horizon=2, n_embd=96, batch_size=8, max_iters=400, lr_decay_iters=400
-    )
-    run_python("train.py", "config/text_cpu.py", *flags(setup, dataset=setup.text, eval_interval=0, **keys))
+    keys = dict(model="nextlat", nextlat_horizon=2, n_embd=96, batch_size=8, dataset=setup.text)
+    flags = setup.flags(**keys, max_iters=400, lr_decay_iters=400, eval_interval=0)
+    run_python("train.py", "config/text_cpu.py", *flags)
     model = nanobst.load(setup.scratch / "run", str(setup.device))
     tail = setup.text.read_text(errors="replace")[-8000:]
     prompts = [tail[start : start + 24] for start in range(0, len(tail), 1000)]

@@ -11,35 +11,19 @@ import torch
 from torch import Tensor
 
 import train
+from benchmarks import timing
 from benchmarks.reference import head_loss, reference_step
-from benchmarks.timing import (
-    Contender,
-    Figure,
-    Figures,
-    Setup,
-    Skipped,
-    fastest,
-    one_thread,
-    race,
-    ratio,
-    take_turns,
-)
+from benchmarks.timing import GPT2, Contender, Figure, Figures, Setup, Skipped, race, ratio, shipped
 from nanobst import hardware, models
 from nanobst.batch import Batch, named_losses
 from nanobst.config import Config
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import require
-from nanobst.overrides import read_overrides
-from nanobst.paths import checkout_root
 from nanobst.training.optimizers import build_optimizers, sort_parameters
 from nanobst.world import World
 
 TEXT_MODEL: dict[str, Any] = dict(n_layer=4, n_head=4, n_embd=256, vocab_size=1000, eos_id=0, block_size=256)
 SPEEDRUN_STEPS = {"text_cpu": 290, "speedrun_cpu": 160}  # of the runs in docs/findings.md
-
-
-def shipped(name: str) -> dict[str, Any]:
-    return dict(read_overrides(Config, [str(checkout_root() / f"config/{name}.py")]))
 
 
 def make_model(setup: Setup, **keys: Any) -> Any:
@@ -94,7 +78,7 @@ def against_reference(model: Any, batch: Batch, dtype: torch.dtype, chunks: list
 
     ours = partial(one_pass, model, batch, dtype)
     torch.testing.assert_close(ours(), theirs(chunks[0]), rtol=0.01, atol=0)  # the same work
-    chunk = fastest({size: partial(theirs, size) for size in chunks})
+    chunk = timing.fastest({size: partial(theirs, size) for size in chunks})
     return race(partial(theirs, chunk), ours, rounds, warmup=0, their_chunk=chunk, dtype=str(dtype))
 
 
@@ -106,28 +90,22 @@ def all_pairs(setup: Setup) -> Figures:
         torch.compiler.reset()
         model = make_model(setup, **TEXT_MODEL, use_bst=True, bst_pairs_per_token=0)
         suffix, rounds = ("", 9) if dtype == torch.float32 else ("_16bit", 5)
-        figure = against_reference(
-            model, random_documents(model.config, 1 if is_cpu else 32), dtype, chunks, rounds
-        )
+        batch = random_documents(model.config, 1 if is_cpu else 32)
+        figure = against_reference(model, batch, dtype, chunks, rounds)
         figures[f"bst_all_pairs_speedup_vs_compiled{suffix}"] = figure
     return figures
 
 
 def stargraph(setup: Setup) -> Figures:
-    keys: dict[str, Any] = dict(
-        dataset="stargraph", stargraph_degree=5, use_bst=True, n_layer=4, n_head=4, n_embd=128
-    )
+    keys: dict[str, Any] = dict(dataset="stargraph", stargraph_degree=5, use_bst=True)
+    keys |= dict(n_layer=4, n_head=4, n_embd=128)
     data = load_dataset(Config(**keys))
-    keys |= (
-        data.defaults
-        | data.required
-        | dict(vocab_size=data.tokenizer.vocab_size, eos_id=data.tokenizer.eos_id)
-    )
+    keys |= data.defaults | data.required
+    keys |= dict(vocab_size=data.tokenizer.vocab_size, eos_id=data.tokenizer.eos_id)
     model, batch = make_model(setup, **keys), data.train.training_rows(0, np.arange(256))
     chunks = [1024]  # a graph has 15 pairs, so every size is the same to the rival
-    return {
-        "bst_stargraph_speedup_vs_compiled": against_reference(model, batch, fastest_dtype(setup), chunks, 5)
-    }
+    figure = against_reference(model, batch, fastest_dtype(setup), chunks, rounds=5)
+    return {"bst_stargraph_speedup_vs_compiled": figure}
 
 
 # ---- Other objectives against a GPT
@@ -174,21 +152,18 @@ def speedrun(setup: Setup) -> Figures:
     """The CPU time of config/speedrun_cpu.py's steps over that of config/text_cpu.py's, on one thread."""
     on_cpu = Setup(torch.device("cpu"), None, setup.scratch, keys=setup.keys)
 
-    def step(name: str) -> Contender:
+    def run_seconds(name: str) -> timing.Measure:
         model = make_model(on_cpu, **shipped(name), vocab_size=1024, eos_id=0)  # as in those runs' stories
-        batch = random_documents(model.config, model.config.batch_size, mean_length=290)
-        clip = partial(
-            torch.nn.utils.clip_grad_norm_, [*model.parameters()], model.config.grad_clip, foreach=True
-        )
-        optimizers = build_optimizers(model, model.config)
-        return with_update(lambda: (one_pass(model, batch, torch.float32), clip()), optimizers)
+        config, parameters = model.config, list(model.parameters())
+        batch = random_documents(config, config.batch_size, mean_length=290)
+        clip = partial(torch.nn.utils.clip_grad_norm_, parameters, config.grad_clip, foreach=True)
+        optimizers = build_optimizers(model, config)
+        step = with_update(lambda: (one_pass(model, batch, torch.float32), clip()), optimizers)
+        return lambda: SPEEDRUN_STEPS[name] * timing.seconds(step, time.process_time)
 
-    steps = list(map(step, SPEEDRUN_STEPS))
-    with one_thread():
-        times = take_turns(steps, rounds=30, warmup=2, clock=time.process_time)
-    theirs, ours = (
-        [count * t for t in own] for count, own in zip(SPEEDRUN_STEPS.values(), times, strict=True)
-    )
+    measures = list(map(run_seconds, SPEEDRUN_STEPS))
+    with timing.one_thread():
+        theirs, ours = timing.take_turns(measures, rounds=30, warmup=2)
     return {"speedrun_time_vs_text_cpu": ratio(ours, theirs)}
 
 
@@ -198,18 +173,12 @@ def speedrun(setup: Setup) -> Figures:
 def step_vs_transformers(setup: Setup) -> Figures:
     """Whole steps of GPT-2, with the same fused AdamW. transformers is raced both as it comes and compiled."""
     transformers, dtype = require("transformers", "dev"), fastest_dtype(setup)
-    ours = make_model(
-        setup, arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256, block_size=256
-    )
-    shape = {name: getattr(ours.config, name) for name in ("n_layer", "n_head", "n_embd", "vocab_size")}
-    no_dropout = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    their_config = transformers.GPT2Config(
-        n_positions=ours.config.block_size, use_cache=False, **shape, **no_dropout
-    )
-    theirs, batch = (
-        transformers.GPT2LMHeadModel(their_config).to(setup.device).train(),
-        random_documents(ours.config, 4),
-    )
+    ours = make_model(setup, **GPT2, block_size=256)
+    keys = {name: getattr(ours.config, name) for name in ("n_layer", "n_head", "n_embd", "vocab_size")}
+    keys |= dict(n_positions=ours.config.block_size, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    their_config = transformers.GPT2Config(**keys, use_cache=False)
+    theirs = transformers.GPT2LMHeadModel(their_config).to(setup.device).train()
+    batch = random_documents(ours.config, 4)
     tokens = batch.tokens[:, :-1].to(setup.device)
 
     def their_pass(model: Callable[..., Any]) -> None:
@@ -218,17 +187,15 @@ def step_vs_transformers(setup: Setup) -> Figures:
             loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
 
+    def timed(model: Any, run_pass: Contender) -> timing.Measure:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        return partial(timing.seconds, with_update(run_pass, [optimizer]))
+
     # We run between the two rivals, and so next to each.
-    passes: list[tuple[Any, Contender]] = [
-        (theirs, partial(their_pass, theirs)),
-        (ours, partial(one_pass, ours, batch, dtype)),
-    ]
-    passes += [(theirs, partial(their_pass, torch.compile(theirs)))] if ours.config.compile else []
-    steps = [
-        with_update(run, [torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)])
-        for model, run in passes
-    ]
-    plain, our_times, *compiled = take_turns(steps, rounds=7, warmup=2)
+    steps = [timed(theirs, lambda: their_pass(theirs)), timed(ours, lambda: one_pass(ours, batch, dtype))]
+    if ours.config.compile:
+        steps.append(timed(theirs, partial(their_pass, torch.compile(theirs))))
+    plain, our_times, *compiled = timing.take_turns(steps, rounds=7, warmup=2)
     figures = {"gpt_step_vs_transformers": ratio(plain, our_times)}
     if compiled:
         figures["gpt_step_vs_compiled_transformers"] = ratio(compiled[0], our_times)

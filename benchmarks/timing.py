@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,10 +16,14 @@ from typing import Any
 import torch
 
 from nanobst.checkpoint.metrics_file import read_rows
+from nanobst.config import Config
+from nanobst.overrides import read_overrides
 from nanobst.paths import checkout_root
 
 Contender = Callable[[], object]
+Measure = Callable[[], float]
 UNSAVED = dict(save_last_checkpoint=False, save_best_checkpoint=False)
+GPT2: dict[str, Any] = dict(arch="gpt2", bias=True, gelu="tanh", vocab_size=50257, eos_id=50256)
 
 
 class Skipped(Exception):
@@ -31,9 +37,24 @@ class Setup:
     scratch: Path
     seeds: int = 1  # of the benchmarks that train to a loss
     before: str = ""  # another checkout
-    keys: dict[str, Any] = field(
-        default_factory=dict
-    )  # for every model and run, so that tests can shrink them
+    keys: dict[str, Any] = field(default_factory=dict)  # with these, tests shrink every model and run
+
+    def flags(self, **keys: Any) -> list[str]:
+        keys = {"out_dir": self.scratch / "run", "device": self.device} | keys | self.keys
+        return [f"--{name}={value}" for name, value in keys.items()]
+
+    def brief_run(self, *configs: str, ranks: int = 0, **keys: Any) -> str:
+        """The stdout of a train.py that logs each step, and validates and saves as little as it can."""
+        brief = dict(max_iters=30, log_interval=1, eval_interval=0, eval_iters=1, print_samples=False)
+        brief |= UNSAVED | {"overwrite": "init_from" not in keys}
+        return run_python("train.py", *configs, *self.flags(**brief | keys), ranks=ranks)
+
+    def logged(self, column: str) -> list[float]:
+        """Of the latest run, from step 10 on, when compiling is over."""
+        return [float(row[column]) for row in read_rows(self.scratch / "run/metrics.csv")[10:]]
+
+    def step_seconds(self) -> list[float]:
+        return [end - start for start, end in pairwise(self.logged("seconds"))]
 
 
 @dataclass
@@ -53,29 +74,26 @@ def ratio(tops: Sequence[float], bottoms: Sequence[float], **details: Any) -> Fi
     return Figure(statistics.median(ratios), (min(ratios), max(ratios)) if ratios[1:] else None, details)
 
 
-def seconds(function: Contender, clock: Callable[[], float] | None = None) -> float:
-    clock, wait = (
-        clock or perf_counter,
-        torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None,
-    )
-    wait()
-    start = clock()
+def seconds(function: Contender, clock: Measure | None = None) -> float:
+    def now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return (clock or perf_counter)()
+
+    start = now()
     function()
-    wait()
-    return clock() - start
+    return now() - start
 
 
-def take_turns(
-    contenders: Sequence[Contender], rounds: int, warmup: int, **how: Any
-) -> list[Sequence[float]]:
-    """Each contender's seconds in every round. They take turns, so that a busy moment hurts all."""
-    times = [[seconds(run, **how) for run in contenders] for _ in range(warmup + rounds)][warmup:]
-    return list(zip(*times, strict=True))
+def take_turns(measures: Sequence[Measure], rounds: int, warmup: int = 0) -> list[Sequence[float]]:
+    """What each gives in every round. They take turns, so that a busy moment hurts all."""
+    results = [[measure() for measure in measures] for _ in range(warmup + rounds)]
+    return list(zip(*results[warmup:], strict=True))
 
 
 def race(top: Contender, bottom: Contender, rounds: int = 5, warmup: int = 1, **details: Any) -> Figure:
     """The first one's time over the second's."""
-    return ratio(*take_turns([top, bottom], rounds, warmup), **details)
+    return ratio(*take_turns([partial(seconds, top), partial(seconds, bottom)], rounds, warmup), **details)
 
 
 def fastest(contenders: dict[Any, Contender]) -> Any:
@@ -106,18 +124,5 @@ def run_python(*arguments: object, ranks: int = 0) -> str:
     return done.stdout
 
 
-def flags(setup: Setup, **keys: Any) -> list[str]:
-    keys = {"out_dir": setup.scratch / "run", "device": setup.device} | keys | setup.keys
-    return [f"--{name}={value}" for name, value in keys.items()]
-
-
-def brief_run(setup: Setup, *configs: str, ranks: int = 0, **keys: Any) -> str:
-    """The stdout of a train.py that logs each step, and validates and saves as little as it can."""
-    brief = dict(max_iters=30, log_interval=1, eval_interval=0, eval_iters=1, print_samples=False)
-    brief |= UNSAVED | {"overwrite": "init_from" not in keys}
-    return run_python("train.py", *configs, *flags(setup, **brief | keys), ranks=ranks)
-
-
-def logged(setup: Setup, column: str) -> list[float]:
-    """Of the latest run, from step 10 on, when compiling is over."""
-    return [float(row[column]) for row in read_rows(setup.scratch / "run/metrics.csv")[10:]]
+def shipped(name: str) -> dict[str, Any]:
+    return dict(read_overrides(Config, [str(checkout_root() / f"config/{name}.py")]))

@@ -103,14 +103,21 @@ def test_the_gpu_check_does_not_pass_without_a_gpu():
         bench.main(["gpu_configs", "--device=cpu", "--check"])
 
 
+def test_torchrun_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="drop torchrun"):
+        bench.main(["parallel_speed"])
+
+
 def test_the_gpu_figures_leave_out_the_steps_that_compile(setup, monkeypatch):
     def train(*_, **__):
         rows = [f"{step},{0.5 if step >= 10 else 0},{100 * min(step, 10) + step / 8}\n" for step in range(16)]
         (setup.scratch / "run").mkdir(exist_ok=True)
         (setup.scratch / "run/metrics.csv").write_text("".join(["step,mfu,seconds\n", *rows]))
 
-    monkeypatch.setattr(runs, "brief_run", train)
-    assert bars.misses(runs.gpu_speeds(setup)) == ["stargraph_steps_per_sec is 8, and should be at least 10"]
+    monkeypatch.setattr(setup, "brief_run", train)
+    setup.device = torch.device("cuda")
+    assert bars.misses(runs.gpu_configs(setup)) == ["stargraph_steps_per_sec is 8, and should be at least 10"]
 
 
 def test_the_mfu_bar_needs_no_tokenizer_and_has_a_mask_in_every_pass(tmp_path, capsys):
