@@ -19,7 +19,7 @@ from nanobst.config import Config
 from nanobst.data import feed
 from nanobst.data.datasets import load_dataset
 from nanobst.errors import UserError
-from nanobst.ingest.writing import cores
+from nanobst.hardware import cores
 from nanobst.tokenizer.base import EOS
 from nanobst.tokenizer.kinds import load_tokenizer
 

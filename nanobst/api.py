@@ -242,6 +242,7 @@ class Model:
             goal = piece.rstrip(" ") if brings_space and not is_last else piece
             task = self._text_task(text, goal, own, heals, leaves_spaces=brings_space and not heals)
             samples += generation.generate([task])
+            self._warn_if_cut(task, len(samples[-1].tokens))
             text += samples[-1].generated + piece
         return Filled(pieces, [each.generated for each in samples], [each.reaches_goal for each in samples])
 

@@ -157,6 +157,10 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return matmul_peak(device, dtype, 4096 if device.type == "cuda" else 512, repeats=20)
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def total_memory(device: torch.device) -> float:
     """The bytes that one rank may fill: its GPU's, or its share of the machine's. Infinite if that is unknown."""
     if device.type == "cuda":

@@ -56,22 +56,6 @@ def spread_rows(split: Split, count: int) -> np.ndarray:
     return np.arange(count) * split.size // count
 
 
-def evaluate(
-    model: Any,
-    split: Split,
-    batches: int,
-    tokenizer: Tokenizer,
-    dtype: torch.dtype,
-    world: World,
-    prefix: str,
-    should_stop: Callable[[], bool] | None = None,
-) -> dict[str, float]:
-    """The metrics on `batches` batches in all (<= 0: the whole split), named `prefix`_loss and so on."""
-    indices = spread_rows(split, batches * model.config.batch_size)
-    scores = score_rows(model, split, indices, tokenizer, dtype, world, prefix, should_stop)
-    return {f"{prefix}_{name}": value for name, value in scores.metrics.items()}
-
-
 @torch.no_grad()
 def score_rows(
     model: Any,

@@ -17,13 +17,10 @@ from nanobst.config import Config
 from nanobst.errors import say
 from nanobst.experiments import worker
 from nanobst.experiments.runs import Run, edits_since_planned
+from nanobst.hardware import cores
 
 CONTEXT_BYTES = 1e9  # what a process holds on a GPU besides its tensors
 Slot = dict[str, str]  # a place for one run: the environment variables that confine it there
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def has_accelerator() -> bool:

@@ -136,6 +136,8 @@ def _meta_beside(path: Path) -> dict[str, Any]:
         raise UserError(f"the itos in {path.parent / 'meta.pkl'} has gaps; number it from 0") from None
     if chars and all(isinstance(char, str) and len(char) == 1 for char in chars):
         meta["tokenizer"] = kinds.CharTokenizer("".join(chars)).state()
+    elif chars:  # words, which we know only by their ids
+        meta["vocab_size"] = meta["vocab_size"] or len(chars)
     return meta
 
 

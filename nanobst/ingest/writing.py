@@ -22,6 +22,7 @@ from nanobst.data.answers import document_opening, encode_row, opening
 from nanobst.data.holdout import HASHED_BYTES, Fractions, document_hash, text_hash
 from nanobst.data.prepared import ROW, SPLITS, as_items
 from nanobst.errors import UserError, say
+from nanobst.hardware import cores
 from nanobst.ingest.examples import Example, omission
 from nanobst.ingest.raw_file import Documents, RawFile, common_layout, examples_in
 from nanobst.ingest.token_files import id_type
@@ -40,10 +41,6 @@ WRITTEN_ROW = np.dtype([("answer", "i4"), ("length", "i4"), ("text_bytes", "i4")
 BPE_TRAINING_CHARS = 100_000_000
 ROWS_AT_ONCE, COPIED_BYTES = 256, 1 << 20
 MAX_READINGS = 4  # sets of fields that are described to the user
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def learn_tokenizer(name: str, files: Sequence[RawFile]) -> Tokenizer:

@@ -10,9 +10,11 @@ to cut the goal gets tries of its own, which must end in such a token.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -94,12 +96,15 @@ def join(drafts: list[Draft]) -> Iterator[None]:
     """Fill these empty drafts, pausing after each step."""
     ways = {task: _ways(task) for task in dict.fromkeys(draft.task for draft in drafts)}
     groups = [_tries(draft, ways[draft.task]) for draft in drafts]
-    every, size = [each for group in groups for each in group], drafts[0].task.decoding.rollout_batch_size
-    reader = reader_for(every, min(size, len(every)), JOINING_TOKENS)
-    for first in range(0, len(every), size):
-        batch = every[first : first + size]
-        yield from _draw(reader, batch)
-        _weigh(reader, batch)
+    by_window, size = defaultdict(list), drafts[0].task.decoding.rollout_batch_size
+    for each in chain(*groups):  # a fim GPT pins its goal, which each way cuts at another place
+        by_window[each.task.window, each.way.judge.window].append(each)
+    for alike in by_window.values():
+        reader = reader_for(alike, min(size, len(alike)), JOINING_TOKENS)
+        for first in range(0, len(alike), size):
+            batch = alike[first : first + size]
+            yield from _draw(reader, batch)
+            _weigh(reader, batch)
     for draft, group, draw in zip(drafts, groups, draws_for(drafts, "keep", 0).tolist(), strict=True):
         if temperature := draft.task.decoding.temperature:
             weights = torch.tensor([each.log_weight for each in group], dtype=torch.float64)
@@ -191,7 +196,7 @@ def _weigh(reader: CachedReader, tries: list[Try]) -> None:
             texts.append(healing.lead + found.tokens + rest if each.join else [])
             known.append(0.0)
     judge, usual = tries[0].way.judge, reader.window
-    reader.window = replace(usual, stride=max(usual.stride, long_stride(judge.model.config)))
+    reader.window = replace(judge.window, stride=max(usual.stride, long_stride(judge.model.config)))
     states = reader.read_along(starts, [text[:-1] for text in texts])
     reader.window = usual
     near = torch.cat([x[: len(text)] for x, text in zip(states, texts, strict=True)])

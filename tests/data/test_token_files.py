@@ -36,6 +36,14 @@ def test_a_nanogpt_folder_under_data(tmp_path):
     assert anchored("mine") == "mine" and anchored("data/mine") == str(folder)
 
 
+def test_a_table_of_words_is_not_taken_for_gpt2s(tmp_path):
+    write(tmp_path / "words/train.bin", flat([0, 1, 2] * 30))
+    write(tmp_path / "words/val.bin", flat([2, 1] * 9))
+    write(tmp_path / "words/meta.pkl", pickle.dumps({"itos": dict(enumerate(["the", "cat", "sat"]))}))
+    tokenizer = load("words").tokenizer
+    assert (tokenizer.kind, tokenizer.vocab_size) == ("ids", 3)
+
+
 def test_all_formats_join_into_one_stream(tmp_path, monkeypatch):
     monkeypatch.setattr(prepared, "MAX_OPEN_FILES", 2)
     write(tmp_path / "s/x_train_1.bin", shard(range(0, 30)))

@@ -14,6 +14,7 @@ import nanobst
 import sample
 from nanobst.api import Model
 from nanobst.sampling import joining
+from nanobst.sampling.windows import Window
 from nanobst.tokenizer.kinds import JsonTokenizer
 
 KINDS = {
@@ -229,6 +230,19 @@ def test_a_prompt_ends_in_a_longer_token_with_the_models_own_odds(keys, mode):
     healed = [each for each in samples if each.tokens == [longer] and len(each.generated) == 1]
     assert len(healed) / 400 == pytest.approx(log_probs[[longer, own]].softmax(0)[0].item(), abs=0.07)
     assert {each.generated for each in healed} == {"a" if reverse else "b"}
+
+
+def test_past_its_context_a_fim_gpt_keeps_each_cut_of_its_goal_whole(monkeypatch, capsys):
+    model, seen, of = around(letters_and_pairs().with_fim(), gpt_mode="fim", block_size=16), set(), Window.of
+
+    def spy(window, text, end=None):
+        seen.update([tuple(text[: window.pinned])] if len(text) > window.size else [])
+        return of(window, text, end)
+
+    monkeypatch.setattr(Window, "of", spy)
+    model.fill("bbb___bb", length=14)
+    assert seen == {(0, 2, 2, model.tokenizer.fim_id), (0, 2, model.tokenizer.fim_id)}
+    assert "longer than the context" in capsys.readouterr().err
 
 
 def test_healing_reads_the_prompt_no_more_than_once():
