@@ -6,7 +6,9 @@
 
 python train.py config/speedrun_cpu.py --dataset=my_text.txt
 
-docs/findings.md says what each part buys. Shapes: B rows, T positions, C = n_embd, N earlier positions.
+docs/findings.md says what each part buys. In one run each, these gained nothing: embedding and U-net skips, ReLU
+squared, an embedding norm, a second convolution, a zero output layer, a logit cap and a momentum warm-up.
+Shapes: B rows, T positions, C = n_embd, N earlier positions.
 """
 
 from collections.abc import Iterator, Sequence

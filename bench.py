@@ -2,7 +2,7 @@
 
     python bench.py [NAME...] [--text=tinyshakespeare.txt] [--json] [--check]
 
-With no name, every benchmark runs. docs/findings.md explains each figure. The names:
+With no name, every benchmark runs. docs/findings.md gives the main figures. The names:
 
     all_pairs  stargraph  step_vs_gpt  lean_bst_step  joint_bst_step  nextlat_step  step_vs_transformers
     muon_step  speedrun  loss_memory  time_to_loss  small_run  shared_cores  host_time

@@ -2,7 +2,7 @@
 
 State t predicts token t + 1, as in a GPT, so a GPT's weights are a good start (Gong et al., arXiv 2410.17891).
 A slot is a token that may be hidden: any token of running text, or a place on a canvas, which is padded with EOS.
-Shapes: B rows, T positions. docs/models.md explains the loss, the canvas and the orders.
+Shapes: B rows, T positions. docs/models.md explains the loss and the canvas.
 """
 
 import functools
@@ -31,7 +31,9 @@ warn_once = functools.cache(warn)
 
 @dataclass(frozen=True)
 class Keys:
-    diffusion_order: Literal["margin", "confidence", "random"] = key("margin", "which slots to reveal first")
+    diffusion_order: Literal["margin", "confidence", "random"] = key(
+        "margin", "which slots come first: those whose top token leads by most, the likeliest, or any"
+    )
     diffusion_passes: int = key(0, "passes in which to reveal all slots; 0 = one for each", least=0)
     diffusion_canvas: int = key(0, "slots for an answer and its EOS; raised to fit the longest", least=0)
     diffusion_row: int = key(0, "slots for a row of a task's documents; raised to fit the longest", least=0)

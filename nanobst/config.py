@@ -335,7 +335,7 @@ class Config:
     bst_whole_edge_pairs: bool = key(True, "False trains only the half of an edge pair that generation reads")
     bst_told_gaps: int = key(
         0,
-        "tell the head j - i, up to this, on half of the inner pairs; 0 = never",
+        "tell the head j - i, up to this, on some of the inner pairs; 0 = never",
         least=0,
         below=2**16,
         traits="shape new_part",

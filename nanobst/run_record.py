@@ -93,6 +93,7 @@ def files_used_by(main: Path) -> list[tuple[str, Path]]:
     """That file and the Python files that it uses, but for installed ones, each with its name.
 
     They are found by reading, so an import inside a function counts, and compare.py finds them before a run does.
+    A name that is computed as the run goes is not followed.
     """
     folders = [checkout_root(), user_files.home_of(main).parent, *map(Path, sys.path), Path()]
     folders = [folder for folder in folders if folder.name not in ("site-packages", "dist-packages")]

@@ -37,7 +37,7 @@ def hold_out_key(prompt: str) -> int:
 
 
 def example(rng: random.Random, keys: Keys) -> tuple[str, str]:
-    """Combine random numbers at random, until the result is fit to be a target."""
+    """Combine random numbers at random, until the result is fit to be a target. So easy targets are commoner."""
     largest = largest_value(keys)
     for _ in range(TRIES):
         numbers = [rng.randint(1, keys.countdown_max_number) for _ in range(keys.countdown_numbers)]

@@ -54,7 +54,11 @@ class Cluster:
         keys = {name.removeprefix("slurm_"): literal(value) for name, value in given.items()}
         known = {*SHORT_NAMES, *submitit.SlurmExecutor._valid_parameters()}
         for name in keys.keys() - known:
-            hint = f"did you mean {near}?" if (near := nearest(name, known, 0.6)) else "see docs/comparing.md"
+            hint = (
+                f"did you mean {near}?"
+                if (near := nearest(name, known, 0.6))
+                else "it has account, mem_gb, setup and more"
+            )
             raise UserError(f"--slurm has {name}, which is no parameter of submitit; {hint}")
         for name in keys.keys() & {"nodes", "tasks_per_node", "ntasks_per_node"}:
             if keys[name] != 1:
