@@ -26,7 +26,9 @@ class Settings(DataKeys):
     checkpoint: str = key("out", "a run folder, or any other model that sample.py takes", heading="Scoring")
     max_rows: int = key(0, "score only this many rows, spread evenly; 0 = all", least=0)
     predictions: str = key("", "a JSON Lines file for each row's prompt, expected, generated and right")
-    join_tries: int = key(1, "for a gap, weigh this many draws by its goal", least=1, below=4097)
+    join_tries: int = key(
+        0, "for a gap, weigh this many draws by its goal; 0 = as its task says", least=0, below=4097
+    )
     tries: int = key(
         0, "also draw this many answers for each row, for pass_at and a vote", least=0, below=4097
     )
@@ -89,6 +91,7 @@ def score(settings: Settings, world: World) -> dict[str, Any]:
             raise UserError(
                 "this model writes through its own generate_batch, which weighs no draws; drop join_tries"
             )
+    if isinstance(split, Gaps):
         split.join_tries = settings.join_tries
     of_all = f" of {split.size:,}" if len(indices) < split.size else ""
     can_write = decodes_itself(model) or check.is_decodable(model, split.rows(indices[:1]))

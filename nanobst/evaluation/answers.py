@@ -243,6 +243,8 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
         if not check.is_decodable(model):
             return {}
         fits_cache(model)  # this check runs the model, so it must come before the count
+    # An allowance is fitted to this count, so there every model must be counted on the same gaps.
+    enough = math.inf if hasattr(split, "gaps") and split.file.answer_flops else ENOUGH_PASSES
     indices = epoch_order(0, np.arange(min(split.size, COUNTED_ANSWERS)), split.size)
     answers, passes = 0, list[None]()
     try:
@@ -253,7 +255,7 @@ def count_costs(model: Any, tokenizer: Tokenizer, split: Any) -> dict[str, float
         with check.no_side_effects(model), ExitStack() as hooks, counting(model.eval()) as flops:
             for encoder in set(model.encoders()):
                 hooks.enter_context(encoder.register_forward_pre_hook(lambda *_: passes.append(None)))
-            while answers < len(tasks) and len(passes) < ENOUGH_PASSES:
+            while answers < len(tasks) and len(passes) < enough:
                 _write([tasks[answers]], [0])
                 answers += 1
     except UserError as error:  # a diverged model must not end its run here

@@ -90,7 +90,7 @@ def read_arms(
         drafts.append(Arm(name, arguments, own, {*keys_of(Config), *ALIASES, *declared}, in_grid))
 
     arms: dict[str, Arm] = {}
-    everyones, unused = set().union(*(arm.known for arm in drafts)), _names(experiment.tune or {})
+    everyones, unused = set().union(*(arm.known for arm in drafts)), names_in(experiment.tune or {})
     for arm, spec in zip(drafts, specs.values(), strict=True):
         foreign = everyones - arm.known  # the keys of the other arms' files
         if vary:  # combinations that differ only in those are one arm
@@ -118,11 +118,11 @@ def read_arms(
 def _add_protocol(arm: Arm, experiment: Experiment, own_choices: Mapping[str, Any]) -> set[str]:
     """Give the arm its trials, and the keys that make its runs comparable. Returns the keys that it can tune."""
     usable = arm.known - _keys_with_no_effect(_shown_to_config_files(arm.arguments, arm.own))
-    replaced = _names(own_choices) - own_choices.keys()  # by keys of its own that change together
-    shared = {key: x for key, x in (experiment.tune or {}).items() if _names([key]) <= usable - replaced}
+    replaced = names_in(own_choices) - own_choices.keys()  # by keys of its own that change together
+    shared = {key: x for key, x in (experiment.tune or {}).items() if names_in([key]) <= usable - replaced}
     arm.choices = shared | dict(own_choices) if experiment.trials else {}
     arm.keys_by_budget = budgets = experiment.keys_by_budget
-    varying = _names(arm.choices).union(*budgets.values())
+    varying = names_in(arm.choices).union(*budgets.values())
 
     flags = [word[2:].partition("=")[0].replace("-", "_") for word in arm.arguments if word.startswith("--")]
     names = {ALIASES.get(name, name) for name in (*flags, *varying)}
@@ -138,7 +138,7 @@ def _add_protocol(arm: Arm, experiment: Experiment, own_choices: Mapping[str, An
     return usable
 
 
-def _names(choices: Iterable[str]) -> set[str]:
+def names_in(choices: Iterable[str]) -> set[str]:
     return {name.strip() for names in choices for name in str(names).split(",")}
 
 
@@ -172,7 +172,7 @@ def _checked_choices(choices: Any) -> dict[str, Any]:
     if not isinstance(choices := choices or {}, dict):
         raise UserError(f'tune={choices!r:.100} is no dict; write it as {{"learning_rate": [0.1, 0.3]}}')
     for name, values in choices.items():
-        is_a_list, together = isinstance(values, list | tuple | range), len(_names([name]))
+        is_a_list, together = isinstance(values, list | tuple | range), len(names_in([name]))
         if is_a_list and values[MAX_CHOICES:]:
             raise UserError(f"tune gives {name} over {MAX_CHOICES:,} values, the limit; list fewer")
         if not (is_a_list and 0 < len(values) == len(set(map(repr, values)))):

@@ -23,7 +23,7 @@ from nanobst.run_record import Facts
 
 VERSION = 2  # raised with any change to what a task is, since scores of two versions do not compare
 FOLDER = checkout_root() / "experiments" / "suite"
-TASKS = ("stargraph", "maze", "countdown", "sudoku", "walks", "text")
+TASKS = ("stargraph", "maze", "countdown", "sudoku", "walks", "beliefs", "text")
 FIRST_STEPS = 10  # each run's loss is stored for this step, so that a test can tell if it is still the same
 
 
@@ -63,7 +63,9 @@ def stored_run(result: Result, keys: dict[str, Any], is_trial: bool, target: flo
     def at(step: float, *names: str) -> dict[str, float]:
         return {name: result.curves[name][step] for name in names if step in result.curves.get(name, {})}
 
-    launch, dtype = result.launches[-1].info, result.config["dtype"]
+    machines = [
+        f"{x.info['hardware']['device']}, torch {x.info['packages']['torch']}" for x in result.launches
+    ]
     scores = {name: x for name, x in result.figures().items() if name != "peak_memory" and math.isfinite(x)}
     solved = [step for step, x in result.curves.get("val_accuracy", {}).items() if x >= target > 0]
     return StoredRun(
@@ -73,11 +75,11 @@ def stored_run(result: Result, keys: dict[str, Any], is_trial: bool, target: flo
         is_trial=is_trial,
         keys=keys,
         tuned=result.tuned,
-        diverged=result.has_diverged,
+        diverged=result.has_diverged or result.status != "finished",
         scores=scores,
         bounds=[name for name in result.info.get("bounds") or () if name in scores],
         first_steps=at(FIRST_STEPS, "train_loss", "flops"),
-        machine=f"{launch['hardware']['device']}, torch {launch['packages']['torch']}, {dtype}",
+        machine="; ".join(dict.fromkeys(machines)),
         solved={"steps": solved[0]} | at(solved[0], "flops", "val_accuracy") if solved else {},
     )
 
@@ -91,6 +93,7 @@ class Board:
     shared: Facts  # the keys of every arm at the base budget, and the digests of the data
     runs: list[StoredRun]
     suite_version: int = VERSION
+    given: dict[str, Any] = field(default_factory=dict)  # the keys with which an entry joined
     changes_trunk: bool = False
 
     @property
@@ -135,15 +138,11 @@ def from_root(path: Path) -> str:
 
 
 def experiment_of(task: str) -> Options:
-    """Its file is an experiment, or else a task on which the standard arms are to run."""
+    """A standard task's file is an experiment. A user's is the task itself, and gets the standard arms."""
     if not user_files.is_task_file(file := str(file_of(task))):
-        if not file_of(task).is_file():
-            raise UserError(f"there is no file {task}; check --tasks")
+        if is_users(task):
+            raise UserError(f"{task} is missing, or defines no example(rng) or document(rng); check --tasks")
         experiment = Options(**read_overrides(Options, [file]))
-        if not (experiment.arms and experiment.budgets):
-            raise UserError(
-                f"{task} is no task and no experiment; define `example(rng)`, or `arms` and `budgets`"
-            )
         return replace(experiment, seeds=experiment.seeds or USUAL_SEEDS)
     module = user_files.load(file, "tasks")
     if not isinstance(own := getattr(module, "SUITE", {}), dict):
@@ -154,10 +153,10 @@ def experiment_of(task: str) -> Options:
         budgets=[keys.pop("max_flops", 6e11)],
         metric=keys.pop("metric", ""),
         target=keys.pop("target", 0.0),
-        config="config/suite.py",
-        keys=keys | {"dataset": from_root(file_of(task))},
+        tune=keys.pop("tune", RATES),
+        config=str(checkout_root() / "config/suite.py"),
+        keys=keys | {"dataset": file if is_users(task) else from_root(file_of(task))},
         arms=rivals(),
-        tune=RATES,
         seeds=SEEDS,
     )
 
@@ -199,13 +198,13 @@ def read(task: str, path: Path | None = None) -> Board:
 def entries(stored: Board) -> list[Board]:
     """Those that ran the task as it is now."""
     found = [read(stored.task, path) for path in sorted(FOLDER.glob(f"entries/{stored.task}.*.json"))]
-    return [entry for entry in found if (entry.shared, entry.metric) == (stored.shared, stored.metric)]
+    return [x for x in found if (x.suite_version, x.shared) == (stored.suite_version, stored.shared)]
 
 
 def write(board: Board, path: Path | None = None) -> None:
     """A line for each run, so that a diff shows which ones changed."""
     head = {"suite_version": board.suite_version, "metric": board.metric._asdict(), "shared": board.shared}
-    head |= {"changes_trunk": True} if board.changes_trunk else {}
+    head |= {"given": board.given, "changes_trunk": board.changes_trunk} if board.given else {}
     lines = "".join(f"  {json.dumps(name)}: {json.dumps(value)},\n" for name, value in head.items())
     runs = ",\n".join(f"    {json.dumps(asdict(run))}" for run in board.runs)
     write_text(path := path or FOLDER / f"{board.task}.json", f'{{\n{lines}  "runs": [\n{runs}\n  ]\n}}\n')

@@ -7,6 +7,7 @@ import ast
 import math
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 
 from nanobst import user_files
 from nanobst.atomic import atomic_file
-from nanobst.errors import UserError, run_script, say
+from nanobst.errors import UserError, run_script, say, warn
 from nanobst.experiments import board, outputs, pictures, tables
 from nanobst.experiments.board import Board
 from nanobst.experiments.inference import scipy_stats
@@ -82,7 +83,8 @@ def overview(boards: Sequence[Board]) -> str:
             else UNITS.get(metric.name, metric.title)
         )
         older = f" (v{stored.suite_version})" * (stored.suite_version != board.VERSION)
-        cells = columns[", ".join(filter(None, [_description(stored.task)[0], unit])) + older] = {}
+        heading = ", ".join(filter(None, [_description(stored.task)[0], unit])) + older
+        cells = columns[heading + f" ({stored.task})" * (heading in columns)] = {}
         for row in rows:
             score = (
                 f"{row.mean.value:.1%}" if metric.is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
@@ -112,7 +114,7 @@ def _section(stored: Board) -> Iterator[str]:
         f"experiments/suite/{stored.task}.py",
     )
     reported, base = [run for run in runs if not run.is_trial], stored.budgets[0]
-    yield f"## {tables.markdown_text(title)}\n\n{text}\n"
+    yield f"## {tables.markdown_text(title)}\n\n{textwrap.fill(tables.markdown_text(text), 116)}\n"
     yield (
         f"This is version {stored.suite_version} of the task, and [`{file}`](../{file}) has its keys. Each arm has "
         f"{len(stored.reported(base, stored.arms[0]))} seeds of {base:g} FLOPs. These ran on "
@@ -178,6 +180,8 @@ def main(argv: list[str]) -> None:
     out_dir = Path(options.out_dir).expanduser() if options.out_dir else docs
     files = {"results.md": page(boards).encode(), "leaderboard.png": pictures.rendered(draw(boards))}
     for stored in boards:
+        if len(board.entries(stored)) < len([*board.FOLDER.glob(f"entries/{stored.task}.*.json")]):
+            warn(f"an entry that ran an earlier form of {stored.task} is left out; store it again")
         if stored.budgets[2:]:
             files[f"{stored.task}_budgets.png"] = pictures.rendered(
                 pictures.draw_scores(_over_budgets(stored))

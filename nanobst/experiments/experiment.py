@@ -81,7 +81,9 @@ class SuiteOptions(RunOptions):
     out_dir: str = key("out-suite", "where the run folders and the results go", heading="The runs")
     threads: int = key(1, "CPU threads of a run; the stored runs had one", least=1)
     suite: bool = key(True, "use the leaderboard's tasks", heading="The suite")
-    tasks: str = key("", "some of them, as in maze,stargraph, or .py files of your own; left out, all")
+    tasks: str = key(
+        "", "some of them, as in maze,stargraph, or .py files of your own; left out, the standard ones"
+    )
     store: bool = key(False, "keep the new model or task, with its runs, on this checkout's leaderboard")
     rerun: str = key("", "train this stored arm again, and set its scores beside the stored ones")
     longer: bool = key(False, "with --rerun or --remake, only the runs at the larger budgets")

@@ -13,6 +13,7 @@ from nanobst.atomic import atomic_file
 from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
 from nanobst.errors import UserError
 from nanobst.experiments import board
+from nanobst.experiments.arms import names_in
 from nanobst.experiments.results import Result
 from nanobst.experiments.runs import given_by
 from nanobst.key_help import groups_of
@@ -28,6 +29,7 @@ class Newcomer:
     files: dict[str, str]  # the values of `model` and `arch`
     keys: dict[str, Any]  # all that it was given, but for the machine's
     choices: dict[str, Any]  # what its files ask to have tuned
+    objects: list[str]  # the keys that hold functions or callbacks
 
     def entry_file(self, task: str) -> Path:
         return board.FOLDER / "entries" / f"{board.name_of(task)}.{self.name.replace(' ', '_')}.json"
@@ -48,8 +50,7 @@ def read_newcomer(flags: list[str], tasks: list[str]) -> Newcomer:
     fixed = {spec.name for heading in ("Data", "Stopping", "Stargraph") for spec in groups[heading]}
     schemas = [own for file, own in user_files.shipped_schemas().items() if file.startswith("tasks/")]
     fixed |= {"init_from", *models.SCORING_KEYS, *(name for schema in schemas for name in keys_of(schema))}
-    tuned = {name.strip() for names in choices for name in str(names).split(",")}
-    for name in sorted({*given, *keys, *tuned} & fixed):
+    for name in sorted({*given, *keys, *names_in(choices)} & fixed):
         fix = f"set it in the task's file, as SUITE = dict({name}=...)"
         raise UserError(
             f"{name} would change the suite's data or budget, so no verdict would hold; "
@@ -57,7 +58,21 @@ def read_newcomer(flags: list[str], tasks: list[str]) -> Newcomer:
         )
     if not files:
         raise UserError("--suite needs a newcomer; add --model=mine.py or --arch=mine.py")
-    return Newcomer(" on ".join(Path(file).name for file in files.values()), files, keys, choices)
+    name = " on ".join(Path(file).name for file in files.values())
+    return Newcomer(name, files, keys, choices, run_record.object_keys(given))
+
+
+def refuse_easier_terms(newcomer: Newcomer, flags: list[str], stored: board.Board) -> None:
+    """The task's own keys, and those that decide when a target counts as reached."""
+    dataset = stored.shared["dataset"]
+    given = run_record.given_keys(
+        given_by([f"--dataset={dataset}", *flags])
+    )  # a config file may set its keys
+    schemas = user_files.named_schemas({"dataset": dataset}).values()
+    fixed = {name for schema in schemas for name in keys_of(schema)}
+    fixed |= {"eval_interval", "eval_iters", "eval_each_epoch"} if stored.metric.target else set()
+    for name in sorted({*given, *names_in(newcomer.choices)} & fixed):
+        raise UserError(f"{name} would change the task, so no verdict would hold; drop it")
 
 
 @torch.no_grad()
@@ -67,8 +82,8 @@ def changes_the_trunk(newcomer: Newcomer, run: Result, shared: run_record.Facts)
     own = api.load(run.folder, **keys).network
     trunk = {spec.name for spec in groups_of(Config)["Model"]} & {*SHAPE_KEYS}
     trunk -= {"vocab_size", "new_token_ids", "eos_id", "tie_embeddings"}  # of the data, and of the output
-    config = replace(own.config, **{name: run_record.value_in(shared, name) for name in trunk}, model="gpt")
-    plain = models.blank_model(config).eval()
+    keys = {name: run_record.value_in(shared, name) for name in trunk}
+    plain = models.blank_model(replace(own.config, **keys, model="gpt", file_keys=shared)).eval()
     try:
         plain.encoders()[0].load_state_dict(own.encoders()[0].state_dict())
         plain.token_embedding.load_state_dict(own.token_embedding.state_dict())
@@ -89,23 +104,17 @@ def copies_to_store(newcomer: Newcomer | None, tasks: list[str]) -> dict[str, Pa
         path = board.file_of(file)
         if not re.fullmatch(r"[\w-]+\.py", path.name):
             raise UserError(f"{file} cannot be stored by that name; use only letters, digits, _ and -")
-        is_standard = file in tasks and copy.stem in board.TASKS
-        if is_standard or (copy.exists() and copy.read_bytes() != path.read_bytes()):
-            raise UserError(
-                f"the board has another {copy.name}; rename yours, or delete {copy} and its JSON files"
-            )
+        if copy.exists() and copy.read_bytes() != path.read_bytes():
+            raise UserError(f"the board has another {copy.name}, as {copy}; rename yours")
         for name, used in run_record.files_used_by(path)[1:]:
             is_ours = name.startswith(("model_", "arch_", *(f"{x}/" for x in user_files.SHIPPED_FOLDERS)))
             if not (is_ours and used == checkout_root() / name):
                 raise UserError(f"only one file is stored, and {file} uses {name}; move that code into it")
     if newcomer:
-        keys = stored_keys(newcomer, copies)
-        for name in (
-            name for name, value in keys.items() if value in (run_record.OBJECT, [run_record.OBJECT])
-        ):
+        for name in newcomer.objects:
             raise UserError(f"{name} is code, which an entry cannot keep; move it into the model's file")
-        for task in tasks:
-            if (path := newcomer.entry_file(task)).exists() and board.read(task, path).runs[0].keys != keys:
+        for path in map(newcomer.entry_file, board.tasks()):
+            if path.exists() and board.read("", path).given != stored_keys(newcomer, copies):
                 raise UserError(
                     f"the board has {newcomer.name} with other keys; rename yours, or delete {path}"
                 )

@@ -45,6 +45,8 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
         )
     if options.store and not (has_newcomer or own):
         raise UserError("--store keeps a new model or task, and this command has none; drop it")
+    if (options.store or options.remake) and given.get("dtype", "float32") != "float32":
+        raise UserError("the board keeps only runs in float32, which any machine can repeat; drop --dtype")
     if options.remake:
         return remake(tasks, flags, options)
     if options.rerun:
@@ -57,15 +59,8 @@ def main(options: SuiteOptions, flags: list[str]) -> None:
     boards = {task: board.read(task) for task in tasks if task not in own}
     for stored in boards.values():
         board.refuse_outdated(stored)
-    for task in own:
-        boards[task] = add_task(
-            task, [f"--{key}={given[key]}" for key in MACHINE_KEYS if key in given], options
-        )
-        if options.store:
-            newcomers.store_copy(task, copies[task])
-            name = board.name_of(task)
-            boards[task] = replace(boards[task], task=name, shared=board.shared_facts(name))
-            board.write(boards[task])
+    machine = [f"--{key}={given[key]}" for key in MACHINE_KEYS if key in given]
+    boards |= {task: add_task(task, machine, options) for task in own}
     if newcomer:
         join(newcomer, {task: boards[task] for task in tasks}, flags, options, copies)
     if options.store:
@@ -121,13 +116,31 @@ def _as_markdown(summary: Summary, outcome: runner.Outcome) -> str:
 
 
 def add_task(task: str, flags: list[str], options: SuiteOptions) -> Board:
-    experiment, folder = at_base_budget(task), f"{board.name_of(task)}/rivals"
+    name, experiment = board.name_of(task), at_base_budget(task)
+    copy, folder = board.file_of(name), f"{name}/rivals"
+    if name in board.tasks() and copy.read_bytes() == board.file_of(task).read_bytes():
+        say(f"{task} is on the board already, as {name}")
+        board.refuse_outdated(stored := board.read(name))
+        return stored
     outputs.claim([page := Path(options.out_dir).expanduser() / folder / "results.md"])
     say(f"\n{', '.join(experiment.arms or ())} train on {task}")
     outcome = _run(experiment, flags, folder, options)
     tables.show(summary := summarise(outcome.results, outcome.metric))
     outputs.write({page: _as_markdown(summary, outcome)})
-    return Board(task, outcome.metric, board.shared_facts(task), _stored_runs(experiment, outcome))
+    trained = Board(task, outcome.metric, board.shared_facts(task), _stored_runs(experiment, outcome))
+    if not options.store:
+        return trained
+    newcomers.store_copy(task, copy)
+    try:
+        board.refuse_outdated(stored := replace(trained, task=name))
+        stored.shared = board.shared_facts(name)
+        if stored.shared.keys() != trained.shared.keys():
+            raise UserError("its data cannot be made")
+    except UserError as error:
+        copy.unlink()
+        raise UserError(f"{task} does not work as {copy}; make it one file that reads no other") from error
+    board.write(stored)
+    return stored
 
 
 def _claim_results(newcomer: Newcomer, options: SuiteOptions) -> tuple[Path, Path, str]:
@@ -157,8 +170,9 @@ def join(
     parts, records, verdicts, failures = [f"{heading}{versions}\n", command + "\n"], [], [], []
     for number, (task, stored) in enumerate(boards.items(), start=1):
         say(f"\n{name} on {task}, task {number} of {len(boards)}; no rival is trained")
-        experiment = replace(at_base_budget(task), arms={name: {"tune": newcomer.choices}}, baseline="")
+        experiment = replace(at_base_budget(task), arms={name: {"tune": newcomer.choices}})
         try:
+            newcomers.refuse_easier_terms(newcomer, flags, stored)
             outcome = _run(experiment, flags, board.name_of(task), options)
             summary = _against_each_arm(stored, outcome)
             row = summary.rows[0]
@@ -178,16 +192,23 @@ def join(
             )
         outputs.write({page: "\n".join(parts), csv: tables.as_csv(records)})
         verdicts.append(f"{name} on {task}: {_in_one_line(summary)}." + f" {TRUNK}" * changes_trunk)
-        if options.store and row.no_score:
-            failures.append(f"{task}: it is not stored, since {row.no_score}")
+        if options.store and not row.whole:
+            failures.append(f"{task}: it is not stored, since {row.no_score or 'every seed diverged'}")
         elif options.store:
             for file in copies.keys() & newcomer.files.values():
                 newcomers.store_copy(file, copies[file])
-            runs = _stored_runs(
-                replace(experiment, arms={name: newcomers.stored_keys(newcomer, copies)}), outcome
-            )
+            given, ran = newcomers.stored_keys(newcomer, copies), row.whole[0].launches[0].asked
+            tuned = row.whole[0].tuned
+            # The task's keys and the tuned ones overrule some of those that were given.
+            keys = {
+                key: x if key in newcomer.files else ran[key] for key, x in given.items() if key not in tuned
+            }
+            runs = _stored_runs(replace(experiment, arms={name: keys}), outcome)
             newcomer.entry_file(task).parent.mkdir(exist_ok=True)
-            board.write(replace(stored, runs=runs, changes_trunk=changes_trunk), newcomer.entry_file(task))
+            board.write(
+                replace(stored, runs=runs, given=given, changes_trunk=changes_trunk),
+                newcomer.entry_file(task),
+            )
     print("", *verdicts, sep="\n")
     if failures:
         raise UserError(f"{name} has no verdict on {len(failures)} of {len(boards)} tasks; {failures[0]}")

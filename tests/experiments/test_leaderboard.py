@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 from runs import ROOT
-from test_tuning import tuned_by
 
 import train
 from nanobst import run_record
@@ -57,8 +56,19 @@ def test_a_small_change_of_the_optimizer_is_noticed(tmp_path):
     assert now != pytest.approx(stored, rel=ROUNDING)
 
 
-def rank(keys, trials, metric):
-    return tuning.rank([trial for trial in trials if trial.tuned == keys], metric)
+def replayed(choices, count, trials, metric):
+    """The keys that tuning tries and keeps, if each round knows only the stored trials up to its own."""
+    tried = []
+
+    def rank(keys):
+        return tuning.rank([trial for trial in trials[: len(tried)] if trial.tuned == keys], metric)
+
+    rounds = tuning.search(choices, count, rank)
+    try:
+        while True:
+            tried += next(rounds)
+    except StopIteration as end:
+        return tried, end.value
 
 
 def assert_was_run(experiment, stored):
@@ -68,7 +78,7 @@ def assert_was_run(experiment, stored):
         runs = [run for run in stored.runs if run.arm == arm.name and run.budget == budget]
         own = {name: value for name, value in experiment.arms[arm.name].items() if name != "tune"}
         trials = [run.result({}) for run in runs if run.is_trial]
-        tried, best = tuned_by(arm.choices, experiment.trials, lambda keys: rank(keys, trials, stored.metric))  # noqa: B023
+        tried, best = replayed(arm.choices, experiment.trials, trials, stored.metric)
         assert [trial.tuned for trial in trials] == tried, OUTDATED
         assert all(run.keys == brought | own for run in runs), OUTDATED
         assert all(run.tuned == best for run in runs if not run.is_trial), OUTDATED

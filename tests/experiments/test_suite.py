@@ -31,6 +31,7 @@ trials = 2
 '''
 KEYS = TINY | dict(test_fraction=0.1, n_layer=1, eval_interval=0, eval_iters=1)
 del KEYS["max_iters"], KEYS["lr_decay_iters"]
+KEYS_OF_A_TASK = "import dataclasses\n@dataclasses.dataclass\nclass Keys:\n    digits: int = 3\n"
 _made = {}
 
 
@@ -181,8 +182,9 @@ def test_a_task_that_fails_is_named_and_the_others_get_their_verdicts(run, tiny_
         (["--model=mtp", "--seed=3"], "sets each run's seed itself"),
         (["--rerun=Mine"], "has no arm 'Mine'"),
         (["--rerun=GPT", "--store"], "--store keeps a new model or task"),
-        (["--tasks=none.py"], "there is no file none.py"),
-        (["--tasks=hook.py"], "hook.py is no task and no experiment"),
+        (["--model=mtp", "--store", "--dtype=bfloat16"], "only runs in float32"),
+        (["--tasks=none.py"], "none.py is missing"),
+        (["--tasks=hook.py"], "hook.py is missing, or defines no example"),
         (["--tasks=task.py", "--block_size=99"], "as SUITE = dict(block_size=...)"),
         (["--tasks=maze,sub/maze.py"], "have one name"),
         (["--model=a b.py", "--store"], "cannot be stored by that name"),
@@ -225,7 +227,6 @@ NEWCOMERS = {
 }
 
 
-@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("kind", NEWCOMERS)
 def test_a_newcomer_that_changes_the_trunk_is_marked(run, monkeypatch, kind):
     changes, line, flags = NEWCOMERS[kind]
@@ -238,7 +239,9 @@ def test_a_newcomer_that_changes_the_trunk_is_marked(run, monkeypatch, kind):
 def test_an_entry_is_kept_shown_and_trained_again(run, tiny_suite, tmp_path):
     source = "from model_gpt import GPT\nclass Mine(GPT):\n    pass\n"
     Path("mine.py").write_text(source)
-    run("--model=mine.py", "--qk_norm", "--store", "--device=cpu")
+    flags = ["--model=mine.py", "--qk_norm", "--learning_rate=0.5", "--store"]
+    run(*flags, "--device=cpu")
+    assert run(*flags)
     [entry] = board.entries(stored := board.read("maze"))
     assert entry.runs[0].keys == {"model": str(tiny_suite / "entries/mine.py"), "qk_norm": True}
     rows = board_page.overview([stored]).splitlines()[2:]
@@ -247,16 +250,16 @@ def test_an_entry_is_kept_shown_and_trained_again(run, tiny_suite, tmp_path):
 
     assert "with other keys" in refusal(run, "--model=mine.py", "--store")
     Path("mine.py").write_text(source.replace("pass", "use_cache = False"))
-    assert "the board has another mine.py" in refusal(run, "--model=mine.py", "--qk_norm", "--store")
+    assert "the board has another mine.py" in refusal(run, *flags)
     assert run("--rerun=mine.py").endswith("Every seed has its stored score.\n")
+    assert not board.entries(replace(stored, suite_version=3))
     assert not board.entries(replace(stored, shared=stored.shared | {"n_layer": 2}))
 
 
 def test_the_standard_arms_run_on_a_users_task_and_it_is_kept(run, runs_in_process, tiny_suite, monkeypatch):
     monkeypatch.setattr(board, "rivals", lambda: {"GPT": dict(model="gpt"), "MTP": dict(model="mtp")})
-    monkeypatch.setattr(board, "RATES", {"muon_learning_rate": [0.01]})
-    keys = KEYS | dict(max_flops=1.2e7, metric="loss", arch="llama")
-    Path("parity.py").write_text(f"{TASK}\nSUITE = {keys!r}")
+    keys = KEYS | dict(max_flops=1.2e7, metric="loss", tune={"muon_learning_rate": [0.01]})
+    Path("parity.py").write_text(f"'<details>'\n{TASK}\nSUITE = {keys!r}\n{KEYS_OF_A_TASK}")
     runs_in_process.arguments.clear()
     assert "- MTP: " in run("--tasks=parity.py") and len(runs_in_process.arguments) == 10
     assert board.tasks() == ["maze"]
@@ -264,10 +267,15 @@ def test_the_standard_arms_run_on_a_users_task_and_it_is_kept(run, runs_in_proce
     printed = run("--tasks=parity.py", "--model=gpt", "--store")
     assert "gpt on parity.py: " in printed and len(runs_in_process.arguments) == 15
     assert abs(float(verdicts()["GPT"]["difference"])) < 1e-4
+    run("--tasks=parity.py", "--store", "--out_dir=again")
+    assert len(runs_in_process.arguments) == 15
+    Path("easier.py").write_text("digits = 1")
+    assert "digits would change the task" in refusal(run, "easier.py", "--tasks=parity.py", "--model=gpt")
     Path("parity.py").unlink()
     assert board.tasks() == ["maze", "parity"] and board.entries(board.read("parity"))[0].arms == ["gpt"]
-    assert "## parity" in board_page.page([board.read("parity")])
-    assert "nextlat on parity: " in run("--tasks=parity", "--model=nextlat", "--out_dir=second")
+    assert "## \\<details\\>" in board_page.page([board.read("parity")])
+    printed = run("--tasks=parity", "--model=gpt", "--bigram_rows=64", "--out_dir=second")
+    assert "gpt on parity: " in printed and printed.endswith(suite.TRUNK + "\n")
     assert len(runs_in_process.arguments) == 20
 
 
