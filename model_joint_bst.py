@@ -19,6 +19,7 @@ from nanobst.errors import UserError
 from nanobst.keys import key
 from nanobst.language_model import LanguageModel
 from nanobst.nn.attention import Causal
+from nanobst.nn.flop_counter import is_counting
 from nanobst.nn.pairs import choose_pairs, choose_spans, open_goal_positions
 
 SHORTEST_SPAN = 32  # a short answer fits whole
@@ -80,8 +81,8 @@ class JointBST(BST):
 
     def plan(self, batch: Batch, seeds: np.ndarray) -> JointInputs:
         config, scored, most = self.config, self.scored(batch), span_of(self.config)
-        # The compiler wants few shapes, but FLOPs are counted on lone rows, which must stay unpadded.
-        few_widths = config.compile and len(scored) > 1
+        # The compiler wants few shapes, but the rows on which FLOPs are counted must stay unpadded.
+        few_widths = config.compile and not is_counting()
         spans = choose_spans(scored[:, config.context_length :].numpy(), seeds, most, few_widths)
         pairs, rows, tallies = choose_pairs(batch.tokens.numpy(), scored.numpy(), seeds, config, spans)
         prefixes, places = pairs.prefix.unique(return_inverse=True)  # the head's first layer reads no others

@@ -23,7 +23,7 @@ from nanobst.run_record import Facts
 
 VERSION = 2  # raised with any change to what a task is, since scores of two versions do not compare
 FOLDER = checkout_root() / "experiments" / "suite"
-TASKS = ("stargraph", "maze", "countdown", "sudoku", "walks", "beliefs", "text")
+TASKS = ("stargraph", "maze", "sudoku", "walks", "beliefs", "text")
 FIRST_STEPS = 10  # each run's loss is stored for this step, so that a test can tell if it is still the same
 
 

@@ -105,7 +105,8 @@ def measure_rates(model: Any, dataset: Dataset, dtype: torch.dtype) -> Rates:
 
 def _measured(model: Any, rows: list[Batch], dtype: torch.dtype) -> Rates:
     def planned(batch: Batch, seed: int) -> Inputs:
-        return plan_batch(model, batch, np.full(len(batch.tokens), seed, np.uint64))[1]
+        with counting(model):  # so that no plan pads its rows for the compiler
+            return plan_batch(model, batch, np.full(len(batch.tokens), seed, np.uint64))[1]
 
     once, twice = (
         count(model, planned(rows[0].cut(model.config.context_length + SHORT_ROW, [0] * copies), 0), dtype)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from runs import ROOT
+from test_tuning import tuned_by
 
 import train
 from nanobst import run_record
@@ -58,17 +59,12 @@ def test_a_small_change_of_the_optimizer_is_noticed(tmp_path):
 
 def replayed(choices, count, trials, metric):
     """The keys that tuning tries and keeps, if each round knows only the stored trials up to its own."""
-    tried = []
+    seen = []
 
     def rank(keys):
-        return tuning.rank([trial for trial in trials[: len(tried)] if trial.tuned == keys], metric)
+        return tuning.rank([trial for trial in seen if trial.tuned == keys], metric)
 
-    rounds = tuning.search(choices, count, rank)
-    try:
-        while True:
-            tried += next(rounds)
-    except StopIteration as end:
-        return tried, end.value
+    return tuned_by(choices, count, rank, lambda _: seen.append(trials[len(seen)]))
 
 
 def assert_was_run(experiment, stored):

@@ -80,9 +80,6 @@ def test_a_compiled_model_meets_few_widths_of_span_and_has_the_same_loss():
         for model, inputs in plans.items():
             widths[model].add(inputs.span.size(1))
         torch.testing.assert_close(*map(plain, plans.values()))
-        assert (
-            compiled.plan(batch.cut(10, [0]), np.arange(1)).span.size(1) == 10 - prompt
-        )  # as FLOPs are counted
     assert widths == {plain: set(range(2, 11)), compiled: {2, 4, 8, 10}}
 
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import train
+from nanobst import hardware
 from nanobst.batch import named_losses
 from nanobst.checkpoint.run_folder import newest_checkpoint
 from nanobst.errors import UserError
@@ -72,6 +73,18 @@ def test_the_charge_is_what_torch_counts(tmp_path, stories, name, on_rows):
     keys = MODELS[name] if name in MODELS else dict(model=model_file(tmp_path, name))
     charged, counted = charged_and_counted(tmp_path, rows_file(tmp_path) if on_rows else stories, **keys)
     assert charged == pytest.approx(counted, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["joint_bst", "bst", "nextlat", "diffusion"])
+@pytest.mark.mostly_slow
+def test_compiling_changes_no_charge(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(hardware, "can_compile", lambda _: True)
+    keys = dict(block_size=33, max_iters=1, eval_iters=1, file_keys=dict(walks_min_length=12)) | MODELS[name]
+    with torch.compiler.set_stance("force_eager"):
+        charges = {
+            fit(tmp_path / str(on), "tasks/walks.py", compile=on, **keys)["flops"] for on in (False, True)
+        }
+    assert len(charges) == 1
 
 
 @pytest.mark.slow
