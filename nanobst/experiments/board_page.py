@@ -40,8 +40,8 @@ gives the method, its limits and the way to join. `python -m nanobst leaderboard
 ![Each seed's score on each task, with the means and their intervals](leaderboard.png)
 
 Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone, on
-one thread, and they compare only on one machine. A bound that is above the GPT's loss gets no verdict, since the
-true loss may be lower.
+one thread, and are rough, since other work shared the machines. A bound that is above the GPT's loss gets no verdict,
+since the true loss may be lower.
 """
 
 
