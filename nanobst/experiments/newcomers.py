@@ -11,7 +11,7 @@ import torch
 from nanobst import api, check, models, run_record, user_files
 from nanobst.atomic import atomic_file
 from nanobst.config import BUILT_IN_ARCHS, SHAPE_KEYS, Config
-from nanobst.errors import UserError
+from nanobst.errors import UserError, say
 from nanobst.experiments import board
 from nanobst.experiments.arms import names_in
 from nanobst.experiments.results import Result
@@ -132,3 +132,4 @@ def store_copy(file: str, copy: Path) -> None:
     copy.parent.mkdir(exist_ok=True)
     with atomic_file(copy) as target:
         target.write(board.file_of(file).read_bytes())
+    say(f"copied {file} to {copy}")

@@ -19,6 +19,7 @@ from nanobst.experiments.summary import Summary, summarise
 
 # For each larger budget in turn: the multiples of an arm's last rate that it tries, and its seeds.
 LONGER = (((0.5, 1, 2), 6), ((1,), 2))
+LEAST_COMPILED_FLOPS = 3e11  # shorter runs take only seconds, and compiling a new shape takes longer
 TRUNK = "It changes the trunk, so a difference need not come from its objective."
 
 
@@ -86,7 +87,8 @@ def _run(experiment: Options, flags: list[str], folder: str, options: SuiteOptio
         for name in keys or ()
     }
     if "compile" not in given:  # a trunk other than ours may take minutes to compile
-        flags = [f"--compile={'arch' not in given}", *flags]
+        is_worth_it = "arch" not in given and min(experiment.keys_by_budget) >= LEAST_COMPILED_FLOPS
+        flags = [f"--compile={is_worth_it}", *flags]
     arms = read_arms(experiment, flags)
     outcome = runner.run(
         arms, experiment, experiment.seeds, Path(options.out_dir).expanduser() / folder, options
