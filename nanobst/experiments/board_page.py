@@ -116,8 +116,8 @@ def _section(stored: Board) -> Iterator[str]:
     reported, base = [run for run in runs if not run.is_trial], stored.budgets[0]
     yield f"## {tables.markdown_text(title)}\n\n{textwrap.fill(tables.markdown_text(text), 116)}\n"
     yield (
-        f"This ran under version {stored.suite_version} of the suite, and [`{file}`](../{file}) has its keys. Each arm has "
-        f"{len(stored.reported(base, stored.arms[0]))} seeds of {base:g} FLOPs. These ran on "
+        f"This ran under version {stored.suite_version} of the suite, and [`{file}`](../{file}) has its keys. "
+        f"Each arm has {len(stored.reported(base, stored.arms[0]))} seeds of {base:g} FLOPs. These ran on "
         f"{'; '.join(dict.fromkeys(run.machine for run in reported))}.\n"
         f"`python compare.py --suite --tasks={stored.task} --rerun={shlex.quote(stored.arms[0])}` trains a row again.\n"
     )
