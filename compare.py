@@ -63,7 +63,7 @@ def main(argv: list[str]) -> None:
         )
 
     files: dict[str, str | bytes | None] = {
-        "results.md": f"{tables.as_markdown(summary)}\n{tables.tuning_table(trials, results, tune_metric)}",
+        "results.md": tables.with_trials(summary, trials, results, tune_metric),
         "results.tex": tables.as_latex(summary),
         "results.csv": tables.as_csv(tables.run_records(results, metric, options.solved_at)),
         "summary.csv": tables.as_csv(tables.summary_records(summary)),

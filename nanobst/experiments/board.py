@@ -67,7 +67,7 @@ def stored_run(result: Result, keys: dict[str, Any], is_trial: bool, target: flo
         f"{x.info['hardware']['device']}, torch {x.info['packages']['torch']}" for x in result.launches
     ]
     scores = {name: x for name, x in result.figures().items() if name != "peak_memory" and math.isfinite(x)}
-    solved = [step for step, x in result.curves.get("val_accuracy", {}).items() if x >= target > 0]
+    solved = result.steps_reaching(target) if target else []
     return StoredRun(
         arm=result.varied["arm"],
         budget=result.budget,
@@ -195,9 +195,13 @@ def read(task: str, path: Path | None = None) -> Board:
         ) from None
 
 
+def entry_files(task: str) -> list[Path]:
+    return sorted(FOLDER.glob(f"entries/{task}.*.json"))
+
+
 def entries(stored: Board) -> list[Board]:
     """Those that ran the task as it is now."""
-    found = [read(stored.task, path) for path in sorted(FOLDER.glob(f"entries/{stored.task}.*.json"))]
+    found = [read(stored.task, path) for path in entry_files(stored.task)]
     return [x for x in found if (x.suite_version, x.shared) == (stored.suite_version, stored.shared)]
 
 

@@ -180,7 +180,7 @@ def main(argv: list[str]) -> None:
     out_dir = Path(options.out_dir).expanduser() if options.out_dir else docs
     files = {"results.md": page(boards).encode(), "leaderboard.png": pictures.rendered(draw(boards))}
     for stored in boards:
-        if len(board.entries(stored)) < len([*board.FOLDER.glob(f"entries/{stored.task}.*.json")]):
+        if len(board.entries(stored)) < len(board.entry_files(stored.task)):
             warn(f"an entry that ran an earlier form of {stored.task} is left out; store it again")
         if stored.budgets[2:]:
             files[f"{stored.task}_budgets.png"] = pictures.rendered(

@@ -65,9 +65,8 @@ def read_newcomer(flags: list[str], tasks: list[str]) -> Newcomer:
 def refuse_easier_terms(newcomer: Newcomer, flags: list[str], stored: board.Board) -> None:
     """The task's own keys, and those that decide when a target counts as reached."""
     dataset = stored.shared["dataset"]
-    given = run_record.given_keys(
-        given_by([f"--dataset={dataset}", *flags])
-    )  # a config file may set its keys
+    # With the task named, its keys are seen in a config file too.
+    given = run_record.given_keys(given_by([f"--dataset={dataset}", *flags]))
     schemas = user_files.named_schemas({"dataset": dataset}).values()
     fixed = {name for schema in schemas for name in keys_of(schema)}
     fixed |= {"eval_interval", "eval_iters", "eval_each_epoch"} if stored.metric.target else set()
@@ -95,7 +94,7 @@ def changes_the_trunk(newcomer: Newcomer, run: Result, shared: run_record.Facts)
 
 def copies_to_store(newcomer: Newcomer | None, tasks: list[str]) -> dict[str, Path]:
     """The place on the board of each file that the user named. What cannot be kept is refused, before any training."""
-    copies = {task: board.FOLDER / f"{board.name_of(task)}.py" for task in tasks if board.is_users(task)}
+    copies = {task: board.file_of(board.name_of(task)) for task in tasks if board.is_users(task)}
     for file in newcomer.files.values() if newcomer else ():
         is_shipped = user_files.locate(file).resolve().parent == checkout_root() / "examples"
         if board.is_users(file) and not (is_shipped or user_files.shipped_name(file)):

@@ -74,6 +74,9 @@ class Result:
     def last(self, column: str, default: float = math.nan) -> float:
         return next(reversed(self.curves[column].values())) if column in self.curves else default
 
+    def steps_reaching(self, accuracy: float) -> list[float]:
+        return [step for step, x in self.curves.get("val_accuracy", {}).items() if x >= accuracy]
+
     def figures(self) -> dict[str, float]:
         """The run's size and cost, and the scores of its last validation and its test."""
         scores = sorted(name for name in self.curves if name.startswith(("val_", "test_")))
@@ -179,7 +182,7 @@ class Metric(NamedTuple):
 
     def flops_to_solve(self, result: Result) -> float:
         """Those spent by the first validation that reached the target. Infinite if none did, or if it diverged."""
-        steps = [step for step, x in result.curves.get("val_accuracy", {}).items() if x >= self.target]
+        steps = result.steps_reaching(self.target)
         if not steps or result.has_diverged:
             return math.inf
         if steps[0] and steps[0] not in result.curves.get("flops", {}):

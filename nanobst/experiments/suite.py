@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nanobst import run_record
 from nanobst.errors import UserError, say, warn
 from nanobst.experiments import board, newcomers, outputs, runner, tables
 from nanobst.experiments.arms import read_arms
@@ -14,6 +15,7 @@ from nanobst.experiments.board import Board, StoredRun
 from nanobst.experiments.experiment import Options, SuiteOptions
 from nanobst.experiments.inference import scipy_stats
 from nanobst.experiments.newcomers import MACHINE_KEYS, Newcomer
+from nanobst.experiments.results import Result
 from nanobst.experiments.runs import given_by
 from nanobst.experiments.summary import Summary, summarise
 
@@ -109,11 +111,6 @@ def _stored_runs(experiment: Options, outcome: runner.Outcome) -> list[StoredRun
     ]
 
 
-def _as_markdown(summary: Summary, outcome: runner.Outcome) -> str:
-    trials = tables.tuning_table(outcome.trials, outcome.results, outcome.tune_metric)
-    return f"{tables.as_markdown(summary)}\n{trials}"
-
-
 # ---- A new task or a new model
 
 
@@ -128,20 +125,19 @@ def add_task(task: str, flags: list[str], options: SuiteOptions) -> Board:
     say(f"\n{', '.join(experiment.arms or ())} train on {task}")
     outcome = _run(experiment, flags, folder, options)
     tables.show(summary := summarise(outcome.results, outcome.metric))
-    outputs.write({page: _as_markdown(summary, outcome)})
+    outputs.write({page: tables.with_trials(summary, outcome.trials, outcome.results, outcome.tune_metric)})
     trained = Board(task, outcome.metric, board.shared_facts(task), _stored_runs(experiment, outcome))
     if not options.store:
         return trained
     newcomers.store_copy(task, copy)
     try:
-        board.refuse_outdated(stored := replace(trained, task=name))
-        stored.shared = board.shared_facts(name)
-        if stored.shared.keys() != trained.shared.keys():
-            raise UserError("its data cannot be made")
+        shared = board.shared_facts(name)
+        if shared.keys() != trained.shared.keys() or run_record.differences(trained.shared, shared):
+            raise UserError("its data is not the same")
     except UserError as error:
         copy.unlink()
         raise UserError(f"{task} does not work as {copy}; make it one file that reads no other") from error
-    board.write(stored)
+    board.write(stored := replace(trained, task=name, shared=shared))
     return stored
 
 
@@ -187,7 +183,8 @@ def join(
             continue
         summary.notes += [TRUNK] * changes_trunk
         tables.show(summary)
-        parts += [f"## {tables.markdown_text(task)}\n", _as_markdown(summary, outcome)]
+        parts.append(f"## {tables.markdown_text(task)}\n")
+        parts.append(tables.with_trials(summary, outcome.trials, outcome.results, outcome.tune_metric))
         for each, record in zip(summary.rows, tables.summary_records(summary), strict=True):
             records.append(
                 {"task": task, "rival": each.baseline} | record | {"changes_trunk": int(changes_trunk)}
@@ -197,23 +194,29 @@ def join(
         if options.store and not row.whole:
             failures.append(f"{task}: it is not stored, since {row.no_score or 'every seed diverged'}")
         elif options.store:
-            for file in copies.keys() & newcomer.files.values():
-                newcomers.store_copy(file, copies[file])
-            given, ran = newcomers.stored_keys(newcomer, copies), row.whole[0].launches[0].asked
-            tuned = row.whole[0].tuned
-            # The task's keys and the tuned ones overrule some of those that were given.
-            keys = {
-                key: x if key in newcomer.files else ran[key] for key, x in given.items() if key not in tuned
-            }
-            runs = _stored_runs(replace(experiment, arms={name: keys}), outcome)
-            newcomer.entry_file(task).parent.mkdir(exist_ok=True)
-            board.write(
-                replace(stored, runs=runs, given=given, changes_trunk=changes_trunk),
-                newcomer.entry_file(task),
-            )
+            entry = replace(stored, changes_trunk=changes_trunk)
+            _store_entry(newcomer, entry, experiment, outcome, row.whole[0], copies)
     print("", *verdicts, sep="\n")
     if failures:
         raise UserError(f"{name} has no verdict on {len(failures)} of {len(boards)} tasks; {failures[0]}")
+
+
+def _store_entry(
+    newcomer: Newcomer,
+    entry: Board,
+    experiment: Options,
+    outcome: runner.Outcome,
+    run: Result,
+    copies: dict[str, Path],
+) -> None:
+    for file in copies.keys() & newcomer.files.values():
+        newcomers.store_copy(file, copies[file])
+    given, ran = newcomers.stored_keys(newcomer, copies), run.launches[0].asked
+    # The task's keys and the tuned ones overrule some of those that were given.
+    keys = {key: x if key in newcomer.files else ran[key] for key, x in given.items() if key not in run.tuned}
+    runs = _stored_runs(replace(experiment, arms={newcomer.name: keys}), outcome)
+    (path := newcomer.entry_file(entry.task)).parent.mkdir(exist_ok=True)
+    board.write(replace(entry, runs=runs, given=given), path)
 
 
 def _against_each_arm(stored: Board, outcome: runner.Outcome) -> Summary:

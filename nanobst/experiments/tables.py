@@ -230,6 +230,13 @@ def as_markdown(summary: Summary) -> str:
     return as_text(summary, markdown_text)
 
 
+def with_trials(
+    summary: Summary, trials: Sequence[Result], reported: Sequence[Result], metric: Metric
+) -> str:
+    """For results.md."""
+    return f"{as_markdown(summary)}\n{tuning_table(trials, reported, metric)}"
+
+
 def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f]", " ", text)
 
