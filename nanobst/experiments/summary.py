@@ -91,12 +91,17 @@ def summarise(
                 row.baseline, row.against = baseline, base
                 row.verdict, row.obstacle = _judge(row, base, len(peers) - 1, summary, solved_at)
         spent = [row.costs["flops"] for row in peers if "flops" in row.costs]
-        if spent and max(spent) > 1.1 * min(spent):
+        if spent and max(spent) > 1.1 * min(spent) and not (metric.target and _share_a_budget(peers)):
             spread = f"from {min(spent):.3g} to {max(spent):.3g} FLOPs"
             summary.notes.append(f"The arms did not get equal compute: they spent {spread}.")
     _add_compute_multiples(summary, baseline)
     summary.notes[:0] = _notes(summary, whole, worst, solved_at)
     return summary
+
+
+def _share_a_budget(rows: Sequence[Row]) -> bool:
+    """A run that has reached its target may then stop early, and loses nothing by that."""
+    return all(row.budget == rows[0].budget > 0 for row in rows)
 
 
 def _worst_score(results: Sequence[Result], metric: Metric) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from tiny_checkpoints import refusal
 
-from nanobst.experiments import board, inference, pictures, tables
+from nanobst.experiments import inference, pictures, tables
 from nanobst.experiments.results import ACCURACY, LOSS, Metric, Result, choose_metric
 from nanobst.experiments.summary import summarise
 
@@ -106,12 +106,12 @@ def test_the_verdict_is_that_of_mann_and_whitney(seeds, others):
     assert True in found
 
 
-def test_the_stored_sudoku_scores_make_mtp_better():
-    stored = board.read("sudoku")
-    rows = summarise(
-        [each.result(stored.shared) for each in stored.reported(stored.budgets[0])], stored.metric
-    ).rows
-    assert {row.arm: row.verdict for row in rows}["MTP"] == "better"
+def test_a_steady_gain_is_better_though_the_baseline_varies_more():
+    gpt, mtp = (
+        [0.442, 0.397, 0.399, 0.476, 0.45, 0.416],
+        [0.487, 0.49, 0.501, 0.48, 0.485, 0.494],
+    )  # on Sudoku
+    assert verdicts(runs_of(GPT=gpt, MTP=mtp, **{f"same{n}": gpt for n in range(4)}))[0] == "better"
 
 
 @pytest.mark.parametrize("chance", [[0.2] * 6, [0.19, 0.2, 0.22, 0.18, 0.2, 0.21]])
@@ -332,6 +332,13 @@ def test_unequal_compute_is_pointed_out():
         summary_of(results).notes
     )
     assert "equal compute" not in " ".join(summary_of(runs_of(A=[0.1], B=[0.2])).notes)
+
+
+@pytest.mark.parametrize("budget, is_unequal", [(1e9, False), (2e8, True)])
+def test_stopping_at_the_target_is_not_unequal_compute(budget, is_unequal):
+    results = [run("A", 0, val_accuracy=0.5), run("B", 0, budget=budget, flops=2e8, val_accuracy=1.0)]
+    notes = summarise(results, choose_metric(results, target=0.95)).notes
+    assert ("equal compute" in " ".join(notes)) == is_unequal
 
 
 def test_names_stay_text_in_latex():
