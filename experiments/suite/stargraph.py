@@ -1,10 +1,11 @@
 """Star graphs.
 
 Find the path from the centre of G(2,5) to a tip. Guessing the arm gets 50%, and the point of the task is that a
-GPT does no better. Every arm has the same curriculum, and NextLat and MTP look three tokens further ahead.
+GPT does no better. A seed has solved it once a validation reaches 95%, and arms rank by the FLOPs that this took. A
+run stops at 99%. Every arm has the same curriculum, and NextLat and MTP look as far ahead as the goal.
 """
 
-from nanobst.experiments.rivals import pinned_trials
+from nanobst.experiments.rivals import RATES, SEEDS, rivals
 
 config = "config/suite.py"
 keys = dict(
@@ -20,20 +21,17 @@ keys = dict(
     mlp_width=64,
     token_shift=True,
     rope_base=1e20,
+    eval_interval=25,
+    eval_iters=4,
+    early_stopping_accuracy=0.99,
 )
 budgets = [1e12]
-metric = "accuracy"
+target = 0.95
 
-rates = [1.5e-3, 3e-3, 6e-3, 1.2e-2]
-arms: dict[str, dict] = {
-    "GPT": dict(model="gpt"),
-    "BST": dict(model="bst", bst_backward_layers=1, tune=pinned_trials("bst_head_width", rates, 64, 128)),
-    "Joint BST": dict(model="joint_bst", tune=pinned_trials("joint_weight", rates, 0.3, 1.0)),
-    "NextLat": dict(
-        model="nextlat", nextlat_horizon=3, tune=pinned_trials("nextlat_state_weight", rates, 0.5, 2.0)
-    ),
-    "MTP": dict(model="mtp", mtp_horizon=3, tune=pinned_trials("mtp_weight", rates, 0.3, 1.0)),
-    "Diffusion": dict(model="diffusion"),
-}
-tune = {"muon_learning_rate": rates}
-trials = 4
+arms = rivals()
+arms["Joint BST"]["tune"] = dict(joint_weight=[0.3, 1.0, 3.0])
+arms["NextLat"] |= dict(nextlat_horizon=3, tune=dict(nextlat_state_weight=[0.5, 1.0, 2.0]))
+arms["MTP"] |= dict(mtp_horizon=3, mtp_weight=1.0)
+del arms["MTP"]["tune"]["mtp_horizon"]
+tune = RATES
+seeds = SEEDS

@@ -19,8 +19,8 @@ from nanobst.errors import UserError, run_script, say, warn
 from nanobst.experiments import board, outputs, pictures, tables
 from nanobst.experiments.board import Board
 from nanobst.experiments.inference import scipy_stats
-from nanobst.experiments.results import spelled
-from nanobst.experiments.summary import Summary, summarise
+from nanobst.experiments.results import Metric, spelled
+from nanobst.experiments.summary import Row, Summary, summarise
 from nanobst.keys import key
 from nanobst.overrides import read_command
 from nanobst.paths import checkout_root
@@ -32,16 +32,17 @@ LEFT_OUT = ("Seeds", "FLOPs", "Passes an answer")  # of the usual columns
 INTRODUCTION = """# The leaderboard
 
 In each task, all arms have the same trunk, data, training FLOPs and number of tuning runs. A score is the mean of
-fresh seeds on test problems or, where seeds either solve a task or do not, the number that do. ▲ marks an arm that
-is better than the GPT by an exact rank test, and ▼ one that is worse. [comparing.md](comparing.md#the-leaderboard)
-gives the method, its limits and the way to join. `python -m nanobst leaderboard` writes this page.
+fresh seeds on test problems or, where seeds either solve a task or do not, the number that do, with the median FLOPs
+that it took. ▲ marks an arm that is better than the GPT by an exact rank test, and ▼ one that is worse.
+[comparing.md](comparing.md#the-leaderboard) gives the method, its limits and the way to join.
+`python -m nanobst leaderboard` writes this page.
 
 {overview}
 ![Each seed's score on each task, with the means and their intervals](leaderboard.png)
 
 Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone, on
 one thread, and are rough, since other work shared the machines. A bound that is above the GPT's loss gets no verdict,
-since the true loss may be lower.
+since the true loss may be lower. The median FLOPs to solve are "never" unless over half of the seeds do.
 """
 
 
@@ -70,27 +71,24 @@ def _description(task: str) -> tuple[str, str]:
     return (title.removesuffix("."), text) if 0 < len(title) <= 30 else (task, title)
 
 
+def _cell(metric: Metric, row: Row) -> str:
+    if row.is_solved_or_not:
+        flops = f" ({row.flops_to_solve:.2g})" * math.isfinite(row.flops_to_solve)
+        return f"{row.solved} of {len(row.scores)}{flops}"
+    return f"{row.mean.value:.1%}" if metric.is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
+
+
 def overview(boards: Sequence[Board]) -> str:
     """A row for each arm, and a column for each task. Those of an earlier version say so."""
     columns = dict[str, dict[str, str]]()
     for stored in boards:
         metric, rows = stored.metric, _summary(stored).rows
-        unit = (
-            "solved"
-            if rows[0].is_solved_or_not
-            else ""
-            if metric.is_share
-            else UNITS.get(metric.name, metric.title)
-        )
+        unit = "" if metric.is_share else UNITS.get(metric.name, metric.title)
+        unit = "solved" + " (FLOPs)" * bool(metric.target) if rows[0].is_solved_or_not else unit
         older = f" (v{stored.suite_version})" * (stored.suite_version != board.VERSION)
         heading = ", ".join(filter(None, [_description(stored.task)[0], unit])) + older
-        cells = columns[heading + f" ({stored.task})" * (heading in columns)] = {}
-        for row in rows:
-            score = (
-                f"{row.mean.value:.1%}" if metric.is_share else f"{'≤ ' * row.is_bound}{row.mean.value:.3f}"
-            )
-            score = f"{row.solved} of {len(row.scores)}" if row.is_solved_or_not else score
-            cells[row.arm] = score + MARKS.get(row.verdict, "")
+        heading += f" ({stored.task})" * (heading in columns)
+        columns[heading] = {row.arm: _cell(metric, row) + MARKS.get(row.verdict, "") for row in rows}
     arms = dict.fromkeys(arm for cells in columns.values() for arm in cells)
     return tables.markdown(
         [{"Arm": arm} | {x: cells.get(arm, "") for x, cells in columns.items()} for arm in arms]
