@@ -164,6 +164,7 @@ def draw(boards: Sequence[Board]) -> Any:
             else f"test {metric.title}{', %' * metric.is_share}"
         )
         axes.set_xlabel(label, fontsize=9)
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(axis="x", alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -92,8 +92,6 @@ def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
     assert stored.budgets == sorted(experiment.budgets) and stored.arms == list(experiment.arms), OUTDATED
     assert stored.metric.target == experiment.target, OUTDATED
     assert_was_run(suite.at_base_budget(task), stored)
-    if stored.suite_version == 1:  # at its larger budget, each arm kept its keys for three seeds
-        monkeypatch.setattr(suite, "LONGER", [((1,), 3)])
     for place in range(1, len(stored.budgets)):
         assert_was_run(suite.at_larger_budget(stored, place), stored)
 
