@@ -3,21 +3,13 @@
 Fill the 18 blanks of a 6x6 puzzle. Diffusion fills the surest cell first, and the others write row by row.
 """
 
-from nanobst.experiments.rivals import pinned_trials
+from nanobst.experiments.rivals import RATES, SEEDS, rivals
 
 config = "config/suite.py"
 keys = dict(dataset="tasks/sudoku.py", test_fraction=0.1, sudoku_size=6, block_size=80, batch_size=16)
 budgets = [7e11]
 metric = "accuracy"
 
-rates = [3e-3, 6e-3, 1.2e-2, 2.4e-2]
-arms: dict[str, dict] = {
-    "GPT": dict(model="gpt"),
-    "BST": dict(model="bst", bst_backward_layers=1, tune=pinned_trials("bst_head_width", rates, 64, 128)),
-    "Joint BST": dict(model="joint_bst", tune=pinned_trials("joint_weight", rates, 0.3, 1.0)),
-    "NextLat": dict(model="nextlat", tune=pinned_trials("nextlat_state_weight", rates, 0.5, 2.0)),
-    "MTP": dict(model="mtp", tune=pinned_trials("mtp_weight", rates, 0.3, 1.0)),
-    "Diffusion": dict(model="diffusion"),
-}
-tune = {"muon_learning_rate": rates}
-trials = 4
+arms = rivals()
+tune = RATES
+seeds = SEEDS

@@ -20,8 +20,3 @@ def rivals() -> dict[str, dict[str, Any]]:
         ),
         "Diffusion": dict(model="diffusion", tune=dict(diffusion_order=["margin", "confidence"])),
     }
-
-
-def pinned_trials(name: str, rates: list[float], low: float, high: float) -> dict[str, Any]:
-    """The four that the tasks of version 1 give an arm with a key of its own."""
-    return {f"muon_learning_rate,{name}": list(zip(rates, (high, low, low, high), strict=True))}
