@@ -20,7 +20,8 @@ from nanobst.experiments.runs import given_by
 from nanobst.experiments.summary import Summary, summarise
 
 # For each larger budget in turn: the multiples of an arm's last rate that it tries, and its seeds.
-LONGER = (((0.5, 1, 2), 6), ((1,), 2))
+# They lie below 1, since a wider model and a longer run both want a lower rate.
+LONGER = (((0.25, 0.5, 1), 6), ((0.5,), 2))
 LEAST_COMPILED_FLOPS = 3e11  # shorter runs take only seconds, and compiling a new shape takes longer
 TRUNK = "It changes the trunk, so a difference need not come from its objective."
 
@@ -286,7 +287,7 @@ def remake(tasks: Sequence[str], flags: list[str], options: SuiteOptions) -> Non
 
 
 def at_larger_budget(stored: Board, place: int) -> Options:
-    """Each arm keeps the keys that won at the budget before, and tries the neighbours of its rate at most."""
+    """Each arm keeps the keys that won at the budget before, but for its rate."""
     experiment, (factors, seeds) = board.experiment_of(stored.task), LONGER[place - 1]
     (before, _), (budget, keys) = [*experiment.keys_by_budget.items()][place - 1 : place + 1]
     rate, arms = next(iter(experiment.tune or {})), dict[str, Any]()
