@@ -94,10 +94,9 @@ def runs_in_process(monkeypatch):
 
 @pytest.fixture
 def tiny_suite(tmp_path, monkeypatch, runs_in_process):
-    """A folder in place of experiments/suite, with five seeds and no tasks yet."""
+    """A folder in place of experiments/suite, with no tasks yet, and five seeds for a user's."""
     (folder := tmp_path / "suite").mkdir()
     monkeypatch.setattr(board, "FOLDER", folder)
-    monkeypatch.setattr(board, "USUAL_SEEDS", tuple(range(5)))
     monkeypatch.setattr(board, "SEEDS", tuple(range(5)))
     monkeypatch.setattr(task_rows, "SURVEY_ROWS", 400)
     monkeypatch.setattr(suite, "LONGER", (((1, 2), 2), ((1,), 1)))

@@ -13,7 +13,7 @@ from nanobst import run_record, user_files
 from nanobst.atomic import write_text
 from nanobst.errors import UserError, say
 from nanobst.experiments.arms import read_arms
-from nanobst.experiments.experiment import USUAL_SEEDS, Options
+from nanobst.experiments.experiment import Options
 from nanobst.experiments.results import Metric, Result, read_json_object
 from nanobst.experiments.rivals import RATES, SEEDS, rivals
 from nanobst.experiments.runs import add_data
@@ -142,8 +142,7 @@ def experiment_of(task: str) -> Options:
     if not user_files.is_task_file(file := str(file_of(task))):
         if is_users(task):
             raise UserError(f"{task} is missing, or defines no example(rng) or document(rng); check --tasks")
-        experiment = Options(**read_overrides(Options, [file]))
-        return replace(experiment, seeds=experiment.seeds or USUAL_SEEDS)
+        return Options(**read_overrides(Options, [file]))
     module = user_files.load(file, "tasks")
     if not isinstance(own := getattr(module, "SUITE", {}), dict):
         raise UserError(f"SUITE in {task} is no dict; write it as SUITE = dict(max_flops=2e11)")

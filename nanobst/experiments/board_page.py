@@ -142,11 +142,14 @@ def draw(boards: Sequence[Board]) -> Any:
     across = min(3, len(boards))
     down = math.ceil(len(boards) / across)
     figure = pictures.new_figure(3.6 * across, 2.3 * down)
-    for number, stored in enumerate(boards, 1):
-        axes, metric, rows = figure.add_subplot(down, across, number), stored.metric, _summary(stored).rows
+    panels = [(stored, _summary(stored).rows) for stored in boards]
+    arms = dict.fromkeys(row.arm for _, rows in panels for row in rows)
+    colours = dict(zip(arms, pictures.colours(len(arms)), strict=True))
+    for number, (stored, rows) in enumerate(panels, 1):
+        axes, metric = figure.add_subplot(down, across, number), stored.metric
         scale = 100 if metric.is_share else 1
-        for place, (row, colour) in enumerate(zip(rows, pictures.colours(len(rows)), strict=True)):
-            seeds = row.to_solve or [scale * x for x in row.scores]
+        for place, row in enumerate(rows):
+            seeds, colour = row.to_solve or [scale * x for x in row.scores], colours[row.arm]
             axes.plot(seeds, [place] * len(seeds), ".", color=colour, alpha=0.35)
             axes.plot([scale * row.mean.low, scale * row.mean.high], [place] * 2, "|-", color=colour)
             centre = row.flops_to_solve if metric.target else scale * row.mean.value

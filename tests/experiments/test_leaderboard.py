@@ -84,7 +84,7 @@ def assert_was_run(experiment, stored):
 @pytest.mark.parametrize("task", BOARDS)
 def test_the_suite_is_the_one_that_was_run(task, monkeypatch):
     stored, experiment = BOARDS[task], board.experiment_of(task)
-    assert len(board.entries(stored)) == len([*board.FOLDER.glob(f"entries/{task}.*.json")]), OUTDATED
+    assert len(board.entries(stored)) == len(board.entry_files(task)), OUTDATED
     if task == "text":  # its data is a download
         monkeypatch.setattr(board, "add_data", lambda *_: None)
         stored = replace(stored, shared={k: x for k, x in stored.shared.items() if " " not in k})

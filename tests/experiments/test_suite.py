@@ -28,6 +28,7 @@ metric = "loss"
 arms = {{"GPT": dict(model="gpt"), "Slow GPT": dict(model="gpt", tune={{"learning_rate": [1e-9]}})}}
 tune = {{"learning_rate": [1e-8, 1e-2]}}
 trials = 2
+seeds = [0, 1, 2, 3, 4]
 '''
 KEYS = TINY | dict(test_fraction=0.1, n_layer=1, eval_interval=0, eval_iters=1)
 del KEYS["max_iters"], KEYS["lr_decay_iters"]
@@ -228,9 +229,10 @@ NEWCOMERS = {
 
 
 @pytest.mark.parametrize("kind", NEWCOMERS)
-def test_a_newcomer_that_changes_the_trunk_is_marked(run, monkeypatch, kind):
+def test_a_newcomer_that_changes_the_trunk_is_marked(run, tiny_suite, kind):
     changes, line, flags = NEWCOMERS[kind]
-    monkeypatch.setattr(board, "USUAL_SEEDS", (0,))
+    with open(tiny_suite / "maze.py", "a") as file:
+        file.write("seeds = [0]\n")
     Path("mine.py").write_text(f"from model_gpt import GPT\nclass Mine(GPT):\n    {line}")
     assert run(*flags or ["--model=mine.py"]).endswith(suite.TRUNK + "\n") == changes
     assert verdicts()["GPT"]["changes_trunk"] == str(int(changes))

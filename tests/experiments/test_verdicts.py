@@ -107,10 +107,8 @@ def test_the_verdict_is_that_of_mann_and_whitney(seeds, others):
 
 
 def test_a_steady_gain_is_better_though_the_baseline_varies_more():
-    gpt, mtp = (
-        [0.442, 0.397, 0.399, 0.476, 0.45, 0.416],
-        [0.487, 0.49, 0.501, 0.48, 0.485, 0.494],
-    )  # on Sudoku
+    gpt = [0.442, 0.397, 0.399, 0.476, 0.45, 0.416]  # real scores, from Sudoku under version 1 of the suite
+    mtp = [0.487, 0.49, 0.501, 0.48, 0.485, 0.494]
     assert verdicts(runs_of(GPT=gpt, MTP=mtp, **{f"same{n}": gpt for n in range(4)}))[0] == "better"
 
 
