@@ -40,9 +40,11 @@ that it took. ▲ marks an arm that is better than the GPT by an exact rank test
 {overview}
 ![Each seed's score on each task, with the means and their intervals](leaderboard.png)
 
-Brackets hold 95% intervals over seeds, and a difference is from the GPT. The seconds are those of training alone, on
-one thread, and are rough, since other work shared the machines. A bound that is above the GPT's loss gets no verdict,
-since the true loss may be lower. The median FLOPs to solve are "never" unless over half of the seeds do.
+Brackets hold 95% intervals over seeds, and a difference is from the GPT. Where a seed reaches 90% accuracy, the
+count of solved seeds has an interval, and the mean has none. The median FLOPs to solve are "never" unless over half
+of the seeds do. A bound that is above the GPT's loss gets no verdict, since the true loss may be lower. The seconds
+are those of training alone, on one thread, and compare only roughly and within one budget, since the machines
+differed and were shared.
 """
 
 
