@@ -8,7 +8,10 @@ from nanobst.experiments.rivals import RATES, SEEDS, rivals
 
 config = "config/suite.py"
 keys = dict(dataset="shakespeare_suite", block_size=64, batch_size=16, bigram_rows=4096, eval_iters=32)
-budgets = [8e11]
+budgets = {  # the trunk's weights about double as the budget grows four times
+    8e11: dict(),
+    3.2e12: dict(n_embd=96, mlp_width=192),
+}
 metric = "bits_per_byte"  # unlike `loss`, no model reports it unless it is a likelihood or a bound on one
 
 arms = rivals()
