@@ -10,6 +10,7 @@ keys = dict(dataset="tasks/maze.py", test_fraction=0.1, maze_size=5, block_size=
 budgets = {  # the trunk's weights about double as the budget grows four times
     6e11: dict(),
     2.4e12: dict(n_embd=96, mlp_width=192),
+    9.6e12: dict(n_embd=128, mlp_width=256),
 }
 metric = "accuracy"
 
