@@ -11,6 +11,7 @@ keys = dict(dataset="shakespeare_suite", block_size=64, batch_size=16, bigram_ro
 budgets = {  # the trunk's weights about double as the budget grows four times
     8e11: dict(),
     3.2e12: dict(n_embd=96, mlp_width=192),
+    1.28e13: dict(n_embd=128, mlp_width=256),
 }
 metric = "bits_per_byte"  # unlike `loss`, no model reports it unless it is a likelihood or a bound on one
 

@@ -44,7 +44,8 @@ Brackets hold 95% intervals over seeds, and a difference is from the GPT. Where 
 count of solved seeds has an interval, and the mean has none. The median FLOPs to solve are "never" unless over half
 of the seeds do. A bound that is above the GPT's loss gets no verdict, since the true loss may be lower. The seconds
 are those of training alone, on one thread, and compare only roughly and within one budget, since the machines
-differed and were shared.
+differed and were shared. A compute multiple is the FLOPs that the GPT needs to match an arm, over the arm's own. It
+is read off the GPT's means, so it has no interval, and is missing where an arm lies outside their range.
 """
 
 

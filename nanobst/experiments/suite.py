@@ -20,7 +20,7 @@ from nanobst.experiments.runs import given_by
 from nanobst.experiments.summary import Summary, summarise
 
 # For each larger budget in turn: the multiples of an arm's last rate that it tries, and its seeds.
-# They lie below 1, since a wider model and a longer run both want a lower rate.
+# None is above 1, since a wider model and a longer run tend to want a lower rate.
 LONGER = (((0.25, 0.5, 1), 6), ((0.5,), 2))
 LEAST_COMPILED_FLOPS = 3e11  # shorter runs take only seconds, and compiling a new shape takes longer
 TRUNK = "It changes the trunk, so a difference need not come from its objective."
